@@ -1,0 +1,43 @@
+# `make serve` and `make test` need only Python 3.11+, make and a C++20 compiler.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE := CMakeLists.txt $(shell find native -type f)
+FORMATTED := $(shell find native tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
+
+.PHONY: serve install test lint format clean
+
+serve: install
+	$(BIN)/primserve serve $(ARGS)
+
+install: .venv/installed
+
+# The package is editable, and its library is rebuilt when a native source changes.
+.venv/installed: pyproject.toml $(NATIVE)
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet scikit-build-core cffi cmake ninja
+	$(BIN)/pip install --quiet --no-build-isolation --editable . --config-settings=build-dir=build/package
+	touch $@
+
+.venv/%-extra: .venv/installed
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[$*]' --config-settings=build-dir=build/package
+	touch $@
+
+test: .venv/test-extra
+	$(BIN)/pytest -q
+
+lint: .venv/lint-extra
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+
+format: .venv/lint-extra
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(FORMATTED)
+
+clean:
+	rm -rf .venv build dist

@@ -1,0 +1,135 @@
+"""The public models that we check and time, as ONNX files in a cache folder.
+
+    python -m benchmarks.zoo [NAME...]
+
+Downloads or exports each named model (default: all) and prints its path. Needs the `zoo` extra.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+CACHE = Path(os.environ.get("PRIMSERVE_ZOO", Path.home() / ".cache" / "primserve" / "zoo"))
+
+_BATCH = {0: "batch"}
+_TOKENS = {0: "batch", 1: "sequence"}
+
+
+def _download(repository: str, filename: str, path: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(repository, filename), path)
+
+
+def _export(model: Any, inputs: dict[str, Any], free: dict[int, str], path: Path) -> None:
+    """Exports the first output of a transformers model."""
+    import torch
+
+    class FirstOutput(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *values: Any) -> Any:
+            return self.model(**dict(zip(inputs, values, strict=True)))[0]
+
+    torch.onnx.export(
+        FirstOutput().eval(),
+        tuple(inputs.values()),
+        str(path),
+        input_names=list(inputs),
+        output_names=["output"],
+        dynamic_axes=dict.fromkeys(inputs, free),
+        opset_version=17,
+        dynamo=False,
+    )
+
+
+def _export_image_model(model: Any, path: Path) -> None:
+    import torch
+
+    _export(model, {"pixel_values": torch.randn(2, 3, 224, 224)}, _BATCH, path)
+
+
+def _image_classifier(repository: str, path: Path) -> None:
+    from transformers import AutoModelForImageClassification
+
+    _export_image_model(AutoModelForImageClassification.from_pretrained(repository), path)
+
+
+def _untrained_image_classifier(architecture: str, settings: dict[str, Any], path: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForImageClassification
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, num_labels=1000, **settings)
+    model = AutoModelForImageClassification.from_config(config)
+    # Real batch statistics keep the activations of random weights from dying out.
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    _export_image_model(model, path)
+
+
+def _text_classifier(repository: str, path: Path) -> None:
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    mask = torch.ones(2, 12, dtype=torch.int64)
+    mask[1, 7:] = 0
+    inputs = {"input_ids": torch.randint(1000, 2000, (2, 12)), "attention_mask": mask}
+    _export(AutoModelForSequenceClassification.from_pretrained(repository), inputs, _TOKENS, path)
+
+
+def _speech_encoder(repository: str, path: Path) -> None:
+    import torch
+    from transformers import AutoModel
+
+    encoder = AutoModel.from_pretrained(repository).get_encoder()
+    _export(encoder, {"input_features": torch.randn(2, 80, 3000)}, _BATCH, path)
+
+
+def _speech_recogniser(repository: str, path: Path) -> None:
+    import torch
+    from transformers import AutoModelForCTC
+
+    inputs = {"input_values": torch.randn(2, 16000)}
+    _export(AutoModelForCTC.from_pretrained(repository), inputs, {0: "batch", 1: "samples"}, path)
+
+
+_RECIPES: dict[str, Callable[[Path], None]] = {
+    "minilm": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "resnet-18": partial(_image_classifier, "microsoft/resnet-18"),
+    "resnet-50": partial(_image_classifier, "microsoft/resnet-50"),
+    "mobilenet-v2": partial(_untrained_image_classifier, "mobilenet_v2", {"tf_padding": False}),
+    "vit-base": partial(_image_classifier, "google/vit-base-patch16-224"),
+    "distilbert": partial(
+        _text_classifier, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    ),
+    "whisper-tiny-encoder": partial(_speech_encoder, "openai/whisper-tiny"),
+    "wav2vec2": partial(_speech_recogniser, "facebook/wav2vec2-base-960h"),
+    "convnext": partial(_untrained_image_classifier, "convnext", {}),
+    "regnet": partial(_untrained_image_classifier, "regnet", {}),
+}
+
+
+def fetch(name: str) -> Path:
+    """The model's file, made on first use."""
+    path = CACHE / f"{name}.onnx"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(".part")
+        _RECIPES[name](unfinished)
+        unfinished.rename(path)
+    return path
+
+
+if __name__ == "__main__":
+    for model_name in sys.argv[1:] or _RECIPES:
+        print(fetch(model_name))

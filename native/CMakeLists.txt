@@ -1,0 +1,54 @@
+find_package(Threads REQUIRED)
+
+# The kernels are compiled once for each instruction set, with these flags.
+set(isas portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND isas avx2 avx512)
+  set(flags_avx2 -mavx2 -mfma)
+  set(flags_avx512 -mavx512f -mfma)
+  if(PS_SIMDE)
+    set(flags_avx512 ${flags_avx2} -Wno-psabi -isystem ${PS_SIMDE})
+    add_compile_definitions(PS_EMULATE_AVX512)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND isas neon)
+endif()
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
+foreach(isa IN LISTS isas)
+  add_library(kernels_${isa} OBJECT ${kernel_sources})
+  target_include_directories(kernels_${isa} PRIVATE include src)
+  target_compile_options(kernels_${isa} PRIVATE ${flags_${isa}} -fno-exceptions)
+  target_compile_definitions(
+    kernels_${isa} PRIVATE PS_ISA=${isa} PS_ISA_NAME="${isa}" PS_ISA_HEADER="simd/${isa}.h")
+  list(APPEND kernel_objects $<TARGET_OBJECTS:kernels_${isa}>)
+endforeach()
+
+file(GLOB sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/drivers/*.cpp
+     src/primitives/*.cpp)
+add_library(baseline OBJECT ${sources})
+target_include_directories(baseline PUBLIC include src)
+# Parsing the standard library is most of the work of compiling these files.
+target_precompile_headers(baseline PRIVATE src/core/primitive.h <chrono> <optional>)
+
+add_library(primserve SHARED $<TARGET_OBJECTS:baseline> ${kernel_objects})
+target_include_directories(primserve PUBLIC include)
+target_link_libraries(primserve PRIVATE Threads::Threads)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # The pool's workers never end, so the library must never be unloaded.
+  target_link_options(primserve PRIVATE -Wl,-z,nodelete
+                      -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+endif()
+
+set(commit "$ENV{PRIMSERVE_COMMIT}")
+if(NOT commit AND EXISTS ${PROJECT_SOURCE_DIR}/.git)
+  execute_process(COMMAND git rev-parse HEAD WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+                  OUTPUT_VARIABLE commit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(NOT commit)
+  set(commit unknown)
+endif()
+set_property(
+  SOURCE src/api/version.cpp
+  PROPERTY COMPILE_DEFINITIONS PS_MAJOR=${PROJECT_VERSION_MAJOR} PS_MINOR=${PROJECT_VERSION_MINOR}
+           PS_PATCH=${PROJECT_VERSION_PATCH} PS_COMMIT="${commit}")

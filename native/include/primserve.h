@@ -1,0 +1,794 @@
+/* primserve: deep-learning primitives for CPUs.
+ *
+ * The flow is: memory descriptors -> operation descriptor -> primitive descriptor (one
+ * implementation, layouts fixed) -> primitive -> execution. Names, arguments and enum values follow
+ * the C API of MKL-DNN 0.18, and oneDNN 2.7 for the primitives that came later.
+ *
+ * A function that fails returns a status and leaves its reason in ps_last_error(). Destroying NULL
+ * succeeds. Primitives are immutable: any number of threads may execute one at the same time.
+ */
+#ifndef PRIMSERVE_H
+#define PRIMSERVE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#pragma GCC visibility push(default)
+#endif
+
+/* ---- Enumerations ---------------------------------------------------------------------------- */
+
+typedef enum {
+  ps_success = 0,
+  ps_out_of_memory = 1,
+  ps_try_again = 2,
+  ps_invalid_arguments = 3,
+  ps_not_ready = 4,
+  ps_unimplemented = 5,
+  ps_iterator_ends = 6,
+  ps_runtime_error = 7,
+  ps_not_required = 8
+} ps_status_t;
+
+typedef enum {
+  ps_data_type_undef = 0,
+  ps_f32 = 1,
+  ps_s32 = 2,
+  ps_s16 = 4,
+  ps_s8 = 5,
+  ps_u8 = 6,
+  ps_s64 = 16,
+  ps_boolean = 17 /* one byte, 0 or 1 */
+} ps_data_type_t;
+
+typedef enum { ps_round_nearest = 1, ps_round_down = 2 } ps_round_mode_t;
+
+/* A name lists the dimensions outermost first. A capital is a dimension split into blocks, and
+ * the trailing number is the block's size. `dims` stay in logical order whatever the format. */
+typedef enum {
+  ps_format_undef = 0,
+  ps_any,     /* the primitive descriptor chooses */
+  ps_blocked, /* a layout without a name: see the blocking descriptor */
+  ps_x,
+  ps_nc,
+  ps_ncw,
+  ps_nwc,
+  ps_nchw,
+  ps_nhwc,
+  ps_chwn,
+  ps_ncdhw,
+  ps_ndhwc,
+  ps_oi,
+  ps_io,
+  ps_oiw,
+  ps_wio,
+  ps_oihw,
+  ps_hwio,
+  ps_ihwo,
+  ps_iohw,
+  ps_oidhw,
+  ps_dhwio,
+  ps_goiw,
+  ps_goihw,
+  ps_hwigo,
+  ps_giohw,
+  ps_goidhw,
+  ps_ntc,
+  ps_tnc,
+  ps_ldsnc,
+  ps_ldigo,
+  ps_ldgoi,
+  ps_ldgo,
+  ps_nCw8c,
+  ps_nCw16c,
+  ps_nChw8c,
+  ps_nChw16c,
+  ps_nCdhw8c,
+  ps_nCdhw16c
+} ps_memory_format_t;
+
+typedef enum { ps_padding_zero = 0 } ps_padding_kind_t;
+
+typedef enum {
+  ps_prop_kind_undef = 0,
+  ps_forward_training = 64,
+  ps_forward_inference = 96,
+  ps_forward = ps_forward_training,
+  ps_forward_scoring = ps_forward_inference,
+  ps_backward = 128,
+  ps_backward_data = 160,
+  ps_backward_weights = 192,
+  ps_backward_bias = 193
+} ps_prop_kind_t;
+
+typedef enum {
+  ps_undefined_primitive = 0,
+  ps_memory,
+  ps_view,
+  ps_reorder,
+  ps_shuffle,
+  ps_concat,
+  ps_concat_inplace,
+  ps_sum,
+  ps_convolution,
+  ps_deconvolution,
+  ps_eltwise,
+  ps_softmax,
+  ps_pooling,
+  ps_lrn,
+  ps_batch_normalization,
+  ps_inner_product,
+  ps_rnn,
+  ps_matmul,
+  ps_binary,
+  ps_reduction,
+  ps_layer_normalization,
+  ps_gather
+} ps_primitive_kind_t;
+
+typedef enum {
+  ps_alg_kind_undef = 0,
+  ps_convolution_direct = 0x1,
+  ps_convolution_winograd = 0x2,
+  ps_convolution_auto = 0x3,
+  ps_eltwise_relu = 0x1f,         /* x > 0 ? x : alpha x */
+  ps_eltwise_tanh = 0x2f,         /* tanh x */
+  ps_eltwise_elu = 0x3f,          /* x > 0 ? x : alpha (e^x - 1) */
+  ps_eltwise_square = 0x4f,       /* x^2 */
+  ps_eltwise_abs = 0x5f,          /* |x| */
+  ps_eltwise_sqrt = 0x6f,         /* x > 0 ? sqrt x : 0 */
+  ps_eltwise_linear = 0x7f,       /* alpha x + beta */
+  ps_eltwise_bounded_relu = 0x8f, /* x clamped to [0, alpha] */
+  ps_eltwise_soft_relu = 0x9f,    /* ln(1 + e^x) */
+  ps_eltwise_hardsigmoid = 0xa1,  /* alpha x + beta, clamped to [0, 1] */
+  ps_eltwise_logistic = 0xaf,     /* 1 / (1 + e^-x) */
+  ps_eltwise_exp = 0xbf,          /* e^x */
+  ps_eltwise_gelu_tanh = 0xcf,    /* GELU, by its tanh approximation */
+  ps_eltwise_swish = 0xdf,        /* x logistic(alpha x) */
+  ps_eltwise_log = 0xef,          /* ln x */
+  ps_eltwise_clip = 0xff,         /* x clamped to [alpha, beta] */
+  ps_eltwise_pow = 0x20,          /* alpha x^beta */
+  ps_eltwise_gelu_erf = 0x30,     /* x (1 + erf(x / sqrt 2)) / 2 */
+  ps_eltwise_round = 0x40,        /* nearest integer, ties to even */
+  ps_eltwise_mish = 0x60,         /* x tanh(ln(1 + e^x)) */
+  ps_eltwise_hardswish = 0x70,    /* x clamp(x / 6 + 1 / 2, 0, 1) */
+  ps_eltwise_erf = 0x180,         /* erf x */
+  ps_pooling_max = 0x1ff,
+  ps_pooling_avg_include_padding = 0x2ff,
+  ps_pooling_avg_exclude_padding = 0x3ff,
+  ps_pooling_avg = ps_pooling_avg_exclude_padding,
+  ps_binary_add = 0x1fff0,
+  ps_binary_mul,
+  ps_binary_max,
+  ps_binary_min,
+  ps_binary_div, /* integers: rounds toward zero, and a zero divisor gives 0 */
+  ps_binary_sub,
+  ps_binary_ge, /* comparisons give 0 or 1 */
+  ps_binary_gt,
+  ps_binary_le,
+  ps_binary_lt,
+  ps_binary_eq,
+  ps_binary_ne,
+  ps_binary_select, /* src2 ? src0 : src1 */
+  ps_reduction_max = 0x2fff2,
+  ps_reduction_min,
+  ps_reduction_sum,
+  ps_reduction_mul,
+  ps_reduction_mean,
+  ps_softmax_accurate = 0x30000,
+  ps_softmax_log,
+  ps_softmax_nan_as_zero /* a row that would be NaN, such as one of only -infinity, gives zeros */
+} ps_alg_kind_t;
+
+/* Flags of batch and layer normalisation. */
+typedef enum {
+  ps_use_global_stats = 0x1, /* mean and variance are inputs */
+  ps_use_scaleshift = 0x2,   /* one [2, C] input: scales, then shifts */
+  ps_fuse_bn_relu = 0x4,
+  ps_use_scale = 0x8, /* a [C] input, PS_ARG_SCALE */
+  ps_use_shift = 0x10 /* a [C] input, PS_ARG_SHIFT */
+} ps_batch_normalization_flag_t;
+
+typedef enum { ps_any_engine = 0, ps_cpu = 1 } ps_engine_kind_t;
+
+typedef enum { ps_any_stream = 0, ps_eager = 1, ps_lazy = 2 } ps_stream_kind_t;
+
+/* Numbers are returned by value. Everything else is a pointer that lives as long as the primitive
+ * descriptor. */
+typedef enum {
+  ps_query_undef = 0,
+  ps_query_engine,
+  ps_query_primitive_kind,
+  ps_query_num_of_inputs_s32,
+  ps_query_num_of_outputs_s32,
+  ps_query_time_estimate_f64,
+  ps_query_memory_consumption_s64, /* scratchpad bytes */
+  ps_query_impl_info_str,
+  ps_query_some_d = 64,
+  ps_query_op_d,
+  ps_query_memory_d,
+  ps_query_convolution_d,
+  ps_query_deconvolution_d,
+  ps_query_shuffle_d,
+  ps_query_eltwise_d,
+  ps_query_softmax_d,
+  ps_query_pooling_d,
+  ps_query_lrn_d,
+  ps_query_batch_normalization_d,
+  ps_query_inner_product_d,
+  ps_query_rnn_d,
+  ps_query_matmul_d,
+  ps_query_binary_d,
+  ps_query_reduction_d,
+  ps_query_layer_normalization_d,
+  ps_query_gather_d,
+  ps_query_some_pd = 128,
+  ps_query_input_pd,
+  ps_query_output_pd,
+  ps_query_src_pd,
+  ps_query_diff_src_pd,
+  ps_query_weights_pd, /* index 1 is the bias */
+  ps_query_diff_weights_pd,
+  ps_query_dst_pd,
+  ps_query_diff_dst_pd,
+  ps_query_workspace_pd,
+  ps_query_exec_arg_pd = 255 /* the index is a PS_ARG_ value */
+} ps_query_t;
+
+/* The roles of a primitive's arguments. */
+#define PS_ARG_SRC 1
+#define PS_ARG_SRC_0 1
+#define PS_ARG_FROM 1
+#define PS_ARG_SRC_1 2
+#define PS_ARG_SRC_2 3
+#define PS_ARG_DST 17
+#define PS_ARG_TO 17
+#define PS_ARG_WEIGHTS 33
+#define PS_ARG_SCALE_SHIFT 33
+#define PS_ARG_BIAS 41
+#define PS_ARG_MEAN 49
+#define PS_ARG_VARIANCE 50
+#define PS_ARG_SCALE 51
+#define PS_ARG_SHIFT 52
+#define PS_ARG_WORKSPACE 64
+#define PS_ARG_SCRATCHPAD 80
+#define PS_ARG_MULTIPLE_SRC 1024 /* plus the input's index */
+#define PS_ARG_POST_OP_SRC 16384 /* plus the index of a binary post-op */
+
+/* ---- Handles --------------------------------------------------------------------------------- */
+
+typedef struct ps_engine *ps_engine_t;
+typedef struct ps_primitive_desc_iterator *ps_primitive_desc_iterator_t;
+typedef const struct ps_primitive_desc_iterator *const_ps_primitive_desc_iterator_t;
+typedef struct ps_primitive_desc *ps_primitive_desc_t;
+typedef const struct ps_primitive_desc *const_ps_primitive_desc_t;
+typedef struct ps_primitive_attr *ps_primitive_attr_t;
+typedef const struct ps_primitive_attr *const_ps_primitive_attr_t;
+typedef struct ps_post_ops *ps_post_ops_t;
+typedef const struct ps_post_ops *const_ps_post_ops_t;
+typedef struct ps_primitive *ps_primitive_t;
+typedef const struct ps_primitive *const_ps_primitive_t;
+typedef struct ps_stream *ps_stream_t;
+typedef const struct ps_stream *const_ps_stream_t;
+typedef struct ps_plan *ps_plan_t;
+typedef const struct ps_plan *const_ps_plan_t;
+typedef void *ps_op_desc_t;
+typedef const void *const_ps_op_desc_t;
+
+/* ---- Library --------------------------------------------------------------------------------- */
+
+typedef struct {
+  int major;
+  int minor;
+  int patch;
+  const char *hash; /* the commit, or "unknown" */
+} ps_version_t;
+
+const ps_version_t *ps_version(void);
+
+/* Why the calling thread's last failed call failed. Valid until its next failure. */
+const char *ps_last_error(void);
+
+/* 0 is silent, 1 prints a line per execution, 2 also per creation. Overrides PRIMSERVE_VERBOSE. */
+ps_status_t ps_set_verbose(int level);
+
+/* Static names of enum values. */
+const char *ps_status2str(ps_status_t status);
+const char *ps_dt2str(ps_data_type_t data_type);
+const char *ps_prop_kind2str(ps_prop_kind_t prop_kind);
+const char *ps_prim_kind2str(ps_primitive_kind_t kind);
+const char *ps_alg_kind2str(ps_alg_kind_t alg_kind);
+
+/* ---- Engines --------------------------------------------------------------------------------- */
+
+/* There is one CPU engine, with index 0. PRIMSERVE_MAX_ISA caps its instruction set. */
+size_t ps_engine_get_count(ps_engine_kind_t kind);
+ps_status_t ps_engine_create(ps_engine_t *engine, ps_engine_kind_t kind, size_t index);
+ps_status_t ps_engine_get_kind(ps_engine_t engine, ps_engine_kind_t *kind);
+ps_status_t ps_engine_destroy(ps_engine_t engine);
+
+/* The best instruction set in use: "avx512", "avx2", "neon" or "portable". */
+ps_status_t ps_engine_get_isa(ps_engine_t engine, const char **isa);
+
+/* How many threads of the process's one pool a primitive may use. The default is the smaller of
+ * CPU affinity and cgroup quota. A change holds for primitive descriptors created after it. */
+ps_status_t ps_engine_get_threads(ps_engine_t engine, int *threads);
+ps_status_t ps_engine_set_threads(ps_engine_t engine, int threads);
+
+typedef struct {
+  ps_primitive_kind_t kind;
+  int nalgorithms;
+  const ps_alg_kind_t *algorithms;
+  int ndata_types;
+  const ps_data_type_t *data_types;
+  int nimplementations;
+  const char *const *implementations; /* best first */
+} ps_primitive_info_t;
+
+/* What the engine can run, one kind per index; NULL past the last. The result is static. */
+const ps_primitive_info_t *ps_engine_get_primitive_info(ps_engine_t engine, int index);
+
+/* ---- Memory ---------------------------------------------------------------------------------- */
+
+#define PS_MAX_NDIMS 12
+#define TENSOR_MAX_DIMS 12
+
+typedef int ps_dims_t[PS_MAX_NDIMS];
+typedef ptrdiff_t ps_strides_t[PS_MAX_NDIMS];
+
+/* An element lies at offset_padding + the sum over dimensions of
+ * (i / block) * strides[0] + (i % block) * strides[1], counted in elements. */
+typedef struct {
+  ps_dims_t block_dims;
+  ps_strides_t strides[2];
+  ps_dims_t padding_dims; /* rounded up to whole blocks; the padding holds zeros */
+  ps_dims_t offset_padding_to_data;
+  ptrdiff_t offset_padding;
+} ps_blocking_desc_t;
+
+/* With ndims 0 it stands for an absent tensor. */
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  int ndims;
+  ps_dims_t dims;
+  ps_data_type_t data_type;
+  ps_memory_format_t format;
+  union {
+    ps_blocking_desc_t blocking;
+  } layout_desc;
+} ps_memory_desc_t;
+
+ps_status_t ps_memory_desc_init(ps_memory_desc_t *memory_desc, int ndims, const ps_dims_t dims,
+                                ps_data_type_t data_type, ps_memory_format_t format);
+
+/* Strides count elements; 0 repeats an input along a dimension. NULL means row-major. */
+ps_status_t ps_memory_desc_init_by_strides(ps_memory_desc_t *memory_desc, int ndims,
+                                           const ps_dims_t dims, ps_data_type_t data_type,
+                                           const ps_strides_t strides);
+
+/* A memory is a primitive without inputs or outputs, made from this descriptor. */
+ps_status_t ps_memory_primitive_desc_create(ps_primitive_desc_t *memory_primitive_desc,
+                                            const ps_memory_desc_t *memory_desc,
+                                            ps_engine_t engine);
+
+/* 1 if both put the same elements at the same places, else 0. */
+int ps_memory_primitive_desc_equal(const_ps_primitive_desc_t lhs, const_ps_primitive_desc_t rhs);
+
+/* In bytes, padding included. */
+size_t ps_memory_primitive_desc_get_size(const_ps_primitive_desc_t memory_primitive_desc);
+
+/* The caller owns the data. Setting it clears the padding of a blocked layout. */
+ps_status_t ps_memory_get_data_handle(const_ps_primitive_t memory, void **handle);
+ps_status_t ps_memory_set_data_handle(ps_primitive_t memory, void *handle);
+
+/* ---- Attributes ------------------------------------------------------------------------------ */
+
+/* A result is scale * (accumulator + bias), then the post-ops in order, then rounded and saturated
+ * if it is an integer. A primitive that cannot honour an attribute is unimplemented. */
+ps_status_t ps_primitive_attr_create(ps_primitive_attr_t *attr);
+ps_status_t ps_primitive_attr_clone(ps_primitive_attr_t *attr,
+                                    const_ps_primitive_attr_t existing_attr);
+ps_status_t ps_primitive_attr_destroy(ps_primitive_attr_t attr);
+ps_status_t ps_primitive_attr_get_int_output_round_mode(const_ps_primitive_attr_t attr,
+                                                        ps_round_mode_t *round_mode);
+ps_status_t ps_primitive_attr_set_int_output_round_mode(ps_primitive_attr_t attr,
+                                                        ps_round_mode_t round_mode);
+
+/* Bit i of the mask asks for one scale per index of the output's dimension i. */
+ps_status_t ps_primitive_attr_get_output_scales(const_ps_primitive_attr_t attr, int *count,
+                                                int *mask, const float **scales);
+ps_status_t ps_primitive_attr_set_output_scales(ps_primitive_attr_t attr, int count, int mask,
+                                                const float *scales);
+ps_status_t ps_primitive_attr_get_post_ops(const_ps_primitive_attr_t attr,
+                                           const_ps_post_ops_t *post_ops);
+ps_status_t ps_primitive_attr_set_post_ops(ps_primitive_attr_t attr, const_ps_post_ops_t post_ops);
+
+/* A list holds at most four post-ops; a fifth is out_of_memory. */
+#define PS_MAX_POST_OPS 4
+ps_status_t ps_post_ops_create(ps_post_ops_t *post_ops);
+ps_status_t ps_post_ops_destroy(ps_post_ops_t post_ops);
+int ps_post_ops_len(const_ps_post_ops_t post_ops);
+ps_primitive_kind_t ps_post_ops_get_kind(const_ps_post_ops_t post_ops, int index);
+
+/* v += scale * the value that dst held before. */
+ps_status_t ps_post_ops_append_sum(ps_post_ops_t post_ops, float scale);
+ps_status_t ps_post_ops_get_params_sum(const_ps_post_ops_t post_ops, int index, float *scale);
+
+/* v = scale * alg(v). */
+ps_status_t ps_post_ops_append_eltwise(ps_post_ops_t post_ops, float scale, ps_alg_kind_t alg,
+                                       float alpha, float beta);
+ps_status_t ps_post_ops_get_params_eltwise(const_ps_post_ops_t post_ops, int index, float *scale,
+                                           ps_alg_kind_t *alg, float *alpha, float *beta);
+
+/* v = alg(v, src). src has dst's rank, broadcasts to it and does not overlap it. It is the
+ * argument PS_ARG_POST_OP_SRC + index, or one more input after the primitive's own. */
+ps_status_t ps_post_ops_append_binary(ps_post_ops_t post_ops, ps_alg_kind_t alg,
+                                      const ps_memory_desc_t *src_desc);
+ps_status_t ps_post_ops_get_params_binary(const_ps_post_ops_t post_ops, int index,
+                                          ps_alg_kind_t *alg, const ps_memory_desc_t **src_desc);
+
+/* ---- Operation descriptors ------------------------------------------------------------------- */
+/* Shapes that disagree are invalid_arguments here. A valid operation that nothing implements is
+ * unimplemented when its primitive descriptor is created. A NULL optional tensor is absent. */
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t diff_src_desc;
+  ps_memory_desc_t weights_desc;
+  ps_memory_desc_t diff_weights_desc;
+  ps_memory_desc_t bias_desc;
+  ps_memory_desc_t diff_bias_desc;
+  ps_memory_desc_t dst_desc;
+  ps_memory_desc_t diff_dst_desc;
+  ps_dims_t strides;
+  ps_dims_t dilates;
+  ps_dims_t padding[2];
+  ps_padding_kind_t padding_kind;
+  ps_data_type_t accum_data_type;
+} ps_convolution_desc_t;
+
+/* src [N, C, ...], weights [O, C, ...] or [G, O / G, C / G, ...], optional bias [O] -> dst, over
+ * one to three spatial dimensions. A NULL padding_r equals padding_l. Dilation 0 is dense. */
+ps_status_t ps_convolution_forward_desc_init(
+    ps_convolution_desc_t *conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
+    const ps_memory_desc_t *src_desc, const ps_memory_desc_t *weights_desc,
+    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
+    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+ps_status_t ps_dilated_convolution_forward_desc_init(
+    ps_convolution_desc_t *conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
+    const ps_memory_desc_t *src_desc, const ps_memory_desc_t *weights_desc,
+    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
+    const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
+    ps_padding_kind_t padding_kind);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t diff_src_desc;
+  ps_memory_desc_t weights_desc;
+  ps_memory_desc_t diff_weights_desc;
+  ps_memory_desc_t bias_desc;
+  ps_memory_desc_t diff_bias_desc;
+  ps_memory_desc_t dst_desc;
+  ps_memory_desc_t diff_dst_desc;
+  ps_data_type_t accum_data_type;
+} ps_inner_product_desc_t;
+
+/* src [N, ...], weights [O, ...], optional bias [O] -> dst [N, O]. */
+ps_status_t ps_inner_product_forward_desc_init(ps_inner_product_desc_t *ip_desc,
+                                               ps_prop_kind_t prop_kind,
+                                               const ps_memory_desc_t *src_desc,
+                                               const ps_memory_desc_t *weights_desc,
+                                               const ps_memory_desc_t *bias_desc,
+                                               const ps_memory_desc_t *dst_desc);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t weights_desc;
+  ps_memory_desc_t bias_desc;
+  ps_memory_desc_t dst_desc;
+  ps_data_type_t accum_data_type;
+} ps_matmul_desc_t;
+
+/* src [..., M, K], weights [..., K, N], optional bias -> dst [..., M, N]. All have one rank.
+ * Leading dimensions of 1 broadcast, and so does any dimension of the bias. */
+ps_status_t ps_matmul_desc_init(ps_matmul_desc_t *matmul_desc, const ps_memory_desc_t *src_desc,
+                                const ps_memory_desc_t *weights_desc,
+                                const ps_memory_desc_t *bias_desc,
+                                const ps_memory_desc_t *dst_desc);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t diff_src_desc;
+  ps_memory_desc_t dst_desc;
+  ps_memory_desc_t diff_dst_desc;
+  ps_dims_t strides;
+  ps_dims_t kernel;
+  ps_dims_t padding[2];
+  ps_padding_kind_t padding_kind;
+  ps_data_type_t accum_data_type;
+  ps_dims_t dilates;
+} ps_pooling_desc_t;
+
+/* src [N, C, ...] -> dst, with the extents of a convolution. Padding never wins a maximum; a
+ * window that holds only padding gives -infinity, or an average of 0. */
+ps_status_t ps_pooling_forward_desc_init(ps_pooling_desc_t *pool_desc, ps_prop_kind_t prop_kind,
+                                         ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
+                                         const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
+                                         const ps_dims_t kernel, const ps_dims_t padding_l,
+                                         const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+ps_status_t ps_dilated_pooling_forward_desc_init(
+    ps_pooling_desc_t *pool_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
+    const ps_memory_desc_t *src_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
+    const ps_dims_t kernel, const ps_dims_t dilates, const ps_dims_t padding_l,
+    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t data_desc;
+  ps_memory_desc_t diff_data_desc;
+  float alpha;
+  float beta;
+} ps_eltwise_desc_t;
+
+/* src -> dst of the same layout; may run in place. */
+ps_status_t ps_eltwise_forward_desc_init(ps_eltwise_desc_t *eltwise_desc, ps_prop_kind_t prop_kind,
+                                         ps_alg_kind_t alg_kind, const ps_memory_desc_t *data_desc,
+                                         float alpha, float beta);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc[3];
+  ps_memory_desc_t dst_desc;
+} ps_binary_desc_t;
+
+/* src0, src1 -> dst. All have one rank, and a source's dimensions of 1 broadcast. The sources
+ * share a type. Integers are computed exactly in 64 bits, and saturate when dst is narrower. */
+ps_status_t ps_binary_desc_init(ps_binary_desc_t *binary_desc, ps_alg_kind_t alg_kind,
+                                const ps_memory_desc_t *src0_desc,
+                                const ps_memory_desc_t *src1_desc,
+                                const ps_memory_desc_t *dst_desc);
+
+/* ps_binary_select: src0 where the boolean condition (PS_ARG_SRC_2) holds, else src1. */
+ps_status_t ps_select_desc_init(ps_binary_desc_t *binary_desc, const ps_memory_desc_t *src0_desc,
+                                const ps_memory_desc_t *src1_desc,
+                                const ps_memory_desc_t *condition_desc,
+                                const ps_memory_desc_t *dst_desc);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_memory_desc_t data_desc;
+  ps_memory_desc_t diff_desc;
+  int softmax_axis;
+  ps_alg_kind_t alg_kind;
+} ps_softmax_desc_t;
+
+/* src -> dst of the same layout, along one axis; may run in place. */
+ps_status_t ps_softmax_forward_desc_init(ps_softmax_desc_t *softmax_desc, ps_prop_kind_t prop_kind,
+                                         const ps_memory_desc_t *data_desc, int softmax_axis);
+ps_status_t ps_softmax_forward_desc_init_v2(ps_softmax_desc_t *softmax_desc,
+                                            ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
+                                            const ps_memory_desc_t *data_desc, int softmax_axis);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_memory_desc_t data_desc;
+  ps_memory_desc_t diff_data_desc;
+  ps_memory_desc_t data_scaleshift_desc;
+  ps_memory_desc_t diff_data_scaleshift_desc;
+  ps_memory_desc_t mean_desc;
+  ps_memory_desc_t variance_desc;
+  float batch_norm_epsilon;
+  unsigned flags;
+} ps_batch_normalization_desc_t;
+
+/* src [N, C, ...], [mean, variance], [scaleshift or scale, shift] -> dst of the same layout,
+ * [mean, variance]. Statistics that are not given are computed, and training outputs them. */
+ps_status_t ps_batch_normalization_forward_desc_init(ps_batch_normalization_desc_t *bnrm_desc,
+                                                     ps_prop_kind_t prop_kind,
+                                                     const ps_memory_desc_t *data_desc,
+                                                     float epsilon, unsigned flags);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_memory_desc_t data_desc;
+  ps_memory_desc_t diff_data_desc;
+  ps_memory_desc_t stat_desc;
+  float layer_norm_epsilon;
+  unsigned flags;
+} ps_layer_normalization_desc_t;
+
+/* As batch normalisation, but over the last axis. The statistics have src's other dimensions; a
+ * NULL stat_desc makes them row-major. */
+ps_status_t ps_layer_normalization_forward_desc_init(ps_layer_normalization_desc_t *lnrm_desc,
+                                                     ps_prop_kind_t prop_kind,
+                                                     const ps_memory_desc_t *data_desc,
+                                                     const ps_memory_desc_t *stat_desc,
+                                                     float epsilon, unsigned flags);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t dst_desc;
+  float p;
+  float eps;
+} ps_reduction_desc_t;
+
+/* src -> dst, which has 1 for each reduced dimension. No algorithm here reads p or eps. */
+ps_status_t ps_reduction_desc_init(ps_reduction_desc_t *reduction_desc, ps_alg_kind_t alg_kind,
+                                   const ps_memory_desc_t *src_desc,
+                                   const ps_memory_desc_t *dst_desc, float p, float eps);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t indices_desc;
+  ps_memory_desc_t dst_desc;
+  int axis;
+} ps_gather_desc_t;
+
+/* src, s32 or s64 indices (PS_ARG_SRC_1) -> dst, in which the indices' dimensions replace the
+ * axis. A negative index counts from the end. One out of range fails the execution with
+ * invalid_arguments before anything is written. */
+ps_status_t ps_gather_desc_init(ps_gather_desc_t *gather_desc, const ps_memory_desc_t *src_desc,
+                                const ps_memory_desc_t *indices_desc,
+                                const ps_memory_desc_t *dst_desc, int axis);
+
+/* ---- Primitive descriptors ------------------------------------------------------------------- */
+
+/* An iterator walks the implementations that accept an operation, best first. It starts on the
+ * first; next() ends with iterator_ends; fetch() returns a copy for the caller to destroy. */
+ps_status_t ps_primitive_desc_iterator_create(
+    ps_primitive_desc_iterator_t *iterator, const_ps_op_desc_t op_desc, ps_engine_t engine,
+    const_ps_primitive_desc_t hint_forward_primitive_desc);
+ps_status_t ps_primitive_desc_iterator_create_v2(
+    ps_primitive_desc_iterator_t *iterator, const_ps_op_desc_t op_desc,
+    const_ps_primitive_attr_t attr, ps_engine_t engine,
+    const_ps_primitive_desc_t hint_forward_primitive_desc);
+ps_status_t ps_primitive_desc_iterator_next(ps_primitive_desc_iterator_t iterator);
+ps_primitive_desc_t ps_primitive_desc_iterator_fetch(const_ps_primitive_desc_iterator_t iterator);
+ps_status_t ps_primitive_desc_iterator_destroy(ps_primitive_desc_iterator_t iterator);
+
+/* An iterator that starts on an existing descriptor. Reorder and concat have no operation
+ * descriptor, so this is the way to their other implementations. */
+ps_status_t ps_primitive_desc_iterator_create_from(ps_primitive_desc_iterator_t *iterator,
+                                                   const_ps_primitive_desc_t primitive_desc);
+
+/* The best implementation. The attributes are copied. */
+ps_status_t ps_primitive_desc_create(ps_primitive_desc_t *primitive_desc,
+                                     const_ps_op_desc_t op_desc, ps_engine_t engine,
+                                     const_ps_primitive_desc_t hint_forward_primitive_desc);
+ps_status_t ps_primitive_desc_create_v2(ps_primitive_desc_t *primitive_desc,
+                                        const_ps_op_desc_t op_desc, const_ps_primitive_attr_t attr,
+                                        ps_engine_t engine,
+                                        const_ps_primitive_desc_t hint_forward_primitive_desc);
+
+/* Copies between any two layouts and types. Both are memory primitive descriptors. */
+ps_status_t ps_reorder_primitive_desc_create(ps_primitive_desc_t *reorder_primitive_desc,
+                                             const_ps_primitive_desc_t input,
+                                             const_ps_primitive_desc_t output);
+ps_status_t ps_reorder_primitive_desc_create_v2(ps_primitive_desc_t *reorder_primitive_desc,
+                                                const_ps_primitive_desc_t input,
+                                                const_ps_primitive_desc_t output,
+                                                const_ps_primitive_attr_t attr);
+
+/* Joins n inputs along one dimension. A NULL or `any` output takes the first input's order. */
+ps_status_t ps_concat_primitive_desc_create(ps_primitive_desc_t *concat_primitive_desc,
+                                            const ps_memory_desc_t *output_desc, int n,
+                                            int concat_dimension,
+                                            const_ps_primitive_desc_t *input_pds);
+
+ps_status_t ps_primitive_desc_clone(ps_primitive_desc_t *primitive_desc,
+                                    const_ps_primitive_desc_t existing_primitive_desc);
+ps_status_t ps_primitive_desc_get_attr(const_ps_primitive_desc_t primitive_desc,
+                                       const_ps_primitive_attr_t *attr);
+ps_status_t ps_primitive_desc_destroy(ps_primitive_desc_t primitive_desc);
+
+/* An absent tensor is not_required. The shortcuts return NULL or 0 on any failure. */
+ps_status_t ps_primitive_desc_query(const_ps_primitive_desc_t primitive_desc, ps_query_t what,
+                                    int index, void *result);
+const ps_memory_desc_t *ps_primitive_desc_query_memory_d(const_ps_primitive_desc_t primitive_desc);
+const_ps_primitive_desc_t ps_primitive_desc_query_pd(const_ps_primitive_desc_t primitive_desc,
+                                                     ps_query_t what, int index);
+int ps_primitive_desc_query_s32(const_ps_primitive_desc_t primitive_desc, ps_query_t what,
+                                int index);
+
+/* ---- Primitives and their execution ---------------------------------------------------------- */
+
+/* A memory (index 0), or an output of another primitive. */
+typedef struct {
+  const_ps_primitive_t primitive;
+  size_t output_index;
+} ps_primitive_at_t;
+
+ps_primitive_at_t ps_primitive_at(const_ps_primitive_t primitive, size_t output_index);
+
+/* With inputs and outputs, which it does not own, the primitive can be submitted to a stream.
+ * With NULL for both, it is a memory, or runs from an argument list only. */
+ps_status_t ps_primitive_create(ps_primitive_t *primitive, const_ps_primitive_desc_t primitive_desc,
+                                const ps_primitive_at_t *inputs, const_ps_primitive_t *outputs);
+ps_status_t ps_primitive_get_primitive_desc(const_ps_primitive_t primitive,
+                                            const_ps_primitive_desc_t *primitive_desc);
+ps_status_t ps_primitive_get_input_at(const_ps_primitive_t primitive, size_t index,
+                                      ps_primitive_at_t *input);
+ps_status_t ps_primitive_get_output(const_ps_primitive_t primitive, size_t index,
+                                    const_ps_primitive_t *output);
+ps_status_t ps_primitive_destroy(ps_primitive_t primitive);
+
+typedef struct {
+  int arg; /* a PS_ARG_ value */
+  ps_primitive_t memory;
+} ps_exec_arg_t;
+
+/* Runs at once, after whatever the stream has queued. NULL memories and unused roles are skipped;
+ * a missing or repeated role, or a memory of another layout, is invalid_arguments. Without a
+ * PS_ARG_SCRATCHPAD, the call allocates what it needs. */
+ps_status_t ps_primitive_execute(const_ps_primitive_t primitive, ps_stream_t stream, int nargs,
+                                 const ps_exec_arg_t *args);
+
+/* An eager stream runs primitives inside submit(), a lazy one inside wait(), which always blocks.
+ * Nothing can be submitted after the first wait(). rerun() repeats everything with the current
+ * data handles, and needs a wait() before and after. error_primitive may be NULL. */
+ps_status_t ps_stream_create(ps_stream_t *stream, ps_stream_kind_t stream_kind);
+ps_status_t ps_stream_submit(ps_stream_t stream, size_t n, ps_primitive_t primitives[],
+                             ps_primitive_t *error_primitive);
+ps_status_t ps_stream_wait(ps_stream_t stream, int block, ps_primitive_t *error_primitive);
+ps_status_t ps_stream_rerun(ps_stream_t stream, ps_primitive_t *error_primitive);
+ps_status_t ps_stream_destroy(ps_stream_t stream);
+
+/* A plan is an immutable stream whose arguments are offsets into buffers that each run supplies,
+ * so that many threads can run one plan, each on its own data. */
+typedef struct {
+  int64_t step;   /* index of the primitive */
+  int64_t arg;    /* a PS_ARG_ value */
+  int64_t buffer; /* index into the buffers of a run */
+  int64_t offset; /* in bytes */
+} ps_binding_t;
+
+/* The plan keeps what it needs of the primitives, which may then be destroyed. */
+ps_status_t ps_plan_create(ps_plan_t *plan, size_t nsteps, const const_ps_primitive_t *steps,
+                           size_t nbindings, const ps_binding_t *bindings);
+size_t ps_plan_get_scratchpad_size(const_ps_plan_t plan);
+
+/* Allocates nothing. If not NULL, `seconds` receives each step's time, and `failed_step` the
+ * index of a step that fails. */
+ps_status_t ps_plan_run(const_ps_plan_t plan, size_t nbuffers, void *const *buffers,
+                        void *scratchpad, double *seconds, size_t *failed_step);
+ps_status_t ps_plan_destroy(ps_plan_t plan);
+
+/* ---- BLAS ------------------------------------------------------------------------------------ */
+
+/* C = alpha op(A) op(B) + beta C, column-major. With beta 0, C is not read. */
+ps_status_t ps_sgemm(const char *transa, const char *transb, const int *M, const int *N,
+                     const int *K, const float *alpha, const float *A, const int *lda,
+                     const float *B, const int *ldb, const float *beta, float *C, const int *ldc);
+
+#if defined(__GNUC__)
+#pragma GCC visibility pop
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,54 @@
+// What stands behind the handles of primitive descriptors, primitives and streams.
+#pragma once
+
+#include <mutex>
+
+#include "core/primitive.h"
+
+// Describes a memory, or else an operation.
+struct ps_primitive_desc {
+  explicit ps_primitive_desc(std::shared_ptr<const primserve::Operation> operation);
+  ps_primitive_desc(const ps_memory_desc_t& memory, ps_engine_t engine);
+
+  ps_primitive_kind_t kind() const { return operation ? operation->asked.family->kind : ps_memory; }
+
+  ps_engine_t engine;
+  ps_memory_desc_t memory = {};
+  std::shared_ptr<const primserve::Operation> operation;
+  // One for each of the operation's arguments, for queries to lend out.
+  std::vector<ps_primitive_desc> arguments;
+};
+
+struct ps_primitive {
+  ps_primitive_desc desc;
+  void* data = nullptr;  // of a memory
+  // Bound at creation, for streams.
+  std::vector<ps_primitive_at_t> inputs = {};
+  std::vector<const_ps_primitive_t> outputs = {};
+};
+
+namespace primserve {
+
+const Desc& memory_desc_of(const_ps_primitive_desc_t primitive_desc);
+const Operation& operation_of(const_ps_primitive_t primitive);
+
+// Runs a primitive on the memories that were bound at its creation.
+void execute_bound(const ps_primitive& primitive);
+
+// Runs a primitive on an argument list.
+void execute_listed(const ps_primitive& primitive, int count, const ps_exec_arg_t* args);
+
+template <class Handle>
+ps_status_t destroy(Handle* handle) {
+  delete handle;
+  return ps_success;
+}
+
+// Stores a new object in a caller's handle.
+template <class Handle>
+void publish(Handle** handle, Handle object) {
+  Handle*& slot = deref(handle);
+  slot = new Handle(std::move(object));
+}
+
+}  // namespace primserve

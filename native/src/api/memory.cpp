@@ -1,0 +1,76 @@
+#include "api/handles.h"
+#include "drivers/copy.h"
+
+using namespace primserve;
+
+namespace {
+
+template <class T>
+Shape read_array(int count, const T* values) {
+  require(count >= 0 && count <= PS_MAX_NDIMS, "expected 0 to ", PS_MAX_NDIMS, " dimensions, got ",
+          count);
+  return count == 0 ? Shape{} : Shape(&deref(values), values + count);
+}
+
+}  // namespace
+
+const Desc& primserve::memory_desc_of(const_ps_primitive_desc_t primitive_desc) {
+  require(deref(primitive_desc).kind() == ps_memory, "expected a memory, got a ",
+          ps_prim_kind2str(primitive_desc->kind()));
+  return primitive_desc->memory;
+}
+
+ps_status_t ps_memory_desc_init(ps_memory_desc_t* memory_desc, int ndims, const ps_dims_t dims,
+                                ps_data_type_t data_type, ps_memory_format_t format) {
+  return guard([&] {
+    const bool absent = format == ps_format_undef;
+    deref(memory_desc) = named_desc(read_array(absent ? 0 : ndims, dims), data_type, format);
+  });
+}
+
+ps_status_t ps_memory_desc_init_by_strides(ps_memory_desc_t* memory_desc, int ndims,
+                                           const ps_dims_t dims, ps_data_type_t data_type,
+                                           const ps_strides_t strides) {
+  return guard([&] {
+    const Shape shape = read_array(ndims, dims);
+    deref(memory_desc) = strides ? strided_desc(shape, data_type, read_array(ndims, strides))
+                                 : row_major_desc(shape, data_type);
+  });
+}
+
+ps_status_t ps_memory_primitive_desc_create(ps_primitive_desc_t* memory_primitive_desc,
+                                            const ps_memory_desc_t* memory_desc,
+                                            ps_engine_t engine) {
+  return guard([&] {
+    if (present(deref(memory_desc))) check(*memory_desc, "the memory");
+    require(memory_desc->format != ps_any, "a memory needs a layout, not `any`");
+    publish(memory_primitive_desc, {*memory_desc, &deref(engine)});
+  });
+}
+
+int ps_memory_primitive_desc_equal(const_ps_primitive_desc_t lhs, const_ps_primitive_desc_t rhs) {
+  bool equal = false;
+  guard([&] { equal = same_layout(memory_desc_of(lhs), memory_desc_of(rhs)); });
+  return equal;
+}
+
+size_t ps_memory_primitive_desc_get_size(const_ps_primitive_desc_t memory_primitive_desc) {
+  size_t size = 0;
+  guard([&] { size = byte_size(memory_desc_of(memory_primitive_desc)); });
+  return size;
+}
+
+ps_status_t ps_memory_get_data_handle(const_ps_primitive_t memory, void** handle) {
+  return guard([&] {
+    memory_desc_of(&deref(memory).desc);
+    deref(handle) = memory->data;
+  });
+}
+
+ps_status_t ps_memory_set_data_handle(ps_primitive_t memory, void* handle) {
+  return guard([&] {
+    const Desc& desc = memory_desc_of(&deref(memory).desc);
+    memory->data = handle;
+    if (handle && present(desc)) clear_padding(desc, first_element(desc, handle));
+  });
+}

@@ -1,0 +1,93 @@
+#include <chrono>
+
+#include "api/handles.h"
+
+using namespace primserve;
+
+struct ps_plan {
+  struct Place {
+    int64_t buffer = -1;
+    int64_t offset = 0;
+  };
+  struct Step {
+    std::shared_ptr<const Operation> operation;
+    std::vector<Place> places;  // one for each argument
+  };
+
+  std::vector<Step> steps;
+  size_t buffer_count = 0;
+  size_t most_arguments = 0;
+  int64_t scratch_bytes = 0;
+
+  // The scratchpad begins with the current step's argument pointers, then alignment slack.
+  size_t pointer_bytes() const { return (most_arguments + 1) * sizeof(void*); }
+};
+
+namespace {
+
+void bind(ps_plan& plan, const ps_binding_t& binding) {
+  require(size_t(binding.step) < plan.steps.size() && binding.buffer >= 0 && binding.offset >= 0,
+          "a binding is out of range");
+  ps_plan::Step& step = plan.steps[binding.step];
+  const std::vector<Argument>& arguments = step.operation->arguments;
+  const auto argument = std::ranges::find(arguments, binding.arg, &Argument::role);
+  require(argument != arguments.end(), "step ", binding.step, " has no argument ", binding.arg);
+  ps_plan::Place& place = step.places[argument - arguments.begin()];
+  require(place.buffer < 0, "argument ", binding.arg, " of step ", binding.step, " is repeated");
+  const Desc& desc = argument->desc;
+  place = {binding.buffer,
+           binding.offset + blocking(desc).offset_padding * size_of(desc.data_type)};
+  plan.buffer_count = std::max(plan.buffer_count, size_t(binding.buffer) + 1);
+}
+
+}  // namespace
+
+ps_status_t ps_plan_create(ps_plan_t* plan, size_t nsteps, const const_ps_primitive_t* steps,
+                           size_t nbindings, const ps_binding_t* bindings) {
+  return guard([&] {
+    ps_plan created;
+    for (size_t i = 0; i < nsteps; ++i) {
+      const Operation& operation = operation_of((&deref(steps))[i]);
+      const size_t count = operation.arguments.size();
+      created.steps.push_back({steps[i]->desc.operation, std::vector<ps_plan::Place>(count)});
+      created.most_arguments = std::max(created.most_arguments, count);
+      created.scratch_bytes = std::max(created.scratch_bytes, operation.scratchpad_size());
+    }
+    for (size_t i = 0; i < nbindings; ++i) bind(created, (&deref(bindings))[i]);
+    for (size_t i = 0; i < nsteps; ++i) {
+      require(std::ranges::count(created.steps[i].places, -1, &ps_plan::Place::buffer) == 0,
+              "an argument of step ", i, " has no binding");
+    }
+    publish(plan, std::move(created));
+  });
+}
+
+size_t ps_plan_get_scratchpad_size(const_ps_plan_t plan) {
+  return plan ? plan->pointer_bytes() + plan->scratch_bytes : 0;
+}
+
+ps_status_t ps_plan_run(const_ps_plan_t plan, size_t nbuffers, void* const* buffers,
+                        void* scratchpad, double* seconds, size_t* failed_step) {
+  using Clock = std::chrono::steady_clock;
+  size_t index = SIZE_MAX;
+  const ps_status_t status = guard([&] {
+    const size_t needed = deref(plan).buffer_count;
+    require(nbuffers >= needed && (needed == 0 || buffers) &&
+                std::count(buffers, buffers + needed, nullptr) == 0 && scratchpad,
+            "the plan needs ", needed, " buffers and a scratchpad");
+    void** data = reinterpret_cast<void**>(round_up(intptr_t(scratchpad), alignof(void*)));
+    for (index = 0; index < plan->steps.size(); ++index) {
+      const ps_plan::Step& step = plan->steps[index];
+      std::ranges::transform(step.places, data, [&](ps_plan::Place place) {
+        return static_cast<std::byte*>(buffers[place.buffer]) + place.offset;
+      });
+      const auto start = seconds ? Clock::now() : Clock::time_point{};
+      step.operation->execute(data, static_cast<std::byte*>(scratchpad) + plan->pointer_bytes());
+      if (seconds) seconds[index] = std::chrono::duration<double>(Clock::now() - start).count();
+    }
+  });
+  if (status != ps_success && failed_step && index != SIZE_MAX) *failed_step = index;
+  return status;
+}
+
+ps_status_t ps_plan_destroy(ps_plan_t plan) { return destroy(plan); }

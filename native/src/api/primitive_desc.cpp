@@ -1,0 +1,124 @@
+// Creating primitive descriptors, and walking the implementations.
+#include "api/handles.h"
+#include "primitives/families.h"
+
+using namespace primserve;
+
+struct ps_primitive_desc_iterator {
+  std::shared_ptr<const Operation> current;  // NULL past the end
+};
+
+ps_primitive_desc::ps_primitive_desc(std::shared_ptr<const Operation> chosen)
+    : engine(chosen->asked.engine), operation(std::move(chosen)) {
+  arguments.reserve(operation->arguments.size());
+  for (const Argument& argument : operation->arguments)
+    arguments.emplace_back(argument.desc, engine);
+}
+
+ps_primitive_desc::ps_primitive_desc(const Desc& memory, ps_engine_t engine)
+    : engine(engine), memory(memory) {}
+
+namespace {
+
+std::shared_ptr<const Operation> best_for(const_ps_op_desc_t op_desc,
+                                          const_ps_primitive_attr_t attr, ps_engine_t engine) {
+  const Family& family = family_of(deref(static_cast<const ps_primitive_kind_t*>(op_desc)));
+  require(family.op_query != ps_query_undef, ps_prim_kind2str(family.kind),
+          " has no operation descriptor");
+  return choose_best(Request(family, op_desc, &deref(engine), attr));
+}
+
+}  // namespace
+
+ps_status_t ps_primitive_desc_iterator_create(ps_primitive_desc_iterator_t* iterator,
+                                              const_ps_op_desc_t op_desc, ps_engine_t engine,
+                                              const_ps_primitive_desc_t hint) {
+  return ps_primitive_desc_iterator_create_v2(iterator, op_desc, nullptr, engine, hint);
+}
+
+ps_status_t ps_primitive_desc_iterator_create_v2(ps_primitive_desc_iterator_t* iterator,
+                                                 const_ps_op_desc_t op_desc,
+                                                 const_ps_primitive_attr_t attr, ps_engine_t engine,
+                                                 const_ps_primitive_desc_t) {
+  return guard([&] { publish(iterator, {best_for(op_desc, attr, engine)}); });
+}
+
+ps_status_t ps_primitive_desc_iterator_create_from(ps_primitive_desc_iterator_t* iterator,
+                                                   const_ps_primitive_desc_t primitive_desc) {
+  return guard([&] {
+    require(deref(primitive_desc).operation != nullptr, "a memory has no implementations");
+    publish(iterator, {primitive_desc->operation});
+  });
+}
+
+ps_status_t ps_primitive_desc_iterator_next(ps_primitive_desc_iterator_t iterator) {
+  return guard([&] {
+    auto& current = deref(iterator).current;
+    if (current) current = choose(current->asked, current->candidate + 1);
+    if (!current) fail(ps_iterator_ends, "there are no more implementations");
+  });
+}
+
+ps_primitive_desc_t ps_primitive_desc_iterator_fetch(const_ps_primitive_desc_iterator_t iterator) {
+  ps_primitive_desc_t copy = nullptr;
+  guard([&] {
+    if (deref(iterator).current) copy = new ps_primitive_desc(iterator->current);
+  });
+  return copy;
+}
+
+ps_status_t ps_primitive_desc_iterator_destroy(ps_primitive_desc_iterator_t iterator) {
+  return destroy(iterator);
+}
+
+ps_status_t ps_primitive_desc_create(ps_primitive_desc_t* primitive_desc,
+                                     const_ps_op_desc_t op_desc, ps_engine_t engine,
+                                     const_ps_primitive_desc_t hint) {
+  return ps_primitive_desc_create_v2(primitive_desc, op_desc, nullptr, engine, hint);
+}
+
+ps_status_t ps_primitive_desc_create_v2(ps_primitive_desc_t* primitive_desc,
+                                        const_ps_op_desc_t op_desc, const_ps_primitive_attr_t attr,
+                                        ps_engine_t engine, const_ps_primitive_desc_t) {
+  return guard(
+      [&] { publish(primitive_desc, ps_primitive_desc(best_for(op_desc, attr, engine))); });
+}
+
+ps_status_t ps_reorder_primitive_desc_create(ps_primitive_desc_t* reorder_primitive_desc,
+                                             const_ps_primitive_desc_t input,
+                                             const_ps_primitive_desc_t output) {
+  return ps_reorder_primitive_desc_create_v2(reorder_primitive_desc, input, output, nullptr);
+}
+
+ps_status_t ps_reorder_primitive_desc_create_v2(ps_primitive_desc_t* reorder_primitive_desc,
+                                                const_ps_primitive_desc_t input,
+                                                const_ps_primitive_desc_t output,
+                                                const_ps_primitive_attr_t attr) {
+  return guard([&] {
+    const ReorderDesc op{memory_desc_of(input), memory_desc_of(output)};
+    const Request request(kReorder, &op, input->engine, attr);
+    publish(reorder_primitive_desc, ps_primitive_desc(choose_best(request)));
+  });
+}
+
+ps_status_t ps_concat_primitive_desc_create(ps_primitive_desc_t* concat_primitive_desc,
+                                            const ps_memory_desc_t* output_desc, int n,
+                                            int concat_dimension,
+                                            const_ps_primitive_desc_t* input_pds) {
+  return guard([&] {
+    require(n > 0 && input_pds, "concat needs at least one input");
+    const ConcatDesc op{optional(output_desc), concat_dimension};
+    Request request(kConcat, &op, deref(input_pds[0]).engine, nullptr);
+    for (int i = 0; i < n; ++i) request.sources.push_back(memory_desc_of(input_pds[i]));
+    publish(concat_primitive_desc, ps_primitive_desc(choose_best(request)));
+  });
+}
+
+ps_status_t ps_primitive_desc_clone(ps_primitive_desc_t* primitive_desc,
+                                    const_ps_primitive_desc_t existing_primitive_desc) {
+  return guard([&] { publish(primitive_desc, deref(existing_primitive_desc)); });
+}
+
+ps_status_t ps_primitive_desc_destroy(ps_primitive_desc_t primitive_desc) {
+  return destroy(primitive_desc);
+}

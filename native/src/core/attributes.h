@@ -1,0 +1,35 @@
+// Primitive attributes: output scales, rounding and post-ops.
+#pragma once
+
+#include "core/memory.h"
+
+struct ps_post_ops {
+  struct Entry {
+    ps_primitive_kind_t kind;  // sum, eltwise or binary
+    float scale = 1;
+    ps_alg_kind_t alg = ps_alg_kind_undef;
+    float alpha = 0;
+    float beta = 0;
+    ps_memory_desc_t src = {};
+  };
+  std::vector<Entry> entries;
+};
+
+struct ps_primitive_attr {
+  ps_round_mode_t round_mode = ps_round_nearest;
+  int scale_mask = 0;
+  std::vector<float> scales = {1.f};
+  ps_post_ops post_ops;
+
+  bool has_scales() const { return scale_mask != 0 || scales[0] != 1; }
+  bool is_default() const {
+    return round_mode == ps_round_nearest && !has_scales() && post_ops.entries.empty();
+  }
+};
+
+namespace primserve {
+
+using Attributes = ps_primitive_attr;
+using PostOp = ps_post_ops::Entry;
+
+}  // namespace primserve

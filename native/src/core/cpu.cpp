@@ -1,0 +1,113 @@
+#include "core/cpu.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <thread>
+
+#include "core/error.h"
+#include "simd/control.h"
+
+namespace primserve {
+
+namespace portable {
+extern const Kernels kernels;
+}
+namespace neon {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+
+namespace {
+
+std::vector<const Kernels*> detect_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#if defined(PS_EMULATE_AVX512)
+    found.push_back(&avx512::kernels);
+#else
+    if (__builtin_cpu_supports("avx512f")) found.push_back(&avx512::kernels);
+#endif
+    found.push_back(&avx2::kernels);
+  }
+#elif defined(__aarch64__)
+  found.push_back(&neon::kernels);
+#endif
+  found.push_back(&portable::kernels);
+  return found;
+}
+
+std::vector<const Kernels*> capped(std::vector<const Kernels*> tables) {
+  const char* setting = std::getenv("PRIMSERVE_MAX_ISA");
+  if (!setting || !*setting) return tables;
+  std::string cap = setting;
+  for (char& letter : cap) letter = char(std::tolower(static_cast<unsigned char>(letter)));
+  // Ranked across architectures, so that one setting can serve a mixed fleet.
+  const std::vector<std::string> ranked = {"portable", "neon", "avx2", "avx512"};
+  const auto limit = std::ranges::find(ranked, cap);
+  require(limit != ranked.end(), "PRIMSERVE_MAX_ISA is '", setting,
+          "'; expected portable, neon, avx2 or avx512");
+  std::erase_if(tables, [&](auto* table) { return std::ranges::find(ranked, table->isa) > limit; });
+  return tables;
+}
+
+int quota_in(const std::filesystem::path& group) {
+  int64_t quota = 0, period = 0;
+  if (std::ifstream v2{group / "cpu.max"}) {
+    v2 >> quota >> period;  // "max" does not parse, and leaves no limit
+  } else {
+    std::ifstream{group / "cpu.cfs_quota_us"} >> quota;
+    std::ifstream{group / "cpu.cfs_period_us"} >> period;
+  }
+  // Rounded down: a thread too many gets the whole process throttled.
+  return quota > 0 && period > 0 ? int(std::clamp<int64_t>(quota / period, 1, 1 << 20)) : 0;
+}
+
+}  // namespace
+
+const std::vector<const Kernels*>& usable_kernels() {
+  static const std::vector<const Kernels*> tables = capped(detect_kernels());
+  return tables;
+}
+
+int cgroup_core_quota(const std::filesystem::path& root) {
+  int smallest = 0;
+  std::ifstream membership(root / "proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(membership, id, ':') &&
+                                          std::getline(membership, controllers, ':') &&
+                                          std::getline(membership, path);) {
+    const bool v1_cpu = ("," + controllers + ",").find(",cpu,") != std::string::npos;
+    if (!controllers.empty() && !v1_cpu) continue;
+    // Any ancestor may set the limit, and a container sees its own group as the root.
+    for (std::filesystem::path group = path;; group = group.parent_path()) {
+      const int quota =
+          quota_in(root / "sys/fs/cgroup" / (v1_cpu ? "cpu" : "") / group.relative_path());
+      if (quota && (!smallest || quota < smallest)) smallest = quota;
+      if (!group.has_relative_path()) break;
+    }
+  }
+  return smallest;
+}
+
+int default_thread_count() {
+  int cores = int(std::max(1u, std::thread::hardware_concurrency()));
+#if defined(__linux__)
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
+#endif
+  static const int quota = cgroup_core_quota("/");
+  return quota ? std::min(cores, quota) : cores;
+}
+
+FlushDenormals::FlushDenormals() : saved_mode_(float_mode()) { set_float_mode(kKernelFloatMode); }
+FlushDenormals::~FlushDenormals() { set_float_mode(saved_mode_); }
+
+}  // namespace primserve

@@ -1,0 +1,128 @@
+#include "core/primitive.h"
+
+#include <map>
+#include <string_view>
+
+#include "core/cpu.h"
+#include "core/verbose.h"
+
+namespace primserve {
+namespace {
+
+std::vector<Candidate> list_candidates(const Family& family) {
+  std::vector<Candidate> list;
+  const auto is_reference = [](const Implementation& i) {
+    return i.name == std::string_view("ref");
+  };
+  for (const Kernels* kernels : usable_kernels()) {
+    for (const Implementation& each : family.implementations) {
+      if (!is_reference(each)) list.push_back({join(each.name, ":", kernels->isa), &each, kernels});
+    }
+  }
+  for (const Implementation& each : family.implementations) {
+    if (is_reference(each)) list.push_back({"ref:any", &each, usable_kernels().back()});
+  }
+  return list;
+}
+
+// A binary post-op's source comes after the primitive's own inputs.
+std::vector<Argument> list_arguments(const Request& request) {
+  std::vector<Argument> arguments = request.family->arguments(request);
+  int role = PS_ARG_POST_OP_SRC;
+  for (const PostOp& post_op : request.attr.post_ops.entries) {
+    arguments.push_back({role++, post_op.src});
+  }
+  std::erase_if(arguments, [](const Argument& argument) { return !present(argument.desc); });
+  std::ranges::stable_partition(arguments, [](const Argument& a) { return !a.is_output; });
+  return arguments;
+}
+
+void check_attributes(const Request& request) {
+  const std::vector<Argument> arguments = request.family->arguments(request);
+  const Desc& dst = std::ranges::find(arguments, PS_ARG_DST, &Argument::role)->desc;
+  const Attributes& attr = request.attr;
+  require(attr.scale_mask >> dst.ndims == 0, "the scale mask names an axis that dst lacks");
+  int64_t scales = 1;
+  for (int axis = 0; axis < dst.ndims; ++axis) {
+    if (attr.scale_mask >> axis & 1) scales *= dst.dims[axis];
+  }
+  require(scales == int64_t(attr.scales.size()), "expected ", scales, " output scales, got ",
+          attr.scales.size());
+  for (const PostOp& post_op : attr.post_ops.entries) {
+    require(!present(post_op.src) || broadcasts_to(post_op.src, dst), "a post-op's source ",
+            post_op.src, " does not broadcast to dst ", dst);
+  }
+}
+
+}  // namespace
+
+Request::Request(const Family& family, const void* op, ps_engine_t engine,
+                 const Attributes* attributes)
+    : family(&family), engine(engine), threads(engine ? engine->threads : 1), op_(family.op_size) {
+  std::memcpy(op_.data(), op, op_.size());
+  if (attributes) attr = *attributes;
+}
+
+const Family& family_of(ps_primitive_kind_t kind) {
+  const auto found = std::ranges::find(families(), kind, &Family::kind);
+  require(found != families().end(), "primitive kind ", int(kind), " is not an operation");
+  return **found;
+}
+
+const std::vector<Candidate>& candidates(const Family& family) {
+  static const auto lists = [] {
+    std::map<const Family*, std::vector<Candidate>> all;
+    for (const Family* each : families()) all[each] = list_candidates(*each);
+    return all;
+  }();
+  return lists.at(&family);
+}
+
+std::shared_ptr<const Operation> choose(const Request& request, size_t first) {
+  const std::vector<Candidate>& list = candidates(*request.family);
+  for (size_t index = first; index < list.size(); ++index) {
+    Request settled = request;
+    Runner run = list[index].implementation->create(settled, *list[index].kernels);
+    if (!run) continue;
+    std::vector<Argument> arguments = list_arguments(settled);
+    const size_t inputs = std::ranges::count(arguments, false, &Argument::is_output);
+    return std::make_shared<Operation>(Operation{request, std::move(settled), index, std::move(run),
+                                                 std::move(arguments), inputs});
+  }
+  return nullptr;
+}
+
+std::shared_ptr<const Operation> choose_best(const Request& request) {
+  const Family& family = *request.family;
+  family.check(request);
+  const char* kind = ps_prim_kind2str(family.kind);
+  if (!request.attr.is_default()) {
+    if (!family.takes_attributes) fail(ps_unimplemented, kind, " takes no attributes");
+    check_attributes(request);
+  }
+  auto operation = choose(request, 0);
+  if (!operation)
+    fail(ps_unimplemented, "nothing implements ", kind, ": ", family.describe(request));
+  return operation;
+}
+
+void Operation::execute(void* const* data, void* scratchpad) const {
+  const auto is_empty = [](const Argument& a) { return element_count(a.desc) == 0; };
+  if (std::all_of(arguments.begin() + input_count, arguments.end(), is_empty)) return;
+  const Trace trace(1, "exec", *this);
+  const FlushDenormals flush;
+  const uintptr_t aligned = (uintptr_t(scratchpad) + kAlignment - 1) / kAlignment * kAlignment;
+  run(Args(arguments, data, reinterpret_cast<std::byte*>(aligned)));
+}
+
+void check_algorithm(ps_primitive_kind_t kind, ps_alg_kind_t alg) {
+  require(std::ranges::count(family_of(kind).algorithms, alg) == 1, ps_alg_kind2str(alg),
+          " is not an algorithm of ", ps_prim_kind2str(kind));
+}
+
+void check_forward(ps_prop_kind_t prop_kind) {
+  require(prop_kind == ps_forward_training || prop_kind == ps_forward_inference,
+          "expected a forward propagation kind, got ", ps_prop_kind2str(prop_kind));
+}
+
+}  // namespace primserve

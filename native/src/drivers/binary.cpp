@@ -1,0 +1,132 @@
+#include "drivers/binary.h"
+
+#include "core/arithmetic.h"
+#include "drivers/copy.h"
+
+namespace primserve {
+namespace {
+
+// Works on pieces of rows in `Number`: float, or int64_t for every other type. An operand that is
+// not a plain row of those goes through a buffer.
+template <class Number>
+class Binary {
+ public:
+  // `tensors` and `roles` are dst, the sources, and then the operands of the post-ops.
+  Binary(const Request& request, const Kernels& kernels, const std::vector<Desc>& tensors,
+         const std::vector<int>& roles)
+      : kernels_(&kernels),
+        threads_(request.threads),
+        alg_(request.op<ps_binary_desc_t>().alg_kind),
+        outer_(Nest::over(tensors)),
+        inner_(outer_.take_innermost()) {
+    const ps_data_type_t working = kIsFloat ? ps_f32 : ps_s64;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const ps_data_type_t type = tensors[i].data_type;
+      const bool in_place = type == working && inner_.strides[i] <= 1;
+      const RowConverter converter =
+          i ? row_converter(type, working) : row_converter(working, type);
+      ports_.push_back({roles[i], size_of(type), in_place ? nullptr : converter});
+    }
+    for (const PostOp& op : request.attr.post_ops.entries) {
+      steps_.push_back({{op.alg, op.alpha, op.beta, op.scale, {}, 0}, op.kind == ps_binary});
+    }
+  }
+
+  void operator()(const Args& args) const {
+    Pointers data = {};
+    for (size_t i = 0; i < ports_.size(); ++i) data[i] = args.get<std::byte>(ports_[i].role);
+    outer_.for_each_piece(threads_, inner_, kPieceInL1, 1,
+                          [&](const Offsets& at, int64_t count) { run_piece(data, at, count); });
+  }
+
+ private:
+  static constexpr bool kIsFloat = std::is_same_v<Number, float>;
+  using Pointers = std::array<std::byte*, kMaxOperands>;
+
+  struct Port {
+    int role;
+    int64_t element_size;
+    RowConverter converter;  // NULL if the data can be used where it is
+  };
+
+  struct Row {
+    const Number* data;
+    bool varies;
+    Number operator[](int64_t i) const { return data[varies ? i : 0]; }
+  };
+
+  void combine(ps_alg_kind_t alg, Row a, Row b, Number* dst, int64_t count) const {
+    if constexpr (kIsFloat) {
+      kernels_->binary(alg, {a.data, a.varies}, {b.data, b.varies}, dst, count);
+    } else {
+      for (int64_t i = 0; i < count; ++i) dst[i] = binary_value(alg, a[i], b[i]);
+    }
+  }
+
+  void run_piece(const Pointers& data, const Offsets& at, int64_t count) const {
+    Number buffers[3][kPieceInL1];
+    size_t next = 1;
+    const auto read = [&](Number* buffer) {
+      const size_t i = next++;
+      const void* source = data[i] + at[i] * ports_[i].element_size;
+      const bool varies = inner_.strides[i] != 0;
+      if (!ports_[i].converter) return Row{static_cast<const Number*>(source), varies};
+      ports_[i].converter(source, inner_.strides[i], buffer, 1, varies ? count : 1);
+      return Row{buffer, varies};
+    };
+    void* dst = data[0] + at[0] * ports_[0].element_size;
+    Number* result = ports_[0].converter ? buffers[2] : static_cast<Number*>(dst);
+    const Row a = read(buffers[0]), b = read(buffers[1]);
+    if (alg_ == ps_binary_select) {
+      const std::byte* condition = data[next] + at[next];
+      const int64_t step = inner_.strides[next++];
+      for (int64_t i = 0; i < count; ++i)
+        result[i] = condition[i * step] != std::byte{} ? a[i] : b[i];
+    } else {
+      combine(alg_, a, b, result, count);
+    }
+    if constexpr (kIsFloat) {
+      for (const auto& [step, is_binary] : steps_) {
+        is_binary ? combine(step.alg, {result, true}, read(buffers[0]), result, count)
+                  : kernels_->eltwise(step, result, result, count);
+      }
+    }
+    if (ports_[0].converter) ports_[0].converter(result, 1, dst, inner_.strides[0], count);
+  }
+
+  const Kernels* kernels_;
+  int threads_;
+  ps_alg_kind_t alg_;
+  Nest outer_;
+  Nest::Loop inner_;
+  std::vector<Port> ports_;
+  std::vector<std::pair<Step, bool>> steps_;
+};
+
+}  // namespace
+
+Runner plan_binary(Request& request, const Kernels& kernels) {
+  const auto& op = request.op<ps_binary_desc_t>();
+  const Attributes& attr = request.attr;
+  const bool is_float = op.src_desc[0].data_type == ps_f32;
+  if (attr.has_scales() || attr.round_mode != ps_round_nearest || !(is_float || attr.is_default()))
+    return {};
+  std::vector<Desc> tensors = {op.dst_desc};
+  std::vector<int> roles = {PS_ARG_DST};
+  const auto add = [&](const Desc& desc, int role) {
+    if (!present(desc)) return;
+    tensors.push_back(desc);
+    roles.push_back(role);
+  };
+  for (int i = 0; i < 3; ++i) add(op.src_desc[i], PS_ARG_SRC_0 + i);
+  int role = PS_ARG_POST_OP_SRC;
+  for (const PostOp& post_op : attr.post_ops.entries) {
+    if (post_op.kind == ps_sum) return {};
+    add(post_op.src, role++);
+  }
+  if (!std::ranges::all_of(tensors, is_plain)) return {};
+  if (is_float) return Binary<float>(request, kernels, tensors, roles);
+  return Binary<int64_t>(request, kernels, tensors, roles);
+}
+
+}  // namespace primserve

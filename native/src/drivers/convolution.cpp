@@ -1,0 +1,205 @@
+#include "drivers/convolution.h"
+
+#include "drivers/gemm.h"
+
+namespace primserve {
+namespace {
+
+// Settles src, bias and dst. Empty if their layouts or types, or the attributes, do not suit.
+std::optional<EpiloguePlan> settle_activations(Request& request) {
+  auto& op = request.op<ps_convolution_desc_t>();
+  settle(op.src_desc, channels_last(op.src_desc.ndims));
+  settle(op.dst_desc, channels_last(op.dst_desc.ndims));
+  settle(op.bias_desc, {0});
+  if (!is_contiguous(op.src_desc, 1) || !all_f32({&op.src_desc, &op.weights_desc})) return {};
+  return EpiloguePlan::make(request.attr, op.bias_desc, op.dst_desc, 1);
+}
+
+// Returns false if the caller asked for another algorithm.
+bool settle_algorithm(ps_convolution_desc_t& op, ps_alg_kind_t alg) {
+  if (op.alg_kind == ps_convolution_auto) op.alg_kind = alg;
+  return op.alg_kind == alg;
+}
+
+// For each group, panels of [taps][inputs][tile_cols].
+bool settle_panels(Desc& weights, bool grouped, const Kernels& kernels) {
+  Order order = row_major(weights.ndims);
+  std::rotate(order.begin() + grouped + 1, order.begin() + grouped + 2, order.end());
+  return settle(weights, order, {grouped, kernels.tile_cols});
+}
+
+// Sums shorter than this spend too much of their time changing pointers.
+constexpr int64_t kShortDepth = 32;
+
+// A convolution as a matrix product with one row per output pixel, and one product per group.
+struct PixelProduct {
+  // Where a tap lies from the corner of its window.
+  struct TapPlace {
+    int64_t z, y, x, offset;
+  };
+
+  void operator()(const Args& args) const;
+
+  const Kernels* kernels;
+  int threads;
+  Convolution conv;
+  EpiloguePlan epilogue;
+  GemmShape shape;
+  int64_t group_stride;  // of the weights
+  // With few channels, a whole row of the window counts as one tap.
+  bool joins_rows;
+  // Set if output pixel p reads just the input at p times this.
+  std::optional<int64_t> pointwise_stride = {};
+  std::vector<TapPlace> taps = {};
+  std::vector<float> zeros = {};  // what taps in the padding read
+  int64_t edges_per_thread = 0;
+  int64_t edges = 0;  // scratch for joined rows that are partly in the padding
+};
+
+class Pixels final : public GemmOperands {
+ public:
+  Pixels(const PixelProduct& product, const Args& args)
+      : p_(product),
+        src_(args.get(PS_ARG_SRC)),
+        weights_(args.get(PS_ARG_WEIGHTS)),
+        dst_(args.get(PS_ARG_DST)),
+        edges_(args.scratch(product.edges)),
+        epilogue_(product.epilogue.bind(args)) {
+    for (int axis = 0; axis < 3; ++axis) interior_[axis] = p_.conv.window.axes[axis].interior();
+  }
+
+  const float* panels(int64_t group) const override { return weights_ + group * p_.group_stride; }
+
+  Output output(int64_t group) const override {
+    const int64_t col = group * p_.conv.outputs;
+    return {dst_ + col, p_.epilogue.dst_stride(), &epilogue_, 0, col};
+  }
+
+  void locate(int64_t group, Range rows, Range taps, int thread,
+              const float** pointers) const override {
+    const float* src = src_ + group * p_.conv.inputs;
+    if (p_.pointwise_stride) {
+      for (int64_t row = rows.begin; row < rows.end; ++row)
+        *pointers++ = src + row * *p_.pointwise_stride;
+      return;
+    }
+    const Window& window = p_.conv.window;
+    const WindowAxis &d = window.axes[0], &h = window.axes[1], &w = window.axes[2];
+    const int64_t line = rows.begin / w.output, plane = line / h.output;
+    int64_t x = rows.begin % w.output, y = line % h.output, z = plane % d.output,
+            n = plane / d.output;
+    float* edge = edges_ + thread * p_.edges_per_thread;
+    const int tile_rows = p_.kernels->tile_rows;
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      const int64_t iz = d.input_at(z, 0), iy = h.input_at(y, 0), ix = w.input_at(x, 0);
+      const int64_t corner =
+          n * window.batch_stride + iz * d.src_stride + iy * h.src_stride + ix * w.src_stride;
+      const bool whole_row = is_interior(2, x),
+                 whole = whole_row && is_interior(1, y) && is_interior(0, z);
+      const float** slot = pointers + row;
+      for (int64_t t = taps.begin; t < taps.end; ++t, slot += tile_rows) {
+        const PixelProduct::TapPlace& tap = p_.taps[t];
+        if (!whole && !(d.contains(iz + tap.z) && h.contains(iy + tap.y) &&
+                        (p_.joins_rows || w.contains(ix + tap.x)))) {
+          *slot = p_.zeros.data();
+        } else if (!whole_row && p_.joins_rows) {
+          *slot = pad_row(src, corner + tap.offset, w.taps_inside(x), edge);
+          edge += p_.shape.depth;
+        } else {
+          *slot = src + (corner + tap.offset);
+        }
+      }
+      if (++x < w.output) continue;
+      if (x = 0; ++y < h.output) continue;
+      if (y = 0; ++z < d.output) continue;
+      z = 0;
+      ++n;
+    }
+  }
+
+ private:
+  bool is_interior(int axis, int64_t at) const {
+    return at >= interior_[axis].begin && at < interior_[axis].end;
+  }
+
+  const float* pad_row(const float* src, int64_t offset, Range inside, float* edge) const {
+    const int64_t channels = p_.conv.inputs, first = inside.begin * channels;
+    std::fill_n(edge, p_.shape.depth, 0.f);
+    if (inside.size()) std::copy_n(src + (offset + first), inside.size() * channels, edge + first);
+    return edge;
+  }
+
+  const PixelProduct& p_;
+  const float* src_;
+  const float* weights_;
+  float* dst_;
+  float* edges_;
+  Epilogue epilogue_;
+  Range interior_[3];
+};
+
+void PixelProduct::operator()(const Args& args) const {
+  gemm(*kernels, threads, shape, Pixels(*this, args));
+}
+
+}  // namespace
+
+Runner plan_gemm_convolution(Request& request, const Kernels& kernels) {
+  auto& op = request.op<ps_convolution_desc_t>();
+  const auto epilogue = settle_activations(request);
+  const Convolution conv(op);
+  if (!epilogue || !settle_algorithm(op, ps_convolution_direct)) return {};
+  if (!settle_panels(op.weights_desc, conv.grouped, kernels)) return {};
+
+  const Window& window = conv.window;
+  const WindowAxis &d = window.axes[0], &h = window.axes[1], &w = window.axes[2];
+  const bool joins_rows =
+      conv.inputs < kShortDepth && w.spacing == 1 && w.src_stride == conv.inputs;
+  const int64_t joined = joins_rows ? w.kernel : 1;
+  const GemmShape shape{conv.groups,          window.batch * window.output_pixels(),
+                        conv.outputs,         window.volume() / joined,
+                        conv.inputs * joined, epilogue->reads_dst()};
+  if (shape.whole_sums && shape.taps > kMaxStripTaps) return {};
+
+  PixelProduct product{
+      &kernels, request.threads, conv, *epilogue, shape, stride(op.weights_desc, 0), joins_rows};
+  const auto is_pointwise = [](const WindowAxis& a) {
+    return a.kernel == 1 && a.stride == 1 && a.pad == 0 && a.input == a.output;
+  };
+  if (std::ranges::all_of(window.axes, is_pointwise)) {
+    product.pointwise_stride = row_stride(op.src_desc, op.src_desc, 1);
+  }
+  for (int64_t tap = 0; tap < window.volume(); tap += joined) {
+    const int64_t z = tap / (h.kernel * w.kernel) * d.spacing;
+    const int64_t y = tap / w.kernel % h.kernel * h.spacing, x = tap % w.kernel * w.spacing;
+    product.taps.push_back({z, y, x, z * d.src_stride + y * h.src_stride + x * w.src_stride});
+  }
+  product.zeros.resize(shape.depth);
+  if (joins_rows) {
+    const int64_t strip_taps = std::min<int64_t>(shape.taps, kMaxStripTaps);
+    product.edges_per_thread = round_up(strip_taps * kernels.tile_rows * shape.depth, kAlignment);
+    product.edges = request.reserve_scratch(product.edges_per_thread * request.threads);
+  }
+  return product;
+}
+
+Runner plan_depthwise_convolution(Request& request, const Kernels& kernels) {
+  auto& op = request.op<ps_convolution_desc_t>();
+  const auto epilogue = settle_activations(request);
+  const Convolution conv(op);
+  if (!epilogue || !conv.grouped || conv.inputs != 1 || conv.outputs != 1) return {};
+  Order taps_then_channels = row_major(op.weights_desc.ndims);
+  std::ranges::rotate(taps_then_channels, taps_then_channels.begin() + 3);
+  if (!settle_algorithm(op, ps_convolution_direct) ||
+      !settle(op.weights_desc, taps_then_channels)) {
+    return {};
+  }
+  const ChannelWindows windows(request, conv.window, conv.groups);
+  return [windows, plan = *epilogue, &kernels](const Args& args) {
+    const Epilogue bound = plan.bind(args);
+    windows.run(args, args.get(PS_ARG_WEIGHTS),
+                {args.get(PS_ARG_DST), plan.dst_stride(), &bound, 0, 0}, kernels.depthwise);
+  };
+}
+
+}  // namespace primserve

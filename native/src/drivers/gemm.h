@@ -1,0 +1,40 @@
+// Cuts matrix products into blocks that fit the caches, and shares them among threads.
+// A is read in place through row pointers; B is packed in panels of tile_cols columns.
+#pragma once
+
+#include "core/threads.h"
+#include "kernels/kernels.h"
+
+namespace primserve {
+
+// Bounds on the table of row pointers, which lives on the stack.
+constexpr int kMaxTileRows = 8;
+constexpr int kMaxStripTaps = 64;
+
+struct GemmShape {
+  int64_t batch;
+  int64_t rows;
+  int64_t cols;
+  int64_t taps;             // the sum has this many segments
+  int64_t depth;            // of this many values
+  bool whole_sums = false;  // partial sums may not be kept in the output
+};
+
+// The matrices of a batch of products.
+class GemmOperands {
+ public:
+  virtual const float* panels(int64_t batch) const = 0;
+  virtual Output output(int64_t batch) const = 0;
+  // Fills pointers[tap - taps.begin][row - rows.begin], which has tile_rows for each tap.
+  virtual void locate(int64_t batch, Range rows, Range taps, int thread,
+                      const float** pointers) const = 0;
+
+ protected:
+  ~GemmOperands() = default;
+};
+
+// Each sum runs in order whatever the blocks, so the results do not depend on `threads`.
+void gemm(const Kernels& kernels, int threads, const GemmShape& shape,
+          const GemmOperands& operands);
+
+}  // namespace primserve

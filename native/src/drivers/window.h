@@ -1,0 +1,106 @@
+// The geometry that convolution and pooling share.
+#pragma once
+
+#include "core/primitive.h"
+#include "core/threads.h"
+
+namespace primserve {
+
+struct WindowAxis {
+  int64_t input = 1;
+  int64_t output = 1;
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t spacing = 1;  // between taps: 1 is dense
+  int64_t pad = 0;
+  int64_t src_stride = 0;
+
+  int64_t input_at(int64_t out, int64_t tap) const { return out * stride - pad + tap * spacing; }
+  bool contains(int64_t at) const { return uint64_t(at) < uint64_t(input); }
+
+  // The taps of an output that fall inside the input.
+  Range taps_inside(int64_t out) const {
+    const int64_t first = input_at(out, 0), last = input_at(out, kernel - 1);
+    const int64_t begin = first < 0 ? std::min(kernel, ceil_div(-first, spacing)) : 0;
+    const int64_t end = last < input ? kernel : kernel - ceil_div(last - input + 1, spacing);
+    return {begin, std::max(begin, end)};
+  }
+
+  // The outputs whose taps all fall inside.
+  Range interior() const;
+};
+
+// Depth, height and width. Those that a tensor lacks have extent 1.
+struct Window {
+  // `op` is a convolution or pooling descriptor, and `kernel` its spatial extents.
+  template <class Op>
+  Window(const Op& op, const int* kernel)
+      : Window(op.src_desc, op.dst_desc, kernel, op.strides, op.dilates, op.padding) {}
+
+  // Throws unless the extents agree.
+  Window(const Desc& src, const Desc& dst, const int* kernel, const int* strides,
+         const int* dilates, const ps_dims_t* padding);
+
+  int64_t volume() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
+  int64_t output_pixels() const { return axes[0].output * axes[1].output * axes[2].output; }
+
+  // Calls body(input index, tap) for the taps of an output element that fall inside the input.
+  // The tap's coordinates are at the same places as the index's spatial ones.
+  template <class Body>
+  void for_each_tap(const Index& out, const Body& body) const {
+    Index in = out, tap = {};
+    visit_taps(3 - rank, out, in, tap, body);
+  }
+
+  // The verbose form, such as _ih9oh9kh3sh1dh0ph1.
+  std::string describe(bool with_dilation) const;
+
+  int rank;
+  int64_t batch;
+  int64_t batch_stride;
+  WindowAxis axes[3];
+
+ private:
+  template <class Body>
+  void visit_taps(int axis, const Index& out, Index& in, Index& tap, const Body& body) const {
+    if (axis == 3) return body(in, tap);
+    const int at = axis + rank - 1;
+    const Range taps = axes[axis].taps_inside(out[at]);
+    for (tap[at] = taps.begin; tap[at] < taps.end; ++tap[at]) {
+      in[at] = axes[axis].input_at(out[at], tap[at]);
+      visit_taps(axis + 1, out, in, tap, body);
+    }
+  }
+};
+
+// Copies the spatial arguments of a ps_*_desc_init function into its descriptor.
+template <class Op>
+void set_window(Op& op, const int* strides, const int* dilates, const int* padding_l,
+                const int* padding_r) {
+  const int rank = op.src_desc.ndims - 2;
+  require(rank >= 1 && rank <= 3, "a window has 1 to 3 spatial dimensions, not ", rank);
+  require(op.padding_kind == ps_padding_zero, "unknown padding kind");
+  std::copy_n(&deref(strides), rank, op.strides);
+  if (dilates) std::copy_n(dilates, rank, op.dilates);
+  std::copy_n(&deref(padding_l), rank, op.padding[0]);
+  std::copy_n(padding_r ? padding_r : padding_l, rank, op.padding[1]);
+}
+
+// Runs a window kernel over a channels-last tensor, in runs of pixels that share their taps.
+class ChannelWindows {
+ public:
+  ChannelWindows(Request& request, const Window& window, int64_t channels);
+
+  // `weights`, if any, are [taps][channels]. Calls body(run) for each run.
+  void run(const Args& args, const float* weights, const Output& out,
+           const std::function<void(WindowRun&)>& body) const;
+
+ private:
+  Window window_;
+  int64_t channels_;
+  int threads_;
+  int64_t taps_per_thread_;
+  int64_t scratch_;
+};
+
+}  // namespace primserve

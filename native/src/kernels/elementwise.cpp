@@ -1,0 +1,108 @@
+// Kernels that work on one row, element by element.
+#include "kernels/entries.h"
+#include "kernels/math.h"
+
+namespace primserve::PS_ISA {
+namespace {
+
+PS_INLINE Vec load(Operand operand, int64_t index, int lanes) {
+  return operand.varies ? PS_ISA::load(operand.data + index, lanes) : splat(*operand.data);
+}
+
+Vec whole_power(Vec x, int exponent) {
+  Vec result = splat(1);
+  if (exponent < 0) x = 1.f / x;
+  for (int left = exponent < 0 ? -exponent : exponent; left; left /= 2, x *= x) {
+    if (left % 2) result *= x;
+  }
+  return result;
+}
+
+Vec any_power(Vec x, float exponent) {
+  if (round(splat(exponent))[0] != exponent) return exp(log(x == -kInfinity ? -x : x) * exponent);
+  const Vec magnitude = exp(log(abs(x)) * exponent);
+  const bool is_odd = round(splat(exponent / 2))[0] != exponent / 2;
+  return is_odd ? with_sign_of(x, magnitude) : magnitude;
+}
+
+}  // namespace
+
+void eltwise(const Step& step, const float* src, float* dst, int64_t count) {
+  const float alpha = step.alpha, beta = step.beta, scale = step.scale;
+  const auto map = [=](auto function) {
+    for_each_vector(count, [=](int64_t i, int lanes) {
+      store(dst + i, function(PS_ISA::load(src + i, lanes)) * scale, lanes);
+    });
+  };
+  switch (step.alg) {
+    case ps_eltwise_relu:
+      if (alpha == 0) return map([](Vec x) { return max(Vec{}, x); });
+      return map([=](Vec x) { return x > 0.f ? x : x * alpha; });
+    case ps_eltwise_tanh: return map([](Vec x) { return tanh(x); });
+    case ps_eltwise_elu: return map([=](Vec x) { return x > 0.f ? x : expm1(x) * alpha; });
+    case ps_eltwise_square: return map([](Vec x) { return x * x; });
+    case ps_eltwise_abs: return map([](Vec x) { return abs(x); });
+    case ps_eltwise_sqrt: return map([](Vec x) { return sqrt(max(Vec{}, x)); });
+    case ps_eltwise_linear: return map([=](Vec x) { return fma(x, splat(alpha), splat(beta)); });
+    case ps_eltwise_bounded_relu: return map([=](Vec x) { return clamp(x, 0, alpha); });
+    case ps_eltwise_clip: return map([=](Vec x) { return clamp(x, alpha, beta); });
+    case ps_eltwise_soft_relu: return map([](Vec x) { return softplus(x); });
+    case ps_eltwise_logistic: return map([](Vec x) { return logistic(x); });
+    case ps_eltwise_exp: return map([](Vec x) { return exp(x); });
+    case ps_eltwise_log: return map([](Vec x) { return log(x); });
+    case ps_eltwise_erf: return map([](Vec x) { return erf(x); });
+    case ps_eltwise_round: return map([](Vec x) { return round(x); });
+    case ps_eltwise_swish: return map([=](Vec x) { return x * logistic(x * alpha); });
+    case ps_eltwise_mish: return map([](Vec x) { return x * tanh(softplus(x)); });
+    case ps_eltwise_gelu_erf: return map([](Vec x) { return gelu(x); });
+    case ps_eltwise_gelu_tanh:
+      // (1 + tanh u) / 2 is logistic(2 u), and 2 u = 2 sqrt(2 / pi) (x + 0.044715 x^3).
+      return map(
+          [](Vec x) { return x * logistic(x * polynomial(x * x, 1.59576912f, 0.0713548163f)); });
+    case ps_eltwise_hardsigmoid: return map([=](Vec x) { return clamp(x * alpha + beta, 0, 1); });
+    case ps_eltwise_hardswish:
+      return map([](Vec x) { return x * clamp(x * (1 / 6.f) + 0.5f, 0, 1); });
+    case ps_eltwise_pow:
+      if (beta == 0.5f) return map([=](Vec x) { return sqrt(x) * alpha; });
+      // A few multiplications are exact where exp and log would not be.
+      if (beta >= -8 && beta <= 8 && beta == float(int(beta))) {
+        return map([=](Vec x) { return whole_power(x, int(beta)) * alpha; });
+      }
+      return map([=](Vec x) { return any_power(x, beta) * alpha; });
+    default: return;
+  }
+}
+
+void binary(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count) {
+  const auto map = [=](auto function) {
+    for_each_vector(count, [=](int64_t i, int lanes) {
+      store(dst + i, function(load(a, i, lanes), load(b, i, lanes)), lanes);
+    });
+  };
+  const Vec yes = splat(1), no = {};
+  switch (alg) {
+    case ps_binary_add: return map([](Vec x, Vec y) { return x + y; });
+    case ps_binary_sub: return map([](Vec x, Vec y) { return x - y; });
+    case ps_binary_mul: return map([](Vec x, Vec y) { return x * y; });
+    case ps_binary_div: return map([](Vec x, Vec y) { return x / y; });
+    case ps_binary_max: return map([](Vec x, Vec y) { return maximum(x, y); });
+    case ps_binary_min: return map([](Vec x, Vec y) { return minimum(x, y); });
+    case ps_binary_ge: return map([=](Vec x, Vec y) { return x >= y ? yes : no; });
+    case ps_binary_gt: return map([=](Vec x, Vec y) { return x > y ? yes : no; });
+    case ps_binary_le: return map([=](Vec x, Vec y) { return x <= y ? yes : no; });
+    case ps_binary_lt: return map([=](Vec x, Vec y) { return x < y ? yes : no; });
+    case ps_binary_eq: return map([=](Vec x, Vec y) { return x == y ? yes : no; });
+    case ps_binary_ne: return map([=](Vec x, Vec y) { return x != y ? yes : no; });
+    default: return;
+  }
+}
+
+void standardize(const float* src, Operand mean, float factor, Operand scale, Operand shift,
+                 float* dst, int64_t count) {
+  for_each_vector(count, [=](int64_t i, int lanes) {
+    const Vec x = (PS_ISA::load(src + i, lanes) - load(mean, i, lanes)) * factor;
+    store(dst + i, fma(x, load(scale, i, lanes), load(shift, i, lanes)), lanes);
+  });
+}
+
+}  // namespace primserve::PS_ISA

@@ -1,0 +1,25 @@
+// This instruction set's definitions of the table's entries.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "simd/vec.h"
+
+namespace primserve::PS_ISA {
+
+// Declares a function with the signature of its slot.
+#define PS_ENTRY(name) __typeof__(*Kernels{}.name) name
+
+PS_ENTRY(multiply);
+PS_ENTRY(depthwise);
+PS_ENTRY(pool_max);
+PS_ENTRY(pool_sum);
+PS_ENTRY(eltwise);
+PS_ENTRY(binary);
+PS_ENTRY(standardize);
+PS_ENTRY(reduce);
+PS_ENTRY(softmax);
+PS_ENTRY(transpose);
+
+#undef PS_ENTRY
+
+}  // namespace primserve::PS_ISA

@@ -1,0 +1,71 @@
+// The one way from accumulators to results, shared by every kernel that has accumulators.
+#pragma once
+
+#include "kernels/entries.h"
+
+namespace primserve::PS_ISA {
+
+// A block of accumulators, whose last vector in each row has only `last_lanes` in use.
+template <int Rows, int Vectors>
+struct Accumulators {
+  // Calls body(accumulator, row, col, lanes) for each.
+  template <class Body>
+  PS_INLINE void each(Body body) {
+    PS_UNROLL for (int row = 0; row < Rows; ++row) {
+      PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+        body(values[row][v], row, v * kLanes, v == Vectors - 1 ? last_lanes : kLanes);
+      }
+    }
+  }
+
+  // Applies the part of the epilogue that runs in registers, and stores the block at
+  // (top, left) of the output.
+  PS_INLINE void finish(const Output& out, int64_t top, int64_t left) {
+    if (const Epilogue* epilogue = out.epilogue) {
+      if (epilogue->bias) {
+        const float* bias = epilogue->bias + out.col + left;
+        each([&](Vec& x, int, int col, int lanes) { x += load(bias + col, lanes); });
+      }
+      if (const float scale = epilogue->scale; scale != 1) {
+        each([&](Vec& x, int, int, int) { x *= scale; });
+      }
+      if (epilogue->addend) {
+        const int64_t stride = epilogue->addend_stride;
+        const float* addend = epilogue->addend + (out.row + top) * stride + out.col + left;
+        const Vec scale = splat(epilogue->addend_scale);
+        each([&](Vec& x, int row, int col, int lanes) {
+          x = fma(load(addend + row * stride + col, lanes), scale, x);
+        });
+      }
+      if (epilogue->clamps) {
+        const Vec low = splat(epilogue->low), high = splat(epilogue->high);
+        each([&](Vec& x, int, int, int) { x = min(high, max(low, x)); });
+      }
+    }
+    const int64_t stride = out.stride;
+    float* dst = out.data + top * stride + left;
+    each([&](Vec& x, int row, int col, int lanes) { store(dst + row * stride + col, x, lanes); });
+  }
+
+  int last_lanes;
+  Vec values[Rows][Vectors] = {};
+};
+
+// Applies the rest of the epilogue to stored rows [top, top + rows) of the output.
+inline void finish_steps(const Output& out, int64_t top, int64_t rows, int64_t cols) {
+  if (!out.epilogue || !out.epilogue->step_count) return;
+  for (int64_t row = top; row < top + rows; ++row) {
+    float* data = out.data + row * out.stride;
+    for (int i = 0; i < out.epilogue->step_count; ++i) {
+      const Step& step = out.epilogue->steps[i];
+      if (Operand operand = step.operand; operand.data) {
+        operand.data += (out.row + row) * step.row_stride + (operand.varies ? out.col : 0);
+        binary(step.alg, {data, true}, operand, data, cols);
+      } else {
+        eltwise(step, data, data, cols);
+      }
+    }
+  }
+}
+
+}  // namespace primserve::PS_ISA

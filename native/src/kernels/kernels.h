@@ -1,0 +1,118 @@
+// The table of kernels, of which there is one for each instruction set.
+//
+// Files in this folder are compiled once per instruction set, each time in its own namespace. They
+// must not use an inline function or a template from outside it, the standard library's included:
+// the linker keeps one copy of those, and might hand AVX-512 code to a baseline caller.
+// Strides count floats.
+#pragma once
+
+#include "primserve.h"
+
+namespace primserve {
+
+// A row of values, or one value repeated.
+struct Operand {
+  const float* data;
+  bool varies;
+};
+
+// An eltwise step, or a binary one whose operand's row r begins at data + r * row_stride.
+struct Step {
+  ps_alg_kind_t alg;
+  float alpha;
+  float beta;
+  float scale;
+  Operand operand;
+  int64_t row_stride;
+};
+
+// What turns accumulators into results, for an output seen as rows and columns.
+struct Epilogue {
+  // In registers: clamp(scale * (accumulator + bias) + addend_scale * addend).
+  const float* bias;
+  float scale;
+  const float* addend;
+  int64_t addend_stride;
+  float addend_scale;
+  bool clamps;
+  float low;
+  float high;
+  // Then on the stored block, while it is in L1. A bias that is not per column takes one step.
+  int step_count;
+  Step steps[PS_MAX_POST_OPS + 1];
+};
+
+// Where a block of results goes. `row` and `col` place it among the epilogue's operands.
+struct Output {
+  float* data;
+  int64_t stride;
+  const Epilogue* epilogue;  // NULL stores the accumulators as they are
+  int64_t row;
+  int64_t col;
+};
+
+// At most tile_rows rows of a matrix product. The sum runs over `taps` segments of `depth` values,
+// which is how a convolution reads its input in place.
+struct Strip {
+  const float* const* a;  // [taps][tile_rows]: where each segment of each row begins
+  int rows;
+  int taps;
+  int64_t depth;
+  const float* b;  // panels of [taps * depth][tile_cols]
+  int64_t panel_stride;
+  int64_t cols;
+  bool accumulate;  // continue the sums that the output holds
+  Output out;
+  // Weights that will be needed next. Each panel fetches ahead from this address plus its own
+  // offset, moving on by `prefetch_step` bytes for each value of the sum.
+  uintptr_t prefetch;
+  int64_t prefetch_step;
+};
+
+struct Tap {
+  const float* src;
+  const float* weights;
+};
+
+// Neighbouring output pixels, channels last, whose windows have the same taps inside the input.
+struct WindowRun {
+  const Tap* taps;  // of the first pixel
+  int64_t tap_count;
+  int64_t step;  // from one pixel's taps to the next one's
+  int64_t pixels;
+  int64_t channels;
+  Output out;
+};
+
+// `count` values, `stride` apart, in each of `cols` adjacent columns. A stride of 1 is one row.
+struct Lines {
+  int64_t count;
+  int64_t stride;
+  int64_t cols;
+};
+
+// kSquaredDeviation measures from the values that the destination holds.
+enum class Fold { kMax, kMin, kSum, kProduct, kSquaredDeviation };
+
+struct Kernels {
+  const char* isa;
+  int lanes;
+  int tile_rows;
+  int tile_cols;
+  void (*multiply)(const Strip& strip);
+  void (*depthwise)(const WindowRun& run);
+  void (*pool_max)(const WindowRun& run);
+  void (*pool_sum)(const WindowRun& run);
+  void (*eltwise)(const Step& step, const float* src, float* dst, int64_t count);
+  void (*binary)(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count);
+  // dst = (src - mean) * factor * scale + shift
+  void (*standardize)(const float* src, Operand mean, float factor, Operand scale, Operand shift,
+                      float* dst, int64_t count);
+  void (*reduce)(Fold fold, const float* src, float* dst, Lines lines);
+  void (*softmax)(ps_alg_kind_t alg, const float* src, float* dst, Lines lines);
+  // dst[c][r] = src[r][c], for any type of four bytes.
+  void (*transpose)(const float* src, int64_t src_stride, float* dst, int64_t dst_stride,
+                    int64_t rows, int64_t cols);
+};
+
+}  // namespace primserve

@@ -1,0 +1,123 @@
+// Elementary functions on vectors, good to a few units in the last place. NaN goes through all.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace primserve::PS_ISA {
+
+constexpr uint32_t kSignBit = 0x80000000;
+
+PS_INLINE Vec abs(Vec x) { return Vec(Bits(x) & ~kSignBit); }
+PS_INLINE Vec with_sign_of(Vec sign, Vec x) { return Vec(Bits(abs(x)) | (Bits(sign) & kSignBit)); }
+PS_INLINE Vec clamp(Vec x, float low, float high) { return min(splat(high), max(splat(low), x)); }
+
+// NaN in either operand gives NaN.
+PS_INLINE Vec maximum(Vec a, Vec b) { return a != a ? a : max(a, b); }
+PS_INLINE Vec minimum(Vec a, Vec b) { return a != a ? a : min(a, b); }
+
+// Coefficients come lowest power first.
+template <class... Higher>
+PS_INLINE Vec polynomial(Vec x, float constant, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(constant);
+  } else {
+    return fma(polynomial(x, higher...), x, splat(constant));
+  }
+}
+
+PS_INLINE Vec round(Vec x) {
+  // From 2^23 on, floats have no fraction, so adding that rounds one away.
+  return abs(x) < 0x1p23f ? with_sign_of(x, abs(x) + 0x1p23f - 0x1p23f) : x;
+}
+
+// ln 2 in two parts. The first has few bits, so that its small multiples are exact.
+constexpr float kLn2High = 0.693359375f;
+constexpr float kLn2Low = -2.12194440e-4f;
+
+// e^x = 2^n (1 + excess), with the excess from Taylor's series on |x - n ln 2| <= 0.35.
+struct Exponential {
+  PS_INLINE explicit Exponential(Vec x) {
+    // The sum's low bits are the nearest integer.
+    const Vec magic = splat(0x1.8p23f), shifted = fma(x, splat(1.44269504f), magic);
+    const Vec whole = shifted - magic;
+    const Vec r = fma(whole, splat(-kLn2Low), fma(whole, splat(-kLn2High), x));
+    n = Bits(shifted) - Bits(magic);
+    excess = r * polynomial(r, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
+  }
+  Bits n;
+  Vec excess;
+};
+
+// 2^n for n in [-126, 127], and 0 for -127.
+PS_INLINE Vec power_of_two(Bits n) { return Vec((n + 127) << 23); }
+
+// For x up to 88. Results below the smallest normal float are 0.
+PS_INLINE Vec bounded_exp(Vec x) {
+  const Exponential e(max(splat(-88.f), x));
+  const Vec scale = power_of_two(e.n);
+  return fma(e.excess, scale, scale);
+}
+
+PS_INLINE Vec exp(Vec x) {
+  // Two factors, since 2^128 is not a float.
+  const Exponential e(clamp(x, -100.f, 100.f));
+  const Bits half = Bits(Ints(e.n) >> 1);
+  return (e.excess + 1.f) * power_of_two(half) * power_of_two(e.n - half);
+}
+
+// e^x - 1, for x up to 88.
+PS_INLINE Vec expm1(Vec x) {
+  const Exponential e(max(splat(-80.f), x));
+  const Vec scale = power_of_two(e.n);
+  return fma(e.excess, scale, scale - 1.f);
+}
+
+// ln((1 + s) / (1 - s)) by its series, for |s| <= 1/3.
+PS_INLINE Vec log_ratio(Vec s) {
+  return s * polynomial(s * s, 2.f, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f, 2 / 11.f, 2 / 13.f);
+}
+
+PS_INLINE Vec log(Vec x) {
+  // x = 2^n m, with m between the square roots of 1/2 and 2.
+  const Ints n = Ints(Bits(x) - Bits(splat(0.70710678f))) >> 23;
+  const Vec m = Vec(Bits(x) - (Bits(n) << 23)), whole = __builtin_convertvector(n, Vec);
+  const Vec y =
+      fma(whole, splat(kLn2High), fma(whole, splat(kLn2Low), log_ratio((m - 1.f) / (m + 1.f))));
+  const Vec special = x == 0.f ? splat(-kInfinity) : x > 0.f ? x : splat(__builtin_nanf(""));
+  return (x > 0.f) & (x < kInfinity) ? y : special;
+}
+
+PS_INLINE Vec tanh(Vec x) {
+  const Vec e = expm1(clamp(x, -10.f, 10.f) * 2.f);
+  return e / (e + 2.f);
+}
+
+PS_INLINE Vec logistic(Vec x) {
+  const Vec e = bounded_exp(-abs(x));
+  return (x > 0.f ? splat(1) : e) / (e + 1.f);
+}
+
+PS_INLINE Vec softplus(Vec x) {
+  const Vec e = bounded_exp(-abs(x));
+  return max(Vec{}, x) + log_ratio(e / (e + 2.f));
+}
+
+// The normal distribution function less 1/2, within 2.1e-7: our minimax fit on [0, 5.6], beyond
+// which it is 1/2 to the last bit.
+PS_INLINE Vec centred_normal_cdf(Vec x) {
+  const Vec near = clamp(x, -5.6f, 5.6f), t = near * near;
+  const Vec p = polynomial(t, 0.398942262f, 0.0339292735f, 0.00467736647f, 0.000168931889f,
+                           6.28980843e-06f, 2.22973089e-08f);
+  const Vec q = polynomial(t, 1.f, 0.251714408f, 0.0286777001f, 0.00188550679f, 7.33451088e-05f,
+                           1.17965612e-06f);
+  return near * p / q;
+}
+
+PS_INLINE Vec erf(Vec x) { return clamp(centred_normal_cdf(x * 1.41421356f) * 2.f, -1.f, 1.f); }
+
+PS_INLINE Vec gelu(Vec x) {
+  // Left alone, a large negative x would multiply the fit's error.
+  return x < -5.6f ? Vec{} : x * (centred_normal_cdf(x) + 0.5f);
+}
+
+}  // namespace primserve::PS_ISA

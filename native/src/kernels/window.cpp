@@ -1,0 +1,54 @@
+// Windows over single channels: depthwise convolution and pooling.
+#include "kernels/epilogue.h"
+#include "kernels/math.h"
+
+namespace primserve::PS_ISA {
+namespace {
+
+enum class Window { kWeightedSum, kSum, kMax };
+
+template <Window kind, int Pixels, int Vectors>
+PS_INLINE void window_tile(const WindowRun& run, int64_t pixel, int64_t channel, int last_lanes) {
+  Accumulators<Pixels, Vectors> block{last_lanes};
+  if (kind == Window::kMax) block.each([](Vec& x, int, int, int) { x = splat(-kInfinity); });
+  const int64_t step = run.step, origin = pixel * step + channel;
+  for (const Tap* tap = run.taps; tap != run.taps + run.tap_count; ++tap) {
+    block.each([&](Vec& x, int row, int col, int lanes) {
+      const Vec value = load(tap->src + origin + row * step + col, lanes);
+      if constexpr (kind == Window::kWeightedSum) {
+        x = fma(value, load(tap->weights + channel + col, lanes), x);
+      } else {
+        x = kind == Window::kSum ? x + value : maximum(x, value);
+      }
+    });
+  }
+  block.finish(run.out, pixel, channel);
+}
+
+template <Window kind, int Pixels, int Vectors>
+[[gnu::noinline]] void window_pixels(const WindowRun& run, int64_t pixel) {
+  int64_t channel = 0;
+  for (; channel + Vectors * kLanes <= run.channels; channel += Vectors * kLanes) {
+    window_tile<kind, Pixels, Vectors>(run, pixel, channel, kLanes);
+  }
+  for (; channel < run.channels; channel += kLanes) {
+    window_tile<kind, Pixels, 1>(run, pixel, channel, int(run.channels - channel));
+  }
+  finish_steps(run.out, pixel, Pixels, run.channels);
+}
+
+// Eight accumulators cover the latency of two FMA units.
+template <Window kind>
+void window(const WindowRun& run) {
+  int64_t pixel = 0;
+  for (; pixel + 4 <= run.pixels; pixel += 4) window_pixels<kind, 4, 2>(run, pixel);
+  for (; pixel < run.pixels; ++pixel) window_pixels<kind, 1, 4>(run, pixel);
+}
+
+}  // namespace
+
+void depthwise(const WindowRun& run) { window<Window::kWeightedSum>(run); }
+void pool_sum(const WindowRun& run) { window<Window::kSum>(run); }
+void pool_max(const WindowRun& run) { window<Window::kMax>(run); }
+
+}  // namespace primserve::PS_ISA

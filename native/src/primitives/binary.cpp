@@ -1,0 +1,113 @@
+#include "drivers/binary.h"
+
+#include "primitives/families.h"
+#include "primitives/reference.h"
+
+namespace primserve {
+namespace {
+
+using Op = ps_binary_desc_t;
+
+void check_op(const Request& request) {
+  const Op& op = request.op<Op>();
+  const Desc &a = op.src_desc[0], &b = op.src_desc[1], &condition = op.src_desc[2],
+             &dst = op.dst_desc;
+  check_algorithm(ps_binary, op.alg_kind);
+  check(dst, "dst");
+  for (int i = 0; i < (op.alg_kind == ps_binary_select ? 3 : 2); ++i) {
+    check(op.src_desc[i], "a source");
+    require(broadcasts_to(op.src_desc[i], dst), "source ", op.src_desc[i],
+            " does not broadcast to dst ", dst);
+  }
+  require(a.data_type == b.data_type, "sources ", a, " and ", b, " differ in type");
+  require(op.alg_kind == ps_binary_select ? condition.data_type == ps_boolean : !present(condition),
+          "select, and only select, takes a boolean condition");
+}
+
+std::vector<Argument> arguments(const Request& request) {
+  const Op& op = request.op<Op>();
+  return {{PS_ARG_SRC_0, op.src_desc[0]},
+          {PS_ARG_SRC_1, op.src_desc[1]},
+          {PS_ARG_SRC_2, op.src_desc[2]},
+          {PS_ARG_DST, op.dst_desc, true}};
+}
+
+std::string describe(const Request& request) {
+  const Op& op = request.op<Op>();
+  return join("undef,fsrc:", format_name(op.src_desc[0]), " fsrc:", format_name(op.src_desc[1]),
+              " fdst:", format_name(op.dst_desc), ",alg:", ps_alg_kind2str(op.alg_kind), ",",
+              shape_text(op.src_desc[0]), ":", shape_text(op.src_desc[1]));
+}
+
+void settle_layouts(Op& op) {
+  settle_row_major({&op.src_desc[0], &op.src_desc[1], &op.src_desc[2]});
+  settle(op.dst_desc, order_of(op.src_desc[0]));
+}
+
+Runner vectorised(Request& request, const Kernels& kernels) {
+  settle_layouts(request.op<Op>());
+  return plan_binary(request, kernels);
+}
+
+Runner reference(Request& request, const Kernels&) {
+  Op& op = request.op<Op>();
+  settle_layouts(op);
+  return [op, attr = request.attr, threads = request.threads](const Args& args) {
+    const Tensor a(args, PS_ARG_SRC_0, op.src_desc[0]), b(args, PS_ARG_SRC_1, op.src_desc[1]);
+    const Tensor condition(args, PS_ARG_SRC_2, op.src_desc[2]), y(args, PS_ARG_DST, op.dst_desc);
+    const auto value = [&]<class Number>(Number, const Index& at) {
+      if (op.alg_kind == ps_binary_select) return (condition.at(at) ? a : b).at<Number>(at);
+      return binary_value(op.alg_kind, a.at<Number>(at), b.at<Number>(at));
+    };
+    if (op.src_desc[0].data_type == ps_f32 || !attr.is_default()) {
+      write_results(args, attr, threads, op.dst_desc,
+                    [&](const Index& at) { return value(0.0, at); });
+    } else {
+      for_each_index(threads, op.dst_desc,
+                     [&](const Index& at) { y.set(at, value(int64_t{}, at)); });
+    }
+  };
+}
+
+}  // namespace
+
+const Family kBinary = {
+    .kind = ps_binary,
+    .op_query = ps_query_binary_d,
+    .op_size = sizeof(Op),
+    .algorithms = {ps_binary_add, ps_binary_mul, ps_binary_max, ps_binary_min, ps_binary_div,
+                   ps_binary_sub, ps_binary_ge, ps_binary_gt, ps_binary_le, ps_binary_lt,
+                   ps_binary_eq, ps_binary_ne, ps_binary_select},
+    .data_types = kAllTypes,
+    .takes_attributes = true,
+    .check = check_op,
+    .arguments = arguments,
+    .describe = describe,
+    .implementations = {{"simd", vectorised}, {"ref", reference}},
+};
+
+}  // namespace primserve
+
+using namespace primserve;
+
+ps_status_t ps_binary_desc_init(ps_binary_desc_t* binary_desc, ps_alg_kind_t alg_kind,
+                                const ps_memory_desc_t* src0_desc,
+                                const ps_memory_desc_t* src1_desc,
+                                const ps_memory_desc_t* dst_desc) {
+  return guard([&] {
+    init_op(binary_desc,
+            {ps_binary, alg_kind, {deref(src0_desc), deref(src1_desc), {}}, deref(dst_desc)});
+  });
+}
+
+ps_status_t ps_select_desc_init(ps_binary_desc_t* binary_desc, const ps_memory_desc_t* src0_desc,
+                                const ps_memory_desc_t* src1_desc,
+                                const ps_memory_desc_t* condition_desc,
+                                const ps_memory_desc_t* dst_desc) {
+  return guard([&] {
+    init_op(binary_desc, {ps_binary,
+                          ps_binary_select,
+                          {deref(src0_desc), deref(src1_desc), deref(condition_desc)},
+                          deref(dst_desc)});
+  });
+}

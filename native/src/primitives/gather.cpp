@@ -1,0 +1,117 @@
+#include "primitives/families.h"
+#include "primitives/reference.h"
+
+namespace primserve {
+namespace {
+
+using Op = ps_gather_desc_t;
+
+void check_op(const Request& request) {
+  const Op& op = request.op<Op>();
+  const Desc &src = op.src_desc, &indices = op.indices_desc, &dst = op.dst_desc;
+  check(src, "src");
+  check(indices, "indices");
+  check(dst, "dst");
+  check_axis(op.axis, src);
+  require(indices.data_type == ps_s32 || indices.data_type == ps_s64,
+          "expected s32 or s64 indices, got ", indices);
+  Shape expected = shape(src);
+  expected.insert(expected.erase(expected.begin() + op.axis), indices.dims,
+                  indices.dims + indices.ndims);
+  require(shape(dst) == expected && dst.data_type == src.data_type, "src ", src, " and indices ",
+          indices, " do not give dst ", dst);
+}
+
+std::vector<Argument> arguments(const Request& request) {
+  const Op& op = request.op<Op>();
+  return {
+      {PS_ARG_SRC, op.src_desc}, {PS_ARG_SRC_1, op.indices_desc}, {PS_ARG_DST, op.dst_desc, true}};
+}
+
+std::string describe(const Request& request) {
+  const Op& op = request.op<Op>();
+  return join("undef,fsrc:", format_name(op.src_desc), " fdst:", format_name(op.dst_desc),
+              ",axis:", op.axis, ",", shape_text(op.src_desc), ":", shape_text(op.indices_desc));
+}
+
+void check_index(int64_t index, int64_t extent) {
+  require(index >= -extent && index < extent, "index ", index, " is outside a table of ", extent,
+          " entries");
+}
+
+template <class Integer>
+void gather_rows(const Op& op, int threads, const Args& args) {
+  const Integer* indices = args.get<Integer>(PS_ARG_SRC_1);
+  const std::byte* src = args.get<std::byte>(PS_ARG_SRC);
+  std::byte* dst = args.get<std::byte>(PS_ARG_DST);
+  const int64_t count = element_count(op.indices_desc), extent = op.src_desc.dims[op.axis];
+  const int64_t length = element_count(op.src_desc, op.axis + 1);
+  const int64_t bytes = length * size_of(op.src_desc.data_type);
+  for (int64_t i = 0; i < count; ++i) check_index(indices[i], extent);
+  parallel_ranges(
+      threads, element_count(op.src_desc, 0, op.axis) * count, length, [&](Range rows, int) {
+        for (int64_t row = rows.begin; row < rows.end; ++row) {
+          // Read again, so clamped again: the caller's buffer is not ours to trust twice.
+          const int64_t index = std::clamp<int64_t>(indices[row % count], -extent, extent - 1);
+          const int64_t source = row / count * extent + (index < 0 ? index + extent : index);
+          std::memcpy(dst + row * bytes, src + source * bytes, bytes);
+        }
+      });
+}
+
+Runner vectorised(Request& request, const Kernels&) {
+  Op& op = request.op<Op>();
+  for (Desc* desc : {&op.src_desc, &op.indices_desc, &op.dst_desc}) {
+    if (!settle(*desc, row_major(desc->ndims))) return {};
+  }
+  return std::bind_front(
+      op.indices_desc.data_type == ps_s32 ? gather_rows<int32_t> : gather_rows<int64_t>, op,
+      request.threads);
+}
+
+Runner reference(Request& request, const Kernels&) {
+  Op& op = request.op<Op>();
+  settle_row_major({&op.src_desc, &op.indices_desc, &op.dst_desc});
+  return [op, threads = request.threads](const Args& args) {
+    const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
+    const Tensor indices(args, PS_ARG_SRC_1, op.indices_desc);
+    const int64_t extent = op.src_desc.dims[op.axis];
+    const int rank = op.indices_desc.ndims;
+    for (int64_t i = 0; i < element_count(op.indices_desc); ++i) {
+      check_index(indices.at<int64_t>(unravel(op.indices_desc, i)), extent);
+    }
+    for_each_index(threads, op.dst_desc, [&](const Index& out) {
+      Index which = {}, in = out;
+      std::copy_n(out.begin() + op.axis, rank, which.begin());
+      std::copy(out.begin() + op.axis + rank, out.end(), in.begin() + op.axis + 1);
+      in[op.axis] = (indices.at<int64_t>(which) + extent) % extent;
+      y.copy(out, x, in);
+    });
+  };
+}
+
+}  // namespace
+
+const Family kGather = {
+    .kind = ps_gather,
+    .op_query = ps_query_gather_d,
+    .op_size = sizeof(Op),
+    .algorithms = {},
+    .data_types = kAllTypes,
+    .takes_attributes = false,
+    .check = check_op,
+    .arguments = arguments,
+    .describe = describe,
+    .implementations = {{"rows", vectorised}, {"ref", reference}},
+};
+
+}  // namespace primserve
+
+ps_status_t ps_gather_desc_init(ps_gather_desc_t* gather_desc, const ps_memory_desc_t* src_desc,
+                                const ps_memory_desc_t* indices_desc,
+                                const ps_memory_desc_t* dst_desc, int axis) {
+  using namespace primserve;
+  return guard([&] {
+    init_op(gather_desc, {ps_gather, deref(src_desc), deref(indices_desc), deref(dst_desc), axis});
+  });
+}

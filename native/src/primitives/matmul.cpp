@@ -1,0 +1,87 @@
+#include "drivers/matmul.h"
+
+#include "primitives/families.h"
+#include "primitives/reference.h"
+#include "primitives/weighted.h"
+
+namespace primserve {
+namespace {
+
+using Op = ps_matmul_desc_t;
+
+void check_op(const Request& request) {
+  const Op& op = request.op<Op>();
+  const Desc &a = op.src_desc, &b = op.weights_desc, &c = op.dst_desc;
+  check_tensors(op);
+  const int cols = c.ndims - 1, rows = cols - 1;
+  bool agree = c.ndims >= 2 && a.ndims == c.ndims && b.ndims == c.ndims &&
+               a.dims[rows] == c.dims[rows] && a.dims[cols] == b.dims[rows] &&
+               b.dims[cols] == c.dims[cols];
+  for (int axis = 0; agree && axis < rows; ++axis) {
+    agree = broadcast_extent(a.dims[axis], b.dims[axis]) == c.dims[axis];
+  }
+  require(agree, "src ", a, " times weights ", b, " does not give dst ", c);
+  require(!present(op.bias_desc) || broadcasts_to(op.bias_desc, c), "bias ", op.bias_desc,
+          " does not broadcast to dst ", c);
+}
+
+std::string describe(const Request& request) {
+  const Op& op = request.op<Op>();
+  return join("undef,", describe_formats(op), ",,", shape_text(op.src_desc), ":",
+              shape_text(op.weights_desc));
+}
+
+Runner vectorised(Request& request, const Kernels& kernels) {
+  Op& op = request.op<Op>();
+  settle_row_major({&op.src_desc, &op.bias_desc, &op.dst_desc});
+  if (op.weights_desc.format == ps_any && all_f32({&op.weights_desc})) {
+    op.weights_desc = packed_weights(kernels, op.weights_desc);
+  }
+  return plan_matmul(request, kernels, op);
+}
+
+Runner reference(Request& request, const Kernels&) {
+  Op& op = request.op<Op>();
+  settle_row_major({&op.src_desc, &op.weights_desc, &op.bias_desc, &op.dst_desc});
+  return [op, attr = request.attr, threads = request.threads](const Args& args) {
+    const Tensor a(args, PS_ARG_SRC, op.src_desc), b(args, PS_ARG_WEIGHTS, op.weights_desc);
+    const Tensor bias(args, PS_ARG_BIAS, op.bias_desc);
+    const int cols = op.dst_desc.ndims - 1, rows = cols - 1;
+    write_results(args, attr, threads, op.dst_desc, [&](const Index& out) {
+      double sum = present(op.bias_desc) ? bias.at(out) : 0;
+      Index left = out, right = out;
+      for (int64_t k = 0; k < op.src_desc.dims[cols]; ++k) {
+        left[cols] = right[rows] = k;
+        sum += a.at(left) * b.at(right);
+      }
+      return sum;
+    });
+  };
+}
+
+}  // namespace
+
+const Family kMatmul = {
+    .kind = ps_matmul,
+    .op_query = ps_query_matmul_d,
+    .op_size = sizeof(Op),
+    .algorithms = {},
+    .data_types = {ps_f32},
+    .takes_attributes = true,
+    .check = check_op,
+    .arguments = weighted_arguments<Op>,
+    .describe = describe,
+    .implementations = {{"gemm", vectorised}, {"ref", reference}},
+};
+
+}  // namespace primserve
+
+ps_status_t ps_matmul_desc_init(ps_matmul_desc_t* matmul_desc, const ps_memory_desc_t* src_desc,
+                                const ps_memory_desc_t* weights_desc,
+                                const ps_memory_desc_t* bias_desc,
+                                const ps_memory_desc_t* dst_desc) {
+  using namespace primserve;
+  return guard([&] {
+    init_op(matmul_desc, weighted_op<Op>(ps_matmul, src_desc, weights_desc, bias_desc, dst_desc));
+  });
+}

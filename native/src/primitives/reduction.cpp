@@ -1,0 +1,122 @@
+#include "drivers/lines.h"
+#include "primitives/families.h"
+#include "primitives/reference.h"
+
+namespace primserve {
+namespace {
+
+using Op = ps_reduction_desc_t;
+
+// How an algorithm combines two values, and where it starts.
+struct Rule {
+  Fold fold;
+  ps_alg_kind_t combine;
+  double identity;
+};
+
+Rule rule_of(ps_alg_kind_t alg) {
+  switch (alg) {
+    case ps_reduction_max: return {Fold::kMax, ps_binary_max, -INFINITY};
+    case ps_reduction_min: return {Fold::kMin, ps_binary_min, INFINITY};
+    case ps_reduction_mul: return {Fold::kProduct, ps_binary_mul, 1};
+    default: return {Fold::kSum, ps_binary_add, 0};
+  }
+}
+
+void check_op(const Request& request) {
+  const Op& op = request.op<Op>();
+  check_algorithm(ps_reduction, op.alg_kind);
+  check(op.src_desc, "src");
+  check(op.dst_desc, "dst");
+  require(broadcasts_to(op.dst_desc, op.src_desc), "src ", op.src_desc, " does not reduce to dst ",
+          op.dst_desc);
+}
+
+std::vector<Argument> arguments(const Request& request) {
+  const Op& op = request.op<Op>();
+  return {{PS_ARG_SRC, op.src_desc}, {PS_ARG_DST, op.dst_desc, true}};
+}
+
+std::string describe(const Request& request) {
+  const Op& op = request.op<Op>();
+  return join("undef,fsrc:", format_name(op.src_desc), " fdst:", format_name(op.dst_desc),
+              ",alg:", ps_alg_kind2str(op.alg_kind), ",", shape_text(op.src_desc), ":",
+              shape_text(op.dst_desc));
+}
+
+Runner vectorised(Request& request, const Kernels& kernels) {
+  Op& op = request.op<Op>();
+  settle_row_major({&op.src_desc});
+  unsigned axes = 0;
+  for (int axis = 0; axis < op.src_desc.ndims; ++axis) {
+    axes |= unsigned(op.src_desc.dims[axis] != op.dst_desc.dims[axis]) << axis;
+  }
+  const auto layout = LineLayout::of(op.src_desc, axes);
+  if (!layout || !settle(op.dst_desc, order_of(op.src_desc)) ||
+      !all_f32({&op.src_desc, &op.dst_desc}))
+    return {};
+  return [layout, alg = op.alg_kind, &kernels, threads = request.threads](const Args& args) {
+    const float* src = args.get(PS_ARG_SRC);
+    float* dst = args.get(PS_ARG_DST);
+    const Fold fold = rule_of(alg).fold;
+    const float divisor = alg == ps_reduction_mean ? float(layout->count) : 1;
+    layout->for_each(threads, [&](int64_t from, int64_t to, Lines lines) {
+      kernels.reduce(fold, src + from, dst + to, lines);
+      for (int64_t col = 0; col < lines.cols; ++col) dst[to + col] /= divisor;
+    });
+  };
+}
+
+template <class Number>
+void reduce_elements(const Op& op, int threads, const Args& args) {
+  const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
+  const Rule rule = rule_of(op.alg_kind);
+  Desc reduced = op.src_desc;
+  for (int axis = 0; axis < reduced.ndims; ++axis) {
+    if (op.dst_desc.dims[axis] != 1) reduced.dims[axis] = 1;
+  }
+  for_each_index(threads, op.dst_desc, [&](const Index& out) {
+    Number total = convert<Number>(rule.identity);
+    for_each_index(1, reduced, [&](Index in) {
+      std::ranges::transform(in, out, in.begin(), std::plus());
+      total = binary_value(rule.combine, total, x.at<Number>(in));
+    });
+    const Number divisor = Number(op.alg_kind == ps_reduction_mean ? element_count(reduced) : 1);
+    y.set(out, binary_value(ps_binary_div, total, divisor));
+  });
+}
+
+Runner reference(Request& request, const Kernels&) {
+  Op& op = request.op<Op>();
+  settle_row_major({&op.src_desc, &op.dst_desc});
+  const bool is_exact = op.src_desc.data_type != ps_f32 && op.dst_desc.data_type != ps_f32;
+  return std::bind_front(is_exact ? reduce_elements<int64_t> : reduce_elements<double>, op,
+                         request.threads);
+}
+
+}  // namespace
+
+const Family kReduction = {
+    .kind = ps_reduction,
+    .op_query = ps_query_reduction_d,
+    .op_size = sizeof(Op),
+    .algorithms = {ps_reduction_max, ps_reduction_min, ps_reduction_sum, ps_reduction_mul,
+                   ps_reduction_mean},
+    .data_types = kAllTypes,
+    .takes_attributes = false,
+    .check = check_op,
+    .arguments = arguments,
+    .describe = describe,
+    .implementations = {{"simd", vectorised}, {"ref", reference}},
+};
+
+}  // namespace primserve
+
+ps_status_t ps_reduction_desc_init(ps_reduction_desc_t* reduction_desc, ps_alg_kind_t alg_kind,
+                                   const ps_memory_desc_t* src_desc,
+                                   const ps_memory_desc_t* dst_desc, float p, float eps) {
+  using namespace primserve;
+  return guard([&] {
+    init_op(reduction_desc, {ps_reduction, alg_kind, deref(src_desc), deref(dst_desc), p, eps});
+  });
+}

@@ -1,0 +1,70 @@
+// What the plain references are made of: one element at a time, in any layout, in double.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "core/primitive.h"
+#include "core/threads.h"
+#include "core/verbose.h"
+
+namespace primserve {
+
+// An argument, read and written by logical index.
+class Tensor {
+ public:
+  Tensor(const Args& args, int role, const Desc& desc) : desc_(desc), data_(args.get<void>(role)) {}
+
+  // A number goes through double, or through int64_t where integers must stay exact.
+  template <class Number = double>
+  Number at(const Index& index) const {
+    return with_type(desc_.data_type, [&]<class T>(T) {
+      return convert<Number>(static_cast<const T*>(data_)[offset_of(desc_, index)]);
+    });
+  }
+
+  template <class Number>
+  void set(const Index& index, Number value) const {
+    with_type(desc_.data_type, [&]<class T>(T) {
+      static_cast<T*>(data_)[offset_of(desc_, index)] = convert<T>(value);
+    });
+  }
+
+  void copy(const Index& index, const Tensor& source, const Index& from) const {
+    source.desc_.data_type == ps_f32 ? set(index, source.at(from))
+                                     : set(index, source.at<int64_t>(from));
+  }
+
+ private:
+  const Desc& desc_;
+  void* data_;
+};
+
+// The index of an element, counted in row-major order.
+Index unravel(const Desc& desc, int64_t position);
+
+template <class Body>
+void for_each_index(int threads, const Desc& desc, const Body& body) {
+  // A reference spends on one element what a kernel spends on hundreds.
+  parallel_ranges(threads, element_count(desc), 256, [&](Range part, int) {
+    for (int64_t position = part.begin; position < part.end; ++position)
+      body(unravel(desc, position));
+  });
+}
+
+// The same tensor with one axis cut down to a single index.
+inline Desc collapsed(Desc desc, int axis) {
+  desc.dims[axis] = 1;
+  return desc;
+}
+
+// Gives row-major layouts to descriptors of format `any`.
+inline void settle_row_major(std::initializer_list<Desc*> descs) {
+  for (Desc* desc : descs) settle(*desc, row_major(desc->ndims));
+}
+
+double eltwise_value(ps_alg_kind_t alg, double x, double alpha, double beta);
+
+// Stores value(index) at each index of dst, after the scales, post-ops and rounding of `attr`.
+void write_results(const Args& args, const Attributes& attr, int threads, const Desc& dst,
+                   const std::function<double(const Index&)>& value);
+
+}  // namespace primserve

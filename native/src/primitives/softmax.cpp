@@ -1,0 +1,88 @@
+#include "drivers/lines.h"
+#include "primitives/families.h"
+#include "primitives/reference.h"
+
+namespace primserve {
+namespace {
+
+using Op = ps_softmax_desc_t;
+
+void check_op(const Request& request) {
+  const Op& op = request.op<Op>();
+  check_forward(op.prop_kind);
+  check_algorithm(ps_softmax, op.alg_kind);
+  check(op.data_desc, "src");
+  check_axis(op.softmax_axis, op.data_desc);
+}
+
+std::string describe(const Request& request) {
+  const Op& op = request.op<Op>();
+  return describe_data(op.prop_kind, op.data_desc,
+                       join("alg:", ps_alg_kind2str(op.alg_kind), " axis:", op.softmax_axis));
+}
+
+Runner vectorised(Request& request, const Kernels& kernels) {
+  Op& op = request.op<Op>();
+  settle_row_major({&op.data_desc});
+  const auto layout = LineLayout::of(op.data_desc, 1u << op.softmax_axis);
+  if (!layout || !all_f32({&op.data_desc})) return {};
+  return [layout, alg = op.alg_kind, &kernels, threads = request.threads](const Args& args) {
+    const float* src = args.get(PS_ARG_SRC);
+    float* dst = args.get(PS_ARG_DST);
+    layout->for_each(threads, [&](int64_t at, int64_t, Lines lines) {
+      kernels.softmax(alg, src + at, dst + at, lines);
+    });
+  };
+}
+
+Runner reference(Request& request, const Kernels&) {
+  Op& op = request.op<Op>();
+  settle_row_major({&op.data_desc});
+  return [op, threads = request.threads](const Args& args) {
+    const Tensor x(args, PS_ARG_SRC, op.data_desc), y(args, PS_ARG_DST, op.data_desc);
+    const int axis = op.softmax_axis, count = op.data_desc.dims[axis];
+    for_each_index(threads, collapsed(op.data_desc, axis), [&](Index at) {
+      double peak = -INFINITY, sum = 0;
+      for (at[axis] = 0; at[axis] < count; ++at[axis]) peak = std::max(peak, x.at(at));
+      for (at[axis] = 0; at[axis] < count; ++at[axis]) sum += std::exp(x.at(at) - peak);
+      for (at[axis] = 0; at[axis] < count; ++at[axis]) {
+        const double shifted = x.at(at) - peak;
+        const double value =
+            op.alg_kind == ps_softmax_log ? shifted - std::log(sum) : std::exp(shifted) / sum;
+        y.set(at, op.alg_kind == ps_softmax_nan_as_zero && std::isnan(value) ? 0 : value);
+      }
+    });
+  };
+}
+
+}  // namespace
+
+const Family kSoftmax = {
+    .kind = ps_softmax,
+    .op_query = ps_query_softmax_d,
+    .op_size = sizeof(Op),
+    .algorithms = {ps_softmax_accurate, ps_softmax_log, ps_softmax_nan_as_zero},
+    .data_types = {ps_f32},
+    .takes_attributes = false,
+    .check = check_op,
+    .arguments = data_arguments<Op>,
+    .describe = describe,
+    .implementations = {{"simd", vectorised}, {"ref", reference}},
+};
+
+}  // namespace primserve
+
+ps_status_t ps_softmax_forward_desc_init(ps_softmax_desc_t* softmax_desc, ps_prop_kind_t prop_kind,
+                                         const ps_memory_desc_t* data_desc, int softmax_axis) {
+  return ps_softmax_forward_desc_init_v2(softmax_desc, prop_kind, ps_softmax_accurate, data_desc,
+                                         softmax_axis);
+}
+
+ps_status_t ps_softmax_forward_desc_init_v2(ps_softmax_desc_t* softmax_desc,
+                                            ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
+                                            const ps_memory_desc_t* data_desc, int softmax_axis) {
+  using namespace primserve;
+  return guard([&] {
+    init_op(softmax_desc, {ps_softmax, prop_kind, deref(data_desc), {}, softmax_axis, alg_kind});
+  });
+}

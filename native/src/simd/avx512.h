@@ -1,0 +1,58 @@
+// x86-64 with AVX-512F. Tests on other CPUs build it against SIMDe.
+#pragma once
+
+#if defined(PS_EMULATE_AVX512)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#else
+// GCC 12 warns about the undefined vectors in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+namespace primserve::avx512 {
+
+using Vec = float __attribute__((vector_size(64)));
+
+// Each row takes a pointer, and more than 8 of those would spill from the general registers.
+constexpr int kTileRows = 8;
+constexpr int kTileVectors = 2;
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec sqrt(Vec x) { return _mm512_sqrt_ps(x); }
+inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+
+inline unsigned short first_lanes(int count) {
+  return static_cast<unsigned short>((1 << count) - 1);
+}
+
+#if defined(PS_EMULATE_AVX512)
+// SIMDe's masked accesses touch the whole vector, which the real ones do not.
+inline Vec load_partial(const float* source, int count) {
+  Vec whole = {};
+  __builtin_memcpy(&whole, source, count * sizeof(float));
+  return _mm512_maskz_loadu_ps(first_lanes(count), &whole);
+}
+
+inline void store_partial(float* destination, Vec value, int count) {
+  Vec whole = {};
+  _mm512_mask_storeu_ps(&whole, first_lanes(count), value);
+  __builtin_memcpy(destination, &whole, count * sizeof(float));
+}
+#else
+inline Vec load_partial(const float* source, int count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), source);
+}
+
+inline void store_partial(float* destination, Vec value, int count) {
+  _mm512_mask_storeu_ps(destination, first_lanes(count), value);
+}
+#endif
+
+}  // namespace primserve::avx512

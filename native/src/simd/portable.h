@@ -1,0 +1,20 @@
+// Any CPU, through the compiler's own vectors: SSE2 on x86-64.
+#pragma once
+
+namespace primserve::portable {
+
+using Vec = float __attribute__((vector_size(16)));
+
+// 8 accumulators leave room in 16 registers for the products that FMA would not need.
+constexpr int kTileRows = 4;
+constexpr int kTileVectors = 2;
+
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+inline Vec sqrt(Vec x) {
+  for (int lane = 0; lane < 4; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
+}  // namespace primserve::portable
+
+#include "simd/unmasked.h"

@@ -1,0 +1,19 @@
+// The rest of the vector type, for instruction sets without masked loads and stores.
+#pragma once
+
+namespace primserve::PS_ISA {
+
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+inline Vec load_partial(const float* source, int count) {
+  return Vec{source[0], count > 1 ? source[1] : 0, count > 2 ? source[2] : 0, 0};
+}
+
+inline void store_partial(float* destination, Vec value, int count) {
+  destination[0] = value[0];
+  if (count > 1) destination[1] = value[1];
+  if (count > 2) destination[2] = value[2];
+}
+
+}  // namespace primserve::PS_ISA

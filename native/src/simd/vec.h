@@ -1,0 +1,72 @@
+// The vector type that all kernels are written over. The build sets PS_ISA to an instruction set,
+// whose header supplies Vec, the tile's size, fma, sqrt, min, max and partial accesses.
+// Arithmetic, comparisons and ?: are the compiler's. On NaN, min and max give their second operand.
+#pragma once
+
+#include <stdint.h>
+
+#include PS_ISA_HEADER
+
+// Loops over accumulators must unroll, or the accumulators end up in memory.
+#define PS_UNROLL _Pragma("GCC unroll 16")
+#define PS_INLINE [[gnu::always_inline]] inline
+
+namespace primserve::PS_ISA {
+
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
+using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+constexpr int kLanes = sizeof(Vec) / sizeof(float);
+constexpr int kTileCols = kTileVectors * kLanes;
+constexpr float kInfinity = __builtin_inff();
+
+PS_INLINE Vec splat(float value) { return value - Vec{}; }
+
+PS_INLINE Vec load(const float* source) {
+  Vec value;
+  __builtin_memcpy(&value, source, sizeof value);
+  return value;
+}
+
+PS_INLINE void store(float* destination, Vec value) {
+  __builtin_memcpy(destination, &value, sizeof value);
+}
+
+// These touch `count` floats and no more. The other lanes load as zero.
+PS_INLINE Vec load(const float* source, int count) {
+  return __builtin_expect(count >= kLanes, 1) ? load(source) : load_partial(source, count);
+}
+
+PS_INLINE void store(float* destination, Vec value, int count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(destination, value);
+  store_partial(destination, value, count);
+}
+
+// The lanes from `count` on become `filler`.
+PS_INLINE Vec keep_first(int count, Vec value, float filler) {
+  if (count >= kLanes) return value;
+  Ints lanes = {};
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes < count ? value : splat(filler);
+}
+
+// Combines all lanes, and leaves the result in each.
+template <class Combine>
+PS_INLINE Vec across_lanes(Vec value, Combine combine) {
+  PS_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    Vec partner = {};
+    PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) partner[lane] = value[lane ^ distance];
+    value = combine(value, partner);
+  }
+  return value;
+}
+
+// Calls body(index, lanes) for each vector of a row of `count` floats.
+template <class Body>
+PS_INLINE void for_each_vector(int64_t count, Body body) {
+  int64_t index = 0;
+  for (; index + kLanes <= count; index += kLanes) body(index, kLanes);
+  if (index < count) body(index, int(count - index));
+}
+
+}  // namespace primserve::PS_ISA

@@ -1,0 +1,22 @@
+"""A CPU inference server on its own library of deep-learning primitives.
+
+The names listed here are the public interface. The subpackages are internal.
+"""
+
+from primserve.errors import Error, InputError, ModelError, UnsupportedError
+from primserve.native import version as _version
+from primserve.runtime import Model, StepProfile, TensorInfo, load
+
+__version__ = str(_version())
+
+__all__ = [
+    "Error",
+    "InputError",
+    "Model",
+    "ModelError",
+    "StepProfile",
+    "TensorInfo",
+    "UnsupportedError",
+    "__version__",
+    "load",
+]

@@ -1,0 +1,85 @@
+"""The commands that work on one model file."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+import primserve
+from primserve import formats
+from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, Threads, parse_sizes, read_inputs
+from primserve.cli.tables import print_table
+from primserve.formats.values import to_json
+
+
+def run(
+    path: ModelPath,
+    inputs: Annotated[Path, typer.Argument(help=INPUTS_HELP)],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="An .npz or .json file. Default: print JSON."),
+    ] = None,
+    threads: Threads = None,
+) -> None:
+    """Run a model once."""
+    model = primserve.load(path, threads)
+    results = model.run(read_inputs(inputs, model))
+    if output and output.suffix.lower() == ".npz":
+        # Not `np.savez`, which would take an output named `file` for its own parameter.
+        with zipfile.ZipFile(output, "w") as archive:
+            for name, array in results.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+        return
+    text = json.dumps({"outputs": {name: to_json(array) for name, array in results.items()}})
+    if output:
+        output.write_text(text + "\n", encoding="utf-8")
+    else:
+        typer.echo(text)
+
+
+def import_model(
+    path: ModelPath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a network that is there.")
+    ] = False,
+) -> None:
+    """Save an ONNX model as network JSON with safetensors weights."""
+    from primserve.formats.network import SAVED_FILES, write_network
+
+    if not force and (taken := [name for name in SAVED_FILES if (output / name).exists()]):
+        raise primserve.Error(f"{output / taken[0]} exists; pass --force to replace it")
+    typer.echo(write_network(formats.read(path), output))
+
+
+def inspect(path: ModelPath, sizes: Sizes = None, threads: Threads = None) -> None:
+    """Show a model's inputs and outputs, and the primitives that it compiles to."""
+    model = primserve.load(path, threads)
+    tensors = [("input", each) for each in model.inputs] + [
+        ("output", each) for each in model.outputs
+    ]
+    print_table(
+        f"{path}: {model.memory['weights'] / 1e6:.1f} MB of weights",
+        ["Kind", "Name", "Type", "Shape"],
+        [(kind, t.name, t.dtype, f"[{', '.join(map(str, t.shape))}]") for kind, t in tensors],
+    )
+    inputs = model.sample_inputs(parse_sizes(sizes))
+    print_table(
+        "Stream for " + ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items()),
+        ["Name", "Primitive", "Implementation", "Result", "Layout", "Post-ops"],
+        [
+            (
+                s.name,
+                s.primitive,
+                s.implementation,
+                s.shapes["dst"],
+                s.layouts["dst"],
+                " ".join(s.post_ops),
+            )
+            for s in model.profile(inputs, runs=1)
+        ],
+    )

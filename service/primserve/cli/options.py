@@ -1,0 +1,50 @@
+"""Arguments that several commands share."""
+
+import zipfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from primserve.errors import InputError
+from primserve.formats.json_text import parse_json
+from primserve.runtime import Model
+
+ModelPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A .json or .onnx file, or a folder that holds one.")
+]
+Threads = Annotated[int | None, typer.Option(min=1, help="Default: all the cores that we may use.")]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="The size of a free dimension. Repeatable."),
+]
+INPUTS_HELP = (
+    'A JSON request ({"inputs": {...}}), an .npz file, or an .npy file for a single input.'
+)
+
+
+def parse_sizes(sizes: list[str] | None) -> dict[str, int]:
+    pairs = [size.rpartition("=") for size in sizes or ()]
+    for name, _, value in pairs:
+        if not name or not value.isdecimal():
+            raise typer.BadParameter("expected NAME=SIZE, such as batch=8", param_hint="--dim")
+    return {name: int(value) for name, _, value in pairs}
+
+
+def read_inputs(path: Path, model: Model) -> dict[str, Any]:
+    if path.suffix.lower() not in (".npy", ".npz"):
+        request = parse_json(path.read_bytes(), InputError)
+        if not isinstance(request, dict) or not isinstance(request.get("inputs"), dict):
+            raise InputError(f'{path}: expected {{"inputs": {{NAME: VALUES, ...}}}}')
+        return dict(request["inputs"])
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file)
+            if not isinstance(loaded, np.ndarray):
+                return dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is cut off, or is not a NumPy file of numbers") from error
+    if len(model.inputs) != 1:
+        raise InputError(f"{path} holds one array, but the model has {len(model.inputs)} inputs")
+    return {model.inputs[0].name: loaded}

@@ -1,0 +1,17 @@
+"""From a graph to a program: passes, lowering and memory planning."""
+
+from primserve.compiler.batching import batching_obstacle
+from primserve.compiler.passes import optimise
+from primserve.compiler.program import Program
+from primserve.graph.graph import Graph
+from primserve.native import Engine
+
+__all__ = ["Program", "batching_obstacle", "compile_graph"]
+
+
+def compile_graph(graph: Graph, engine: Engine) -> Program:
+    """Does all the work that does not depend on the input shapes. The graph is used up."""
+    # Passes may remove the op that made a demand, but the demand stands.
+    requirements = graph.requirements()
+    optimise(graph)
+    return Program(graph, engine, requirements)

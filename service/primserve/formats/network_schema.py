@@ -1,0 +1,173 @@
+"""The network JSON format, version 1."""
+
+import math
+from collections.abc import Collection
+from dataclasses import MISSING, fields
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
+
+import primserve.graph.ops  # noqa: F401  (fills the registry)
+from primserve.errors import ModelError, UnsupportedError, suggestion
+from primserve.graph import dims
+from primserve.graph.dims import Dim, Expr
+from primserve.graph.op import REGISTRY, Op
+from primserve.native import DTYPES
+
+_DTYPE_SPELLINGS = {dtype.name: name for name, dtype in DTYPES.items()} | {n: n for n in DTYPES}
+
+
+def _dtype(spelling: str) -> str:
+    if spelling.lower() not in _DTYPE_SPELLINGS:
+        raise ValueError(f"expected one of {', '.join(DTYPES)}")
+    return _DTYPE_SPELLINGS[spelling.lower()]
+
+
+def _extent(value: Any) -> Any:
+    """Digits in a string are a number that was quoted, not a free dimension."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str) or value == "":
+        raise ValueError("expected an integer, or the name of a free dimension")
+    if isinstance(value, str) and not value.lstrip("-").isdecimal():
+        return value
+    if not 0 <= float(value) < 2**31 or float(value) % 1:
+        raise ValueError("expected a whole number from 0, or the name of a free dimension")
+    return int(value)
+
+
+DType = Annotated[str, AfterValidator(_dtype)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class InputSpec(_Strict):
+    name: Name
+    dtype: DType
+    shape: list[Annotated[int | str, BeforeValidator(_extent)]]
+
+
+class ConstantSpec(_Strict):
+    dtype: DType
+    shape: list[Annotated[int, Field(ge=0, lt=2**31)]]
+    data: Any = Field(description="The values in row-major order, flat or nested")
+
+
+class OpSpec(_Strict):
+    op: str
+    name: str = ""
+    inputs: list[Name] = []
+    outputs: list[Name] = Field(min_length=1)
+    attrs: dict[str, Any] = {}
+
+
+class Network(_Strict):
+    """A primserve network."""
+
+    format: Literal[1]
+    name: str = ""
+    inputs: list[InputSpec]
+    weights: str | None = Field(None, description="A safetensors file beside this one")
+    constants: dict[str, ConstantSpec] = {}
+    ops: list[OpSpec]
+    outputs: list[Name]
+
+
+_Parsed = TypeVar("_Parsed")
+
+
+def validate(adapter: TypeAdapter[_Parsed], data: Any, *where: str) -> _Parsed:
+    """Turns pydantic's report into one line that gives the path to each fault."""
+    try:
+        return adapter.validate_python(data)
+    except ValidationError as error:
+        faults = []
+        for each in error.errors()[:5]:
+            parts = (f"[{p}]" if isinstance(p, int) else f".{p}" for p in (*where, *each["loc"]))
+            message = each["msg"].removeprefix("Value error, ")
+            if each["type"] == "extra_forbidden":
+                keys = [key for spec in _Strict.__subclasses__() for key in spec.model_fields]
+                message = f"unknown key{suggestion(str(each['loc'][-1]), keys)}"
+            elif each["type"] != "missing":
+                message += f", got {repr(each['input'])[:60]}"
+            faults.append(f"{''.join(parts).lstrip('.') or 'the network'}: {message}")
+        raise ModelError("; ".join(faults)) from None
+
+
+def op_class(name: str) -> type[Op]:
+    found = REGISTRY.get(name) or next(
+        (op for n, op in REGISTRY.items() if n.lower() == name.lower()), None
+    )
+    if found is None:
+        raise UnsupportedError(f"unknown op {name!r}{suggestion(name, REGISTRY)}")
+    return found
+
+
+_Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+# In JSON, an extent that depends on the free dimensions is a string.
+_JSON_TYPES: dict[Any, Any] = {
+    int: _Int64,
+    tuple[int, ...]: tuple[_Int64, ...],
+    Dim: _Int64 | str,
+    Dim | None: _Int64 | str | None,
+    tuple[Dim, ...]: tuple[_Int64 | str, ...],
+}
+
+
+@cache
+def _attributes(name: str) -> dict[str, tuple[Any, TypeAdapter[Any]]]:
+    op = REGISTRY[name]
+    hints = get_type_hints(op)
+    kinds = {field.name: hints[field.name] for field in fields(op)}
+    return {
+        name: (kind, TypeAdapter(DType if name == "dtype" else _JSON_TYPES.get(kind, kind)))
+        for name, kind in kinds.items()
+    }
+
+
+def parse_op(spec: OpSpec, free_dimensions: Collection[str]) -> Op:
+    def extent(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(extent, value))
+        return dims.parse(value, free_dimensions) if isinstance(value, str) else value
+
+    op = op_class(spec.op)
+    known, attributes = _attributes(op.__name__), {}
+    for name, value in spec.attrs.items():
+        if name not in known:
+            hint = suggestion(name, known) or f"; it has {', '.join(known) or 'none'}"
+            raise ModelError(f"unknown attribute {name!r}{hint}")
+        kind, adapter = known[name]
+        if isinstance(value, str):
+            choices = [choice for choice in get_args(kind) if isinstance(choice, str)]
+            value = next((choice for choice in choices if choice.lower() == value.lower()), value)
+        value = validate(adapter, value, "attrs", name)
+        attributes[name] = extent(value) if kind in _JSON_TYPES else value
+    if missing := [f.name for f in fields(op) if f.default is MISSING and f.name not in attributes]:
+        raise ModelError(f"missing attribute {', '.join(map(repr, missing))}")
+    return op(**attributes)
+
+
+def op_attributes(op: Op) -> dict[str, Any]:
+    """The attributes that differ from their defaults, as JSON."""
+
+    def to_json(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return list(map(to_json, value))
+        # JSON has no number for infinity, and pydantic reads one from a string.
+        is_text = isinstance(value, Expr) or (isinstance(value, float) and not math.isfinite(value))
+        return str(value) if is_text else value
+
+    values = {field: getattr(op, field.name) for field in fields(op)}
+    return {field.name: to_json(value) for field, value in values.items() if value != field.default}

@@ -1,0 +1,119 @@
+"""Opens an ONNX file and leaves its weights in it, so that loading never holds two copies."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
+
+from primserve.errors import ModelError, UnsupportedError
+from primserve.formats.files import OpenFile, beside
+from primserve.graph.checks import Checks
+from primserve.graph.tensor import Tensor, check_shape, constant, deferred_constant
+from primserve.native import DTYPES
+
+_DTYPES: dict[int, str] = {
+    TensorProto.FLOAT: "f32",
+    TensorProto.INT64: "s64",
+    TensorProto.INT32: "s32",
+    TensorProto.INT16: "s16",
+    TensorProto.INT8: "s8",
+    TensorProto.UINT8: "u8",
+    TensorProto.BOOL: "boolean",
+}
+
+
+def dtype_of(code: int) -> str:
+    if code not in _DTYPES:
+        known = code in TensorProto.DataType.values()
+        raise UnsupportedError(
+            f"type {TensorProto.DataType.Name(code) if known else code} is not supported"
+        )
+    return _DTYPES[code]
+
+
+class _Field(NamedTuple):
+    """Where a protobuf field lies in the file."""
+
+    number: int
+    start: int
+    payload: int
+    end: int
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, at + index + 1
+    raise DecodeError
+
+
+def _fields(file: OpenFile, start: int, end: int) -> Iterator[_Field]:
+    while start < end:
+        head = file.peek(start, 20)
+        key, used = _varint(head, 0)
+        length = {1: 8, 5: 4}.get(key & 7, 0)
+        if key & 7 in (0, 2):
+            value, used = _varint(head, used)
+            length = value if key & 7 == 2 else 0
+        if key < 8 or key & 7 not in (0, 1, 2, 5) or start + used + length > end:
+            raise DecodeError
+        yield _Field(key >> 3, start, start + used, start + used + length)
+        start += used + length
+
+
+def _split(file: OpenFile, start: int, end: int, number: int) -> tuple[bytes, list[_Field]]:
+    """A message without one of its fields, and where that field's occurrences lie."""
+    taken = [field for field in _fields(file, start, end) if field.number == number]
+    kept = zip([start, *(f.end for f in taken)], [*(f.start for f in taken), end], strict=True)
+    return b"".join(
+        file.read(begin, stop - begin).data for begin, stop in kept if stop > begin
+    ), taken
+
+
+class OnnxFile:
+    def __init__(self, path: Path) -> None:
+        self._file = file = OpenFile(path)
+        self._external = cache(lambda name: OpenFile(beside(path, name)))
+        self.initializers: dict[str, tuple[TensorProto, _Field | None]] = {}
+        try:
+            rest, graphs = _split(file, 0, file.size, ModelProto.GRAPH_FIELD_NUMBER)
+            self.model = ModelProto.FromString(rest)
+            if len(graphs) != 1:
+                raise DecodeError
+            rest, stored = _split(file, *graphs[0][2:], GraphProto.INITIALIZER_FIELD_NUMBER)
+            self.model.graph.MergeFromString(rest)
+            for field in stored:
+                rest, raw = _split(
+                    file, field.payload, field.end, TensorProto.RAW_DATA_FIELD_NUMBER
+                )
+                proto = TensorProto.FromString(rest)
+                self.initializers[proto.name] = proto, raw[-1] if raw else None
+        except DecodeError:
+            raise ModelError("the file is cut off, or is not an ONNX model") from None
+
+    def tensor(self, proto: TensorProto, raw: _Field | None = None) -> Tensor:
+        dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
+        check_shape(Checks(), shape)
+        size = math.prod(shape) * DTYPES[dtype].itemsize
+        if proto.data_location == TensorProto.EXTERNAL:
+            entries = {entry.key: entry.value for entry in proto.external_data}
+            file = self._external(entries.get("location", ""))
+            start, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        elif raw:
+            file, start, length = self._file, raw.payload, raw.end - raw.payload
+        else:
+            return constant(numpy_helper.to_array(proto))
+        if length != size:
+            raise ModelError(f"expected {size} bytes for shape {list(shape)}, got {length}")
+        file.check_range(start, length)
+        stored = DTYPES[dtype]
+        return deferred_constant(
+            dtype, shape, lambda: np.ndarray(shape, stored, file.read(start, length))
+        )

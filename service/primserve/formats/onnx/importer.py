@@ -1,0 +1,118 @@
+"""Builds a graph from an ONNX model."""
+
+import keyword
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from onnx import NodeProto, ValueInfoProto
+
+from primserve.errors import ModelError, UnsupportedError
+from primserve.formats.onnx import arithmetic, layers, shapes  # noqa: F401  (they fill CONVERTERS)
+from primserve.formats.onnx.file import OnnxFile, dtype_of
+from primserve.formats.onnx.node import CONVERTERS, Node
+from primserve.formats.ordering import Wiring, dependency_order
+from primserve.graph.graph import Graph, blame, model_input, name_results
+from primserve.graph.tensor import Tensor
+
+_STANDARD = ("", "ai.onnx")
+
+# Before this, broadcasting worked another way.
+_OLDEST_OPSET = 7
+
+
+def _operator(node: NodeProto) -> str:
+    return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
+
+
+@contextmanager
+def _malformed(culprit: str) -> Iterator[None]:
+    """Protobuf lets any field hold any value, so a wrong one may surface as any of these."""
+    with blame(culprit):
+        try:
+            yield
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ModelError(f"malformed: {error}") from error
+
+
+def _input(info: ValueInfoProto, identifiers: dict[str, str]) -> Tensor:
+    """Free dimensions become identifiers, so that expressions of them can be saved."""
+    declared = info.type.tensor_type
+    with blame(f"input {info.name!r}"):
+        if not declared.HasField("shape"):
+            raise UnsupportedError("expected a tensor of known rank")
+        dtype = dtype_of(declared.elem_type)
+    shape: list[int | str] = []
+    for axis, dim in enumerate(declared.shape.dim):
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            shape.append(dim.dim_value)
+            continue
+        given = dim.dim_param if dim.dim_param not in ("", "?", "None") else f"{info.name}_{axis}"
+        if given not in identifiers:
+            name = re.sub(r"\W+", "_", given, flags=re.ASCII)
+            while (
+                not name.isidentifier() or keyword.iskeyword(name) or name in identifiers.values()
+            ):
+                name = f"_{name}"
+            identifiers[given] = name
+        shape.append(identifiers[given])
+    return model_input(info.name, dtype, shape)
+
+
+def _build(file: OnnxFile) -> Graph:
+    graph = file.model.graph
+    missing = Counter(name for node in graph.node if (name := _operator(node)) not in CONVERTERS)
+    if missing:
+        listing = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
+        raise UnsupportedError(f"unsupported ONNX operators: {listing}")
+    opset = next((each.version for each in file.model.opset_import if each.domain in _STANDARD), 0)
+    if not opset:
+        raise ModelError("the file is cut off, or names no opset")
+    if opset < _OLDEST_OPSET:
+        raise UnsupportedError(f"expected opset {_OLDEST_OPSET} or later, got {opset}")
+
+    identifiers: dict[str, str] = {}
+    inputs = [
+        _input(info, identifiers) for info in graph.input if info.name not in file.initializers
+    ]
+    tensors = {tensor.name: tensor for tensor in inputs}
+    if len(tensors) != len(inputs):
+        raise ModelError("two inputs have the same name")
+    for name, (proto, raw) in file.initializers.items():
+        with _malformed(f"initializer {name!r}"):
+            tensors[name] = file.tensor(proto, raw)
+            tensors[name].name = name
+
+    nodes, outputs = list(graph.node), [info.name for info in graph.output]
+    if not all(isinstance(name, str) for name in (*outputs, *tensors)):
+        raise ModelError("a tensor's name is not UTF-8")
+    wiring = [
+        Wiring(
+            f"{n.op_type} {n.name or ', '.join(n.output)!r}",
+            [*filter(None, n.input)],
+            [*filter(None, n.output)],
+        )
+        for n in nodes
+    ]
+    needed = {name for each in wiring for name in each.inputs} | set(outputs)
+    for index in dependency_order(wiring, tensors, outputs):
+        node = nodes[index]
+        with _malformed(wiring[index].label):
+            given = [tensors[name] if name else None for name in node.input]
+            converted = CONVERTERS[node.op_type](Node(node, given, opset, file))
+            results = [converted] if isinstance(converted, Tensor) else converted
+            if extra := needed.intersection(node.output[len(results) :]):
+                raise UnsupportedError(f"output {extra.pop()!r} is not supported")
+        for name, result in zip(node.output, results, strict=False):
+            name_results(str(name), result)
+            tensors[name] = result
+    return Graph(inputs, {name: tensors[name] for name in outputs}, str(graph.name))
+
+
+def read_onnx(path: Path) -> Graph:
+    try:
+        return _build(OnnxFile(path))
+    except (TypeError, UnicodeError) as error:
+        raise ModelError(f"malformed: {error}") from error

@@ -1,0 +1,141 @@
+"""Converters for convolutions, pooling, matrix products and normalisations."""
+
+from dataclasses import replace
+from typing import Any
+
+from primserve.errors import ModelError, UnsupportedError
+from primserve.formats.onnx.node import Node, converts
+from primserve.graph import dims
+from primserve.graph.checks import Checks
+from primserve.graph.op import Op
+from primserve.graph.ops.binary import Add, Multiply
+from primserve.graph.ops.layout import along_channels, reshape
+from primserve.graph.ops.matmul import MatMul
+from primserve.graph.ops.normalization import BatchNormInference, LayerNorm, LogSoftmax, SoftMax
+from primserve.graph.ops.reduction import ReduceMax, ReduceMean
+from primserve.graph.ops.window import AvgPool, Convolution, MaxPool, Pool
+from primserve.graph.tensor import Tensor, apply, constant
+
+
+def _window(node: Node) -> dict[str, Any]:
+    pads, auto_pad = node.attribute("pads", ()), node.attribute("auto_pad", "NOTSET")
+    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ModelError(f"unknown auto_pad {auto_pad!r}")
+    return {
+        "strides": node.attribute("strides", ()),
+        "dilations": node.attribute("dilations", ()),
+        "pads_begin": pads[: len(pads) // 2],
+        "pads_end": pads[len(pads) // 2 :],
+        "auto_pad": "None" if auto_pad in ("NOTSET", "") else auto_pad,
+        "data_format": "NCX",
+    }
+
+
+@converts("Conv")
+def _convolution(node: Node) -> Tensor:
+    op = Convolution(groups=node.attribute("group", 1), weights_format="OIX", **_window(node))
+    return apply(op, *node.inputs)
+
+
+def _pool(node: Node, op: Pool) -> Tensor:
+    x = node[0]
+    if not node.attribute("ceil_mode", 0) or op.auto_pad != "None":
+        return apply(op, x)
+    # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
+    op = op.written_out(Checks(), x, op.kernel)
+    axes = zip(op.pads_end, op.strides, op.spans(op.kernel), strict=True)
+    rounded = replace(
+        op, pads_end=tuple(dims.minimum(end + step, span) - 1 for end, step, span in axes)
+    )
+    if isinstance(op, AvgPool) and not op.exclude_pad:
+        # Cells that rounding adds never count, though those of the padding do.
+        if not any((*op.pads_begin, *op.pads_end)):
+            return apply(replace(rounded, exclude_pad=True), x)  # type: ignore[call-arg]
+        if apply(rounded, x).shape != apply(op, x).shape:
+            raise UnsupportedError("ceil_mode with count_include_pad and padding is not supported")
+    return apply(rounded, x)
+
+
+@converts("MaxPool")
+def _max_pool(node: Node) -> Tensor:
+    return _pool(node, MaxPool(kernel=node.attribute("kernel_shape", ()), **_window(node)))
+
+
+@converts("AveragePool")
+def _average_pool(node: Node) -> Tensor:
+    kernel, exclude = node.attribute("kernel_shape", ()), not node.attribute("count_include_pad", 0)
+    return _pool(node, AvgPool(kernel=kernel, exclude_pad=exclude, **_window(node)))
+
+
+@converts("GlobalAveragePool")
+def _global_average_pool(node: Node) -> Tensor:
+    return apply(ReduceMean(tuple(range(2, node[0].rank)), keep_dims=True), node[0])
+
+
+@converts("GlobalMaxPool")
+def _global_max_pool(node: Node) -> Tensor:
+    return apply(ReduceMax(tuple(range(2, node[0].rank)), keep_dims=True), node[0])
+
+
+@converts("MatMul")
+def _matmul(node: Node) -> Tensor:
+    return apply(MatMul(), node[0], node[1])
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else apply(Multiply(), x, constant(factor, "f32"))
+
+
+@converts("Gemm")
+def _gemm(node: Node) -> Tensor:
+    op = MatMul(bool(node.attribute("transA", 0)), bool(node.attribute("transB", 0)))
+    y = _times(apply(op, node[0], node[1]), node.attribute("alpha", 1.0))
+    addend, beta = node.optional(2), node.attribute("beta", 1.0)
+    return apply(Add(), y, _times(addend, beta)) if addend and beta else y
+
+
+def _softmax(node: Node, op: type[SoftMax | LogSoftmax]) -> Tensor:
+    x = node[0]
+    if node.opset >= 13:
+        return apply(op(node.attribute("axis", -1)), x)
+    # Older opsets work on all axes from this one on, taken together.
+    axis = Checks().axis(node.attribute("axis", 1), x.rank)
+    rows = reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:])))
+    return reshape(apply(op(axis), rows), x.shape)
+
+
+converts("Softmax")(lambda node: _softmax(node, SoftMax))
+converts("LogSoftmax")(lambda node: _softmax(node, LogSoftmax))
+
+
+@converts("BatchNormalization")
+def _batch_norm(node: Node) -> Tensor:
+    if node.attribute("training_mode", 0) or not node.attribute("spatial", 1):
+        raise UnsupportedError("only inference with statistics per channel is supported")
+    return apply(BatchNormInference(node.attribute("epsilon", 1e-5), "NCX"), *node.inputs)
+
+
+def _standardise(node: Node, axis: int) -> Op:
+    return LayerNorm(
+        axis, use_affine=False, keep_stats=False, epsilon=node.attribute("epsilon", 1e-5)
+    )
+
+
+@converts("LayerNormalization")
+def _layer_norm(node: Node) -> Tensor:
+    y = apply(Multiply(), apply(_standardise(node, node.attribute("axis", -1)), node[0]), node[1])
+    return apply(Add(), y, node[2]) if node.optional(2) else y
+
+
+@converts("InstanceNormalization")
+def _instance_norm(node: Node) -> Tensor:
+    x = node[0]
+    scale, shift = (along_channels(Checks(), node[index], x, "NCX") for index in (1, 2))
+    return apply(Add(), apply(Multiply(), apply(_standardise(node, 2), x), scale), shift)
+
+
+@converts("Dropout")
+def _dropout(node: Node) -> Tensor:
+    if (training := node.optional(2)) and training.scalar != 0:
+        raise UnsupportedError("training mode is not supported")
+    return node[0]

@@ -1,0 +1,66 @@
+"""What a converter sees of an ONNX node."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from onnx import NodeProto, helper
+
+from primserve.errors import ModelError
+from primserve.formats.onnx.file import OnnxFile
+from primserve.graph.dims import Dim
+from primserve.graph.tensor import Tensor
+
+
+class Node:
+    def __init__(
+        self, proto: NodeProto, given: list[Tensor | None], opset: int, file: OnnxFile
+    ) -> None:
+        self.opset = opset
+        self.file = file
+        self.output_count = len(proto.output)
+        self.inputs = [tensor for tensor in given if tensor]
+        self._given = given
+        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+
+    def __getitem__(self, index: int) -> Tensor:
+        if tensor := self.optional(index):
+            return tensor
+        raise ModelError(f"input {index} is missing")
+
+    def optional(self, index: int) -> Tensor | None:
+        return self._given[index] if index < len(self._given) else None
+
+    def attribute(self, name: str, default: Any = ...) -> Any:
+        """Lists come as tuples. Without a default, the attribute is required."""
+        if name not in self._attributes:
+            if default is ...:
+                raise ModelError(f"attribute {name!r} is missing")
+            return default
+        value = helper.get_attribute_value(self._attributes[name])
+        value = tuple(value) if isinstance(value, list) else value
+        value = value.decode(errors="replace") if isinstance(value, bytes) else value
+        if default not in (..., None) and type(value) is not type(default):
+            raise ModelError(f"attribute {name!r} has the wrong type: {value!r}")
+        return value
+
+    def extents(self, index: int, name: str = "") -> tuple[Dim, ...] | None:
+        """A list of integers from an input, or from the attribute that it was in older opsets."""
+        if tensor := self.optional(index):
+            if tensor.dtype not in ("s32", "s64"):
+                raise ModelError(f"input {index}: expected integers, got {tensor}")
+            return tuple(tensor.value.ravel().tolist())
+        return self.attribute(name, ()) if name in self._attributes else None
+
+
+Converter = Callable[[Node], Tensor | Sequence[Tensor]]
+CONVERTERS: dict[str, Converter] = {}
+
+_Converter = TypeVar("_Converter", bound=Converter)
+
+
+def converts(*operators: str) -> Callable[[_Converter], _Converter]:
+    def register(converter: _Converter) -> _Converter:
+        CONVERTERS.update(dict.fromkeys(operators, converter))
+        return converter
+
+    return register

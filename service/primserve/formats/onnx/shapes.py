@@ -1,0 +1,172 @@
+"""Converters for constants, and for the operators that move elements or work on shapes."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from primserve.errors import ModelError, UnsupportedError
+from primserve.formats.onnx.node import Node, converts
+from primserve.graph import dims
+from primserve.graph.checks import Checks
+from primserve.graph.dims import Dim
+from primserve.graph.ops.indexing import Gather, Range, Slice
+from primserve.graph.ops.layout import (
+    Broadcast,
+    Concat,
+    StaticReshape,
+    TypeCast,
+    reshape,
+    transpose,
+)
+from primserve.graph.tensor import Tensor, apply, constant
+
+
+def _required(node: Node, index: int, name: str) -> tuple[Dim, ...]:
+    if (values := node.extents(index, name)) is None:
+        raise ModelError(f"{name} is missing")
+    return values
+
+
+def _axes(listed: tuple[Dim, ...], rank: int) -> list[int]:
+    axes = [Checks().axis(axis, rank) for axis in dims.static(listed)]
+    if len(set(axes)) != len(axes):
+        raise ModelError(f"axes {list(listed)} repeat an axis")
+    return axes
+
+
+@converts("Constant")
+def _constant(node: Node) -> Tensor:
+    if (proto := node.attribute("value", None)) is not None:
+        return node.file.tensor(proto)
+    for name in ("value_float", "value_floats", "value_int", "value_ints"):
+        if (value := node.attribute(name, None)) is not None:
+            return constant(value, "f32" if "float" in name else "s64")
+    raise UnsupportedError("only dense numbers are supported")
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(node: Node) -> Tensor:
+    proto = node.attribute("value", None)
+    value = constant(0, "f32") if proto is None else reshape(node.file.tensor(proto), ())
+    return apply(Broadcast(_required(node, 0, "shape")), value)
+
+
+@converts("Identity")
+def _identity(node: Node) -> Tensor:
+    return node[0]
+
+
+@converts("Shape")
+def _shape(node: Node) -> Tensor:
+    extents = node[0].shape[node.attribute("start", 0) : node.attribute("end", node[0].rank)]
+    return constant(np.array(extents, object))
+
+
+@converts("Size")
+def _size(node: Node) -> Tensor:
+    return constant(np.array(node[0].size, object))
+
+
+@converts("Range")
+def _range(node: Node) -> Tensor:
+    if node[0].dtype == "f32":
+        start, limit, delta = (node[index].value.item() for index in range(3))
+        count = apply(Range(int(np.ceil((limit - start) / delta))))
+        return constant(start + count.value * delta, "f32")
+    (first,), (stop,), step = (_required(node, index, "a bound") for index in range(3))
+    return apply(TypeCast(node[0].dtype), apply(Range(stop, first, *dims.static(step))))
+
+
+@converts("Reshape")
+def _reshape(node: Node) -> Tensor:
+    return apply(
+        StaticReshape(_required(node, 1, "shape"), not node.attribute("allowzero", 0)), node[0]
+    )
+
+
+@converts("Flatten")
+def _flatten(node: Node) -> Tensor:
+    x, axis = node[0], node.attribute("axis", 1)
+    if axis != x.rank:
+        axis = Checks().axis(axis, x.rank)
+    return reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
+
+
+@converts("Squeeze")
+def _squeeze(node: Node) -> Tensor:
+    x, listed = node[0], node.extents(1, "axes")
+    if not listed and any(isinstance(extent, dims.Expr) for extent in x.shape):
+        raise UnsupportedError(
+            f"without axes, the rank of the result depends on the extents of {x}"
+        )
+    axes = (
+        _axes(listed, x.rank) if listed else [i for i, extent in enumerate(x.shape) if extent == 1]
+    )
+    return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
+
+
+@converts("Unsqueeze")
+def _unsqueeze(node: Node) -> Tensor:
+    shape, listed = list(node[0].shape), _required(node, 1, "axes")
+    for axis in sorted(_axes(listed, len(shape) + len(listed))):
+        shape.insert(axis, 1)
+    return reshape(node[0], shape)
+
+
+@converts("Transpose")
+def _transpose(node: Node) -> Tensor:
+    return transpose(node[0], node.attribute("perm", ()))
+
+
+@converts("Expand")
+def _expand(node: Node) -> Tensor:
+    check = Checks()
+    y = apply(Broadcast(check.broadcast(node[0].shape, _required(node, 1, "shape"))), node[0])
+    y.requirements = (*y.requirements, *check.deferred)
+    return y
+
+
+@converts("Concat")
+def _concat(node: Node) -> Tensor:
+    return apply(Concat(node.attribute("axis", 0)), *node.inputs)
+
+
+@converts("Gather")
+def _gather(node: Node) -> Tensor:
+    return apply(Gather(node.attribute("axis", 0)), node[0], node[1])
+
+
+def _bound(index: Dim, extent: Dim, shift: int) -> Dim:
+    """An index of a slice, counted from the front and clamped to [shift, extent + shift]."""
+    if isinstance(index, int) and abs(index) >= 2**31 - 1:
+        return shift if index < 0 else extent + shift
+    if dims.estimate(index) < 0:
+        return dims.maximum(index + extent, shift)
+    return index if index == shift else dims.minimum(index, extent + shift)
+
+
+@converts("Slice")
+def _slice(node: Node) -> Tensor:
+    x, starts, ends = node[0], _required(node, 1, "starts"), _required(node, 2, "ends")
+    axes = _axes(node.extents(3, "axes") or tuple(range(len(starts))), x.rank)
+    steps = dims.static(node.extents(4) or (1,) * len(starts))
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        first, stop = (_bound(index, x.shape[axis], -(step < 0)) for index in (start, end))
+        if step < 0:
+            x = apply(Gather(axis), x, apply(Range(stop, dims.maximum(first, 0), step)))
+        else:
+            x = apply(
+                Slice(axis, first, first if dims.is_nonnegative(first - stop) else stop, step), x
+            )
+    return x
+
+
+@converts("Split")
+def _split(node: Node) -> list[Tensor]:
+    x, count = node[0], node.output_count
+    axis = Checks().axis(node.attribute("axis", 0), x.rank)
+    if (sizes := node.extents(1, "split")) is None:
+        size = dims.ceil_divide(x.shape[axis], count)
+        sizes = (size,) * (count - 1) + (x.shape[axis] - size * (count - 1),)
+    start: Dim = 0
+    return [apply(Slice(axis, *bounds), x) for bounds in pairwise(accumulate(sizes, initial=start))]

@@ -1,0 +1,45 @@
+"""Numbers as users write them, to and from the arrays that kernels read."""
+
+from typing import Any
+
+import numpy as np
+
+from primserve.native import DTYPES, Array
+
+
+def to_array(value: Any, dtype: str, failure: type[Exception]) -> Array:
+    """An aligned, row-major array of the type. Only floats may lose digits on the way."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        raise failure("expected a rectangular array of numbers") from None
+    if array.dtype != DTYPES[dtype]:
+        array = _converted(array, dtype, failure)
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _converted(array: Array, dtype: str, failure: type[Exception]) -> Array:
+    if array.dtype.kind not in "biuf":
+        found = {"U": "text", "S": "bytes", "c": "complex numbers"}.get(array.dtype.kind)
+        strays = (repr(each)[:40] for each in array.flat if not isinstance(each, int | float))
+        found = found or next(strays, "an integer too large for 64 bits")
+        raise failure(f"expected {dtype} numbers, got {found}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(DTYPES[dtype])
+        lost = np.isinf(converted) & np.isfinite(array) if dtype == "f32" else converted != array
+    if lost.any():
+        index = np.argwhere(lost)[0].tolist()
+        raise failure(f"expected {dtype} values, got {array[*index]} at {index}")
+    return converted
+
+
+def to_json(array: Array) -> Any:
+    """Nested lists. JSON has no numbers for "NaN", "Infinity" and "-Infinity", so they are text."""
+    if array.dtype.kind != "f":
+        return array.tolist()
+    # Through text, to get the shortest digits that give back the same f32.
+    values = array.astype(str).astype(np.float64).astype(object)
+    values[np.isnan(array)] = "NaN"
+    values[np.isposinf(array)] = "Infinity"
+    values[np.isneginf(array)] = "-Infinity"
+    return values.tolist()

@@ -1,0 +1,77 @@
+"""What an op demands of its inputs: settled now if possible, and otherwise for each input shape."""
+
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import NamedTuple
+
+from primserve.errors import ModelError
+from primserve.graph import dims
+from primserve.graph.dims import Dim, Shape
+
+
+class Requirement(NamedTuple):
+    """`value` is one of `allowed`, or at least `least`."""
+
+    what: str
+    value: Dim
+    allowed: Shape = ()
+    least: Dim = 0
+
+    def failure(self, sizes: Mapping[str, int]) -> str | None:
+        value = dims.evaluate(self.value, sizes)
+        if not self.allowed:
+            least = dims.evaluate(self.least, sizes)
+            return (
+                None if value >= least else f"{self.what}: expected at least {least}, got {value}"
+            )
+        allowed = [dims.evaluate(dim, sizes) for dim in self.allowed]
+        if value in allowed:
+            return None
+        return f"{self.what}: expected {' or '.join(map(str, allowed))}, got {value}"
+
+
+class Checks:
+    def __init__(self) -> None:
+        self.deferred: list[Requirement] = []
+
+    def that(self, condition: object, message: str) -> None:
+        if not condition:
+            raise ModelError(message)
+
+    def equal(self, what: str, value: Dim, *allowed: Dim) -> None:
+        if value not in allowed:
+            self._require(Requirement(what, value, allowed))
+
+    def at_least(self, what: str, value: Dim, least: Dim) -> None:
+        if not dims.is_nonnegative(value - least):
+            self._require(Requirement(what, value, least=least))
+
+    def axis(self, axis: int, rank: int) -> int:
+        """The axis, counted from the front."""
+        self.that(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
+        return axis % rank
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        result: Shape = ()
+        for shape in shapes:
+            pairs = zip_longest(reversed(result), reversed(shape), fillvalue=1)
+            result = tuple(dims.broadcast(a, b) for a, b in pairs)[::-1]
+        for shape in shapes:
+            self.stretches(shape, result)
+        return result
+
+    def stretches(self, shape: Shape, target: Shape) -> None:
+        """`shape` broadcasts to `target` without enlarging it."""
+        if shape == target or not shape:
+            return
+        what = f"broadcasting {list(shape)} to {list(target)}"
+        self.that(len(shape) <= len(target), f"{what}: too many dimensions")
+        for extent, wanted in zip(reversed(shape), reversed(target), strict=False):
+            self.equal(what, extent, *{wanted: None, 1: None})
+
+    def _require(self, requirement: Requirement) -> None:
+        involved = (requirement.value, requirement.least, *requirement.allowed)
+        if any(isinstance(dim, dims.Expr) for dim in involved):
+            self.deferred.append(requirement)
+        elif failure := requirement.failure({}):
+            raise ModelError(failure)

@@ -1,0 +1,263 @@
+"""Extents that depend on a model's free dimensions.
+
+A `Dim` is an integer, or a polynomial over atoms: free dimensions, and the few functions that
+polynomials cannot express. Its form is canonical, so `==` means "equal for every input".
+"""
+
+import ast
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+
+from primserve.errors import ModelError, UnsupportedError, suggestion
+
+# A bound on the work that one extent can cause. Those of real models take a line or two.
+_LONGEST_TEXT = 4000
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "//": lambda a, b: a // b if b else 0,
+    "min": min,
+    "max": max,
+    "broadcast": lambda a, b: b if a == 1 else a,
+}
+
+
+@dataclass(frozen=True, order=True)
+class _Atom:
+    text: str
+    function: str | None = field(default=None, compare=False)
+    arguments: tuple["Dim", ...] = field(default=(), compare=False)
+
+    def evaluate(self, sizes: Mapping[str, int]) -> int:
+        if self.function is None:
+            return sizes[self.text]
+        return reduce(_FUNCTIONS[self.function], [evaluate(a, sizes) for a in self.arguments])
+
+    def is_nonnegative(self) -> bool:
+        return (any if self.function == "max" else all)(map(is_nonnegative, self.arguments))
+
+
+_Monomial = tuple[_Atom, ...]
+
+
+class Expr:
+    """A `Dim` that is not a plain integer."""
+
+    __slots__ = ("terms", "text")
+
+    def __init__(self, terms: dict[_Monomial, int]) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda t: (len(t[0]), t[0]), reverse=True))
+        self.text = " + ".join(
+            "*".join([str(factor)] * (factor != 1 or not atoms) + [a.text for a in atoms])
+            for atoms, factor in self.terms.items()
+        ).replace("+ -", "- ")
+        if len(self.text) > _LONGEST_TEXT:
+            raise UnsupportedError("an extent depends on the free dimensions in too complex a way")
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __add__(self, other: "Dim") -> "Dim":
+        return _sum([*self.terms.items(), *_terms(other).items()])
+
+    def __mul__(self, other: "Dim") -> "Dim":
+        if other == 1:
+            return self
+        pairs = [(a, b) for a in self.terms.items() for b in _terms(other).items()]
+        return _sum((tuple(sorted(a + b)), x * y) for (a, x), (b, y) in pairs)
+
+    def __neg__(self) -> "Dim":
+        return self * -1
+
+    def __sub__(self, other: "Dim") -> "Dim":
+        return self + -other
+
+    def __rsub__(self, other: "Dim") -> "Dim":
+        return -self + other
+
+    def __floordiv__(self, other: "Dim") -> "Dim":
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: "Dim") -> "Dim":
+        return _floor_divide(other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Dim = int | Expr
+Shape = tuple[Dim, ...]
+
+
+def _terms(dim: Dim) -> dict[_Monomial, int]:
+    return dim.terms if isinstance(dim, Expr) else {(): operator.index(dim)} if dim else {}
+
+
+def _sum(terms: Iterable[tuple[_Monomial, int]]) -> Dim:
+    total: dict[_Monomial, int] = {}
+    for atoms, factor in terms:
+        total[atoms] = total.get(atoms, 0) + factor
+    total = {atoms: factor for atoms, factor in total.items() if factor}
+    return Expr(total) if any(total) else total.get((), 0)
+
+
+def _arguments(dim: Dim, *functions: str) -> tuple[Dim, ...]:
+    """What `dim` is one of these functions of; or else just itself."""
+    match list(_terms(dim).items()):
+        case [((atom,), 1)] if atom.function in functions:
+            return atom.arguments
+    return (dim,)
+
+
+def _call(function: str, a: Dim, b: Dim) -> Dim:
+    """A function in which neither order nor repetition matters."""
+    arguments = tuple(sorted({*_arguments(a, function), *_arguments(b, function)}, key=str))
+    text = f"{function}({', '.join(map(str, arguments))})"
+    return Expr({(_Atom(text, function, arguments),): 1})
+
+
+def _exact_quotient(dividend: Dim, divisor: Expr) -> Dim | None:
+    quotient: Dim = 0
+    lead_atoms, lead_factor = next(iter(divisor.terms.items()))
+    while dividend != 0:
+        atoms, factor = next(iter(_terms(dividend).items()))
+        if factor % lead_factor or Counter(lead_atoms) - Counter(atoms):
+            return None
+        rest = tuple((Counter(atoms) - Counter(lead_atoms)).elements())
+        term = _sum([(rest, factor // lead_factor)])
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient
+
+
+def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
+    whole: Dim = 0
+    if isinstance(divisor, Expr):
+        if (exact := _exact_quotient(dividend, divisor)) is not None:
+            return exact
+    else:
+        whole = _sum((atoms, factor // divisor) for atoms, factor in _terms(dividend).items())
+        dividend -= whole * divisor
+        if isinstance(dividend, int):
+            return whole
+    top, bottom = (
+        f"({dim})" if " " in str(dim) or "*" in str(dim) else dim for dim in (dividend, divisor)
+    )
+    return whole + Expr({(_Atom(f"({top} // {bottom})", "//", (dividend, divisor)),): 1})
+
+
+def symbol(name: str) -> Expr:
+    return Expr({(_Atom(name),): 1})
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    start: Dim = 1
+    return math.prod(dims, start=start)
+
+
+def ceil_divide(dividend: Dim, divisor: int) -> Dim:
+    return (dividend + (divisor - 1)) // divisor
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    """Whether that is certain."""
+    return all(
+        factor > 0 and all(atom.is_nonnegative() for atom in atoms)
+        for atoms, factor in _terms(dim).items()
+    )
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return b if is_nonnegative(a - b) else a if is_nonnegative(b - a) else _call("min", a, b)
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return a if is_nonnegative(a - b) else b if is_nonnegative(b - a) else _call("max", a, b)
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The extent that two broadcast to, provided that they do."""
+    if a == b or b == 1:
+        return a
+    if a == 1 or isinstance(b, int):
+        return b
+    # `min(sequence, 512)` comes of a slice that was meant to have the length `sequence`.
+    if isinstance(a, int) or a in _arguments(b, "min", "max"):
+        return a
+    return b if b in _arguments(a, "min", "max") else _call("broadcast", a, b)
+
+
+def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
+    if isinstance(dim, int):
+        return dim
+    total = 0
+    for atoms, factor in dim.terms.items():
+        for atom in atoms:
+            factor *= atom.evaluate(sizes)
+        total += factor
+    return total
+
+
+def depends_on(value: object, name: str) -> bool:
+    """Whether the value is a `Dim` in which this free dimension appears."""
+    atoms = (atom for each in value.terms for atom in each) if isinstance(value, Expr) else ()
+    return any(a.text == name or any(depends_on(x, name) for x in a.arguments) for a in atoms)
+
+
+def static(shape: Iterable[Dim]) -> tuple[int, ...]:
+    """The extents of a shape that must not depend on the free dimensions."""
+    extents = tuple(shape)
+    fixed = tuple(extent for extent in extents if isinstance(extent, int))
+    if fixed != extents:
+        raise UnsupportedError(f"expected fixed extents, got {list(extents)}")
+    return fixed
+
+
+class _Large(dict[str, int]):
+    def __missing__(self, name: str) -> int:
+        return 1 << 20
+
+
+def estimate(dim: Dim) -> int:
+    """The value when every free dimension is large. It ranks strides, and never sizes anything."""
+    return evaluate(dim, _Large())
+
+
+def parse(text: str, names: Collection[str]) -> Dim:
+    """Reads the form that `str` writes: integers, `names`, + - * //, min, max and broadcast."""
+    operators = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
+    functions = {"min": minimum, "max": maximum, "broadcast": broadcast}
+
+    def read(node: ast.expr) -> Dim:
+        match node:
+            case ast.Constant(int(value)):
+                return int(value)
+            case ast.Name(name) if name in names:
+                return symbol(name)
+            case ast.Name(name):
+                raise ModelError(f"no input has a free dimension {name!r}{suggestion(name, names)}")
+            case ast.UnaryOp(ast.USub(), operand):
+                return -read(operand)
+            case ast.BinOp(left, ast.FloorDiv(), right):
+                return read(left) // read(right)
+            case ast.BinOp(left, op, right) if type(op) in operators:
+                result: Dim = operators[type(op)](read(left), read(right))
+                return result
+            case ast.Call(ast.Name(name), [_, *_] as arguments, []) if name in functions:
+                return reduce(functions[name], map(read, arguments))
+        raise ValueError
+
+    if text in names:
+        return symbol(text)
+    try:
+        return read(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError) as error:
+        raise ModelError(f"{text!r} is not an expression of free dimensions") from error

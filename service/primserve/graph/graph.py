@@ -1,0 +1,90 @@
+"""A model's tensors, from its inputs to its outputs."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from primserve.errors import ModelError, UnsupportedError
+from primserve.graph import dims
+from primserve.graph.checks import Checks, Requirement
+from primserve.graph.tensor import Input, Tensor, check_shape
+from primserve.native import DTYPES
+
+
+def model_input(name: str, dtype: str, shape: Iterable[int | str]) -> Tensor:
+    """A string in the shape names a free dimension."""
+    extents = tuple(dims.symbol(each) if isinstance(each, str) else each for each in shape)
+    with blame(f"input {name!r}"):
+        if dtype not in DTYPES:
+            raise UnsupportedError(f"type {dtype} is not supported; use one of {', '.join(DTYPES)}")
+        check_shape(Checks(), extents)
+    return Tensor(Input(), (), dtype, extents, name)
+
+
+@contextmanager
+def blame(culprit: str) -> Iterator[None]:
+    """Puts the culprit at the start of any message about the model."""
+    try:
+        yield
+    except ModelError as error:
+        raise type(error)(f"{culprit}: {error}") from error.__cause__
+
+
+def name_results(name: str, result: Tensor) -> None:
+    """Names a tensor, and those that its op expanded to, unless they have names already."""
+    pending = [result]
+    while pending:
+        tensor = pending.pop()
+        if not tensor.name:
+            tensor.name = name
+            pending += tensor.inputs
+
+
+@dataclass
+class Graph:
+    inputs: list[Tensor]
+    outputs: dict[str, Tensor]
+    name: str = ""
+
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that an output needs, each after its inputs."""
+        ordered: list[Tensor] = []
+        seen: set[Tensor] = set()
+        pending = [(tensor, False) for tensor in reversed(self.outputs.values())]
+        while pending:
+            tensor, inputs_done = pending.pop()
+            if inputs_done:
+                ordered.append(tensor)
+            elif tensor not in seen:
+                seen.add(tensor)
+                pending.append((tensor, True))
+                pending += [(each, False) for each in reversed(tensor.inputs)]
+        return ordered
+
+    def requirements(self) -> dict[Requirement, str]:
+        """What the ops demand of the free dimensions, each with the first tensor that does."""
+        found: dict[Hashable, tuple[Requirement, str]] = {}
+        for tensor in self.tensors():
+            for each in tensor.requirements:
+                found.setdefault((each.value, each.allowed, each.least), (each, tensor.name))
+        return dict(found.values())
+
+    def uses(self) -> Counter[Tensor]:
+        """How often each tensor is read, by an op or as an output."""
+        counts = Counter(self.outputs.values())
+        counts.update(each for tensor in self.tensors() for each in tensor.inputs)
+        return counts
+
+    def rewrite(self, rule: Callable[[Tensor, Counter[Tensor]], Tensor | None]) -> None:
+        """Offers `rule` each tensor and the counts of uses. What it returns replaces the tensor."""
+        uses = self.uses()
+        replaced: dict[Tensor, Tensor] = {}
+        for tensor in self.tensors():
+            tensor.inputs = tuple(replaced.get(each, each) for each in tensor.inputs)
+            replacement = rule(tensor, uses)
+            if replacement is not None and replacement is not tensor:
+                name_results(tensor.name, replacement)
+                replaced[tensor] = replacement
+                uses[replacement] += uses[tensor]
+        self.outputs = {name: replaced.get(each, each) for name, each in self.outputs.items()}

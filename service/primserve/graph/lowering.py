@@ -1,0 +1,97 @@
+"""What an op's `lower` works with: views of its inputs, and a list of primitive calls to add to."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from primserve.graph import dims
+from primserve.graph.dims import Dim, Shape
+from primserve.graph.tensor import Tensor
+from primserve.graph.view import Buffer, Order, View, dense_strides
+from primserve.native import DTYPES, Array, Engine, MemoryDesc, PostOp, Primitive, operations
+
+
+@dataclass(frozen=True)
+class Call:
+    """A primitive to make for each set of input shapes, and the memory that it runs on."""
+
+    source: Tensor
+    operation: Callable[..., Primitive]
+    arguments: dict[str, View]
+    parameters: dict[str, Hashable]
+    post_ops: tuple[PostOp, ...] = ()
+    flops: Dim = 0
+
+
+class Lowering:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.calls: list[Call] = []
+        self.views: dict[Tensor, View] = {}
+        self._copies: dict[Hashable, View] = {}
+
+    def view(self, tensor: Tensor) -> View:
+        return self.dense(tensor) if tensor.is_constant else self.views[tensor]
+
+    def empty(self, like: Tensor | View, order: Order | None = None) -> View:
+        """New memory, dense in the given order."""
+        buffer = Buffer("arena", dims.product(like.shape) * DTYPES[like.dtype].itemsize)
+        return View(buffer, like.dtype, like.shape, dense_strides(like.shape, order))
+
+    def call(
+        self, source: Tensor, operation: Callable[..., Primitive], flops: Dim = 0, **named: Any
+    ) -> View:
+        """Views among `named` are the arguments, and the rest parameters. Returns `dst`."""
+        arguments = {name: each for name, each in named.items() if isinstance(each, View)}
+        parameters = {name: each for name, each in named.items() if name not in arguments}
+        self.calls.append(Call(source, operation, arguments, parameters, flops=flops))
+        return arguments["dst"]
+
+    def copy(self, source: Tensor, src: View, dst: View) -> View:
+        return self.call(source, operations.reorder, src=src, dst=dst)
+
+    def dense(self, tensor: Tensor, order: Order | None = None) -> View:
+        """The tensor without gaps in the given order, copied there if need be."""
+        strides = dense_strides(tensor.shape, order)
+        if not tensor.is_constant and self.views[tensor].strides == strides:
+            return self.views[tensor]
+        if (tensor, strides) not in self._copies:
+            view = self.empty(tensor, order)
+            if tensor.is_constant:
+                desc = MemoryDesc.strided(
+                    tensor.dtype, dims.static(tensor.shape), dims.static(strides)
+                )
+                view = replace(view, buffer=self._constant(tensor, desc))
+            else:
+                self.copy(tensor, self.views[tensor], view)
+            self._copies[tensor, strides] = view
+        return self._copies[tensor, strides]
+
+    def contiguous(self, tensor: Tensor, axis: int, order: Order | None = None) -> View:
+        """The tensor with neighbours along one axis adjacent. If they are not, dense in `order`."""
+        view = self.view(tensor)
+        suits = view.strides[axis] == 1 or view.shape[axis] == 1
+        return view if suits else self.dense(tensor, order)
+
+    def packed(self, tensor: Tensor, desc: MemoryDesc) -> View:
+        """Weights in a kernel's layout, which may split their axes. Constants are packed once."""
+        if (tensor, desc) not in self._copies:
+            size = desc.byte_size(self.engine)
+            buffer = self._constant(tensor, desc) if tensor.is_constant else Buffer("arena", size)
+            view = View(buffer, tensor.dtype, desc.shape, (), packed=desc)
+            if not tensor.is_constant:
+                self.copy(tensor, self.reshaped(tensor, desc.shape), view)
+            self._copies[tensor, desc] = view
+        return self._copies[tensor, desc]
+
+    def reshaped(self, tensor: Tensor, shape: Shape) -> View:
+        view = self.view(tensor).reshaped(shape)
+        return view or replace(self.dense(tensor), shape=shape, strides=dense_strides(shape))
+
+    def per_shape(self, result: Tensor, arguments: Shape, make: Callable[..., Array]) -> View:
+        """A tensor that depends on extents alone, made from their values when a plan is."""
+        view = self.empty(result)
+        return replace(view, buffer=Buffer("per_shape", view.buffer.size, make, arguments))
+
+    def _constant(self, tensor: Tensor, desc: MemoryDesc) -> Buffer:
+        return Buffer("constant", desc.byte_size(self.engine), lambda: tensor.value, desc=desc)

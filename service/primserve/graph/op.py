@@ -1,0 +1,84 @@
+"""What it takes to define an op. Each is one class, which holds all that is known of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
+
+from primserve.graph.checks import Checks
+from primserve.graph.dims import Dim, Shape
+from primserve.native import Array, PostOp
+
+if TYPE_CHECKING:
+    from primserve.graph.lowering import Lowering
+    from primserve.graph.tensor import Tensor
+    from primserve.graph.view import View
+
+REGISTRY: dict[str, type[Op]] = {}
+
+# For each input of an op: the axis that goes with one of the result's, or None if it has none.
+InputAxes = list[int | None]
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Op:
+    """The fields of a subclass are the op's attributes.
+
+    A canonical op has one result, and defines `infer` and `lower`. Any other op, or form of an op,
+    says in `expand` how to build it from canonical ones. Passes see only canonical ops.
+    """
+
+    # The least and the most inputs.
+    arity: ClassVar[tuple[int, int]] = (1, 1)
+    # Computes the result from constant inputs. Without it, the op runs with every request.
+    fold: ClassVar[Callable[..., Array] | None] = None
+    # Whether `fold` also works on arrays of symbolic extents.
+    folds_extents: ClassVar[bool] = False
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | tuple[Tensor, ...] | None:
+        """The results in terms of other ops, or None if this is canonical."""
+        return None
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        raise NotImplementedError
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        """Emits the primitives that compute the result, and says where it lies."""
+        raise NotImplementedError
+
+    def as_post_op(self) -> PostOp | None:
+        """The form in which the op can ride on the primitive that makes its first input."""
+        return None
+
+    def post_op_axis(self, result: Tensor) -> int | None:
+        """If the op takes post-ops: the axis along which their operands may vary alone."""
+        return None
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        """Index i of the result along `axis` needs only index i of these axes of the inputs.
+
+        None if the op mixes indices along that axis.
+        """
+        return None
+
+    def resized(self, axis: int, extent: Dim) -> Op:
+        """The op for inputs whose followed axes were cut to `extent`."""
+        return self
+
+
+_OpClass = TypeVar("_OpClass", bound=type[Op])
+
+
+def register(op: _OpClass) -> _OpClass:
+    """Makes an op part of the network format, under the name of its class."""
+    REGISTRY[op.__name__] = op
+    return op

@@ -1,0 +1,238 @@
+"""Functions of two values, with broadcasting."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from primserve.errors import UnsupportedError
+from primserve.graph import dims
+from primserve.graph.checks import Checks
+from primserve.graph.dims import Dim
+from primserve.graph.lowering import Lowering
+from primserve.graph.op import InputAxes, Op, TensorType, register
+from primserve.graph.ops.layout import DataFormat, along_channels
+from primserve.graph.tensor import Tensor, apply, check_dtype
+from primserve.graph.view import View
+from primserve.native import Array, PostOp, operations
+
+
+def follow_broadcast(result: Tensor, axis: int, inputs: Sequence[Tensor]) -> InputAxes | None:
+    """`Op.follow`, for inputs that broadcast to the result."""
+    axes: InputAxes = []
+    for tensor in inputs:
+        own = axis - result.rank + tensor.rank
+        if own >= 0 and tensor.shape[own] == result.shape[axis]:
+            axes.append(own)
+        elif own < 0 or tensor.shape[own] == 1:
+            axes.append(None)
+        else:
+            return None
+    return axes
+
+
+@dataclass(frozen=True)
+class Binary(Op):
+    auto_broadcast: Literal["numpy", "none"] = "numpy"
+
+    arity = (2, 2)
+    algorithm: ClassVar[str]
+    commutes: ClassVar[bool] = False
+    # The native role of each input.
+    roles: ClassVar[tuple[str, ...]] = ("src", "src_1")
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        check_dtype(inputs[-2].dtype, inputs[-1])
+        if self.auto_broadcast == "none":
+            for tensor in inputs:
+                check.that(
+                    tensor.shape == inputs[0].shape, f"{inputs[0]} and {tensor} differ in shape"
+                )
+        return TensorType(inputs[-1].dtype, check.broadcast(*(tensor.shape for tensor in inputs)))
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return follow_broadcast(result, axis, result.inputs)
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        views = [to.view(tensor).with_rank(result.rank) for tensor in result.inputs]
+        # The result takes the order of the largest input, so that no layout changes.
+        largest = min(views, key=lambda view: (view.strides.count(0), view.buffer.kind != "arena"))
+        sources = dict(zip(self.roles, views, strict=True))
+        dst = to.empty(result, largest.order)
+        return to.call(result, operations.binary, 0, algorithm=self.algorithm, dst=dst, **sources)
+
+
+class Arithmetic(Binary):
+    folds_extents = True
+
+    def as_post_op(self) -> PostOp:
+        return PostOp(self.algorithm)
+
+    def post_op_axis(self, result: Tensor) -> int | None:
+        return 1 if result.rank > 2 else result.rank - 1 if result.rank else None
+
+
+class Numeric(Arithmetic):
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        check.that(inputs[0].dtype != "boolean", "expected numbers, got booleans")
+        return super().infer(check, *inputs)
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        # The library saturates narrow integers, where the formats that we read wrap them.
+        if inputs[0].dtype in ("s8", "u8", "s16"):
+            raise UnsupportedError(f"arithmetic on {inputs[0].dtype} is not supported")
+        return None
+
+
+@register
+class Add(Numeric):
+    """a + b"""
+
+    algorithm, commutes, fold = "binary_add", True, np.add
+
+
+@register
+class Subtract(Numeric):
+    """a - b"""
+
+    algorithm, fold = "binary_sub", np.subtract
+
+
+@register
+class Multiply(Numeric):
+    """a b"""
+
+    algorithm, commutes, fold = "binary_mul", True, np.multiply
+
+
+def _truncating_divide(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return (abs(a) // abs(b)) * (-1 if (a < 0) != (b < 0) else 1) if b else 0
+    if b == 0 or dims.estimate(a) < 0 or dims.estimate(b) < 0:
+        raise TypeError
+    return a // b
+
+
+@register
+class Divide(Numeric):
+    """a / b. Integers round toward zero"""
+
+    algorithm = "binary_div"
+
+    def fold(self, a: Array, b: Array) -> Array:
+        if a.dtype == np.float32:
+            return np.asarray(a / b)
+        return np.asarray(np.frompyfunc(_truncating_divide, 2, 1)(a, b))
+
+
+@register
+class Maximum(Arithmetic):
+    """The larger of a and b. For booleans, their logical or"""
+
+    algorithm, commutes, fold = "binary_max", True, np.maximum
+
+
+@register
+class Minimum(Arithmetic):
+    """The smaller of a and b. For booleans, their logical and"""
+
+    algorithm, commutes, fold = "binary_min", True, np.minimum
+
+
+@register
+class SquaredDifference(Binary):
+    """(a - b)^2"""
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        difference = apply(Subtract(self.auto_broadcast), *inputs)
+        return apply(Multiply(), difference, difference)
+
+
+@register
+@dataclass(frozen=True)
+class BiasAdd(Op):
+    """x plus a vector along its channels"""
+
+    data_format: DataFormat = "NXC"
+
+    arity = (2, 2)
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        x, bias = inputs
+        return apply(Add(), x, along_channels(check, bias, x, self.data_format))
+
+
+class Comparison(Binary):
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        return TensorType("boolean", super().infer(check, *inputs).shape)
+
+
+def _surely_equal(a: Dim, b: Dim) -> bool:
+    if a == b or (isinstance(a, int) and isinstance(b, int)):
+        return a == b
+    # Exporters compare a shape with -1 to find its placeholders.
+    if -1 in (a, b) and dims.estimate(a) + dims.estimate(b) >= 0:
+        return False
+    raise TypeError
+
+
+@register
+class Equal(Comparison):
+    """a = b"""
+
+    algorithm, commutes, folds_extents = "binary_eq", True, True
+
+    def fold(self, a: Array, b: Array) -> Array:
+        symbolic = object in (a.dtype, b.dtype)
+        return np.asarray(np.frompyfunc(_surely_equal, 2, 1)(a, b) if symbolic else a == b)
+
+
+@register
+class NotEqual(Comparison):
+    """a differs from b, as NaN does from itself"""
+
+    algorithm, commutes, fold = "binary_ne", True, np.not_equal
+
+
+@register
+class Greater(Comparison):
+    """a > b"""
+
+    algorithm, fold = "binary_gt", np.greater
+
+
+@register
+class GreaterEqual(Comparison):
+    """a >= b"""
+
+    algorithm, fold = "binary_ge", np.greater_equal
+
+
+@register
+class Less(Comparison):
+    """a < b"""
+
+    algorithm, fold = "binary_lt", np.less
+
+
+@register
+class LessEqual(Comparison):
+    """a <= b"""
+
+    algorithm, fold = "binary_le", np.less_equal
+
+
+@register
+class Select(Binary):
+    """Of the inputs (condition, a, b): a where the condition holds, else b"""
+
+    arity = (3, 3)
+    algorithm, roles, folds_extents = "binary_select", ("src_2", "src", "src_1"), True
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        check_dtype("boolean", inputs[0])
+        return super().infer(check, *inputs)
+
+    def fold(self, condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b)

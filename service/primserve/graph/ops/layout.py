@@ -1,0 +1,250 @@
+"""Ops that move or convert values without computing on them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from primserve.errors import UnsupportedError
+from primserve.graph import dims
+from primserve.graph.checks import Checks
+from primserve.graph.dims import Dim, Shape
+from primserve.graph.lowering import Lowering
+from primserve.graph.op import InputAxes, Op, TensorType, register
+from primserve.graph.tensor import Tensor, apply, check_dtype
+from primserve.graph.view import View
+from primserve.native import DTYPES, Array, operations
+
+# Which entry of the shape is the channel: the second or the last.
+DataFormat = Literal["NCX", "NXC"]
+
+
+def with_extent(shape: Shape, axis: int, extent: Dim) -> Shape:
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+@register
+@dataclass(frozen=True)
+class StaticReshape(Op):
+    """x in another shape. One -1 is inferred; with special_zero, a 0 keeps x's extent"""
+
+    shape: tuple[Dim, ...]
+    special_zero: bool
+
+    folds_extents = True
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        (x,) = inputs
+        shape = self.shape
+        if self.special_zero:
+            check.that(
+                0 not in shape[x.rank :], f"shape {list(shape)} keeps an axis that {x} lacks"
+            )
+            shape = tuple(x.shape[i] if extent == 0 else extent for i, extent in enumerate(shape))
+        if -1 in shape:
+            rest = dims.product(extent for extent in shape if extent != -1)
+            check.that(shape.count(-1) == 1 and rest != 0, f"cannot infer the -1 of {list(shape)}")
+            shape = with_extent(shape, shape.index(-1), x.size // rest)
+        if shape == x.shape:
+            return x
+        return reshape(x, shape) if self.special_zero or shape != self.shape else None
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        (x,) = inputs
+        if (size := dims.product(self.shape)) != x.size:
+            check.equal(f"elements for reshaping {x} to {list(self.shape)}", x.size, size)
+        return TensorType(x.dtype, self.shape)
+
+    def fold(self, x: Array) -> Array:
+        return x.reshape(dims.static(self.shape))
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        outer, shape = dims.product(self.shape[:axis]), result.inputs[0].shape
+        for own, extent in enumerate(shape):
+            if extent == self.shape[axis] and dims.product(shape[:own]) == outer:
+                return [own]
+        return None
+
+    def resized(self, axis: int, extent: Dim) -> Op:
+        return replace(self, shape=with_extent(self.shape, axis, extent))
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        return to.reshaped(result.inputs[0], self.shape)
+
+
+def reshape(x: Tensor, shape: Iterable[Dim]) -> Tensor:
+    return apply(StaticReshape(tuple(shape), special_zero=False), x)
+
+
+@register
+@dataclass(frozen=True)
+class StaticTranspose(Op):
+    """Axis i of the result is axis order[i] of x. An empty order reverses the axes"""
+
+    order: tuple[int, ...]
+
+    folds_extents = True
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        (x,) = inputs
+        axes = list(range(x.rank))
+        order = [check.axis(axis, x.rank) for axis in self.order] or axes[::-1]
+        check.that(sorted(order) == axes, f"{list(self.order)} is not an order of the axes of {x}")
+        if order == axes:
+            return x
+        if isinstance(x.op, StaticTranspose):
+            return transpose(x.inputs[0], [x.op.order[axis] for axis in order])
+        return None if tuple(order) == self.order else transpose(x, order)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        return TensorType(inputs[0].dtype, tuple(inputs[0].shape[axis] for axis in self.order))
+
+    def fold(self, x: Array) -> Array:
+        return x.transpose(self.order)
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes:
+        return [self.order[axis]]
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        return to.view(result.inputs[0]).transposed(self.order)
+
+
+def transpose(x: Tensor, order: Iterable[int]) -> Tensor:
+    return apply(StaticTranspose(tuple(order)), x)
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.rank))
+    axis = order.pop(source)
+    order.insert(destination % x.rank, axis)
+    return transpose(x, order)
+
+
+def along_channels(check: Checks, vector: Tensor, x: Tensor, data_format: DataFormat) -> Tensor:
+    """A vector with one value per channel, shaped to broadcast to x."""
+    check.that(x.rank >= 2 and vector.rank == 1, f"expected a vector for {x}, got {vector}")
+    axis = 1 if data_format == "NCX" else x.rank - 1
+    check.equal(f"the length of {vector.name!r}", vector.shape[0], x.shape[axis])
+    return reshape(vector, vector.shape + (1,) * (x.rank - axis - 1))
+
+
+@register
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """x repeated until it has `shape`"""
+
+    shape: tuple[Dim, ...]
+
+    folds_extents = True
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        return inputs[0] if inputs[0].shape == self.shape else None
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        (x,) = inputs
+        check.that(x.rank <= len(self.shape), f"{x} has more dimensions than {list(self.shape)}")
+        # A view repeats an axis for every input or for none.
+        for extent, wanted in zip(reversed(x.shape), reversed(self.shape), strict=False):
+            if extent != 1:
+                check.equal(f"broadcasting {x} to {list(self.shape)}", extent, wanted)
+        return TensorType(x.dtype, self.shape)
+
+    def fold(self, x: Array) -> Array:
+        return np.broadcast_to(x, dims.static(self.shape))
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes:
+        (x,) = result.inputs
+        own = axis - result.rank + x.rank
+        return [own if own >= 0 and x.shape[own] != 1 else None]
+
+    def resized(self, axis: int, extent: Dim) -> Op:
+        return Broadcast(with_extent(self.shape, axis, extent))
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        view = to.view(result.inputs[0]).with_rank(result.rank)
+        strides = [
+            0 if extent == 1 else s for extent, s in zip(self.shape, view.strides, strict=True)
+        ]
+        return replace(view, shape=self.shape, strides=tuple(strides))
+
+
+@register
+@dataclass(frozen=True)
+class Concat(Op):
+    """The inputs joined along an axis"""
+
+    axis: int
+
+    arity = (1, 4096)
+    folds_extents = True
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        axis = check.axis(self.axis, inputs[0].rank)
+        if len(inputs) == 1:
+            return inputs[0]
+        return None if axis == self.axis else apply(Concat(axis), *inputs)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        first = inputs[0]
+        check_dtype(first.dtype, *inputs)
+        for tensor in inputs[1:]:
+            what = f"joining {first} and {tensor} along axis {self.axis}"
+            check.equal(f"the rank for {what}", tensor.rank, first.rank)
+            for axis in set(range(first.rank)) - {self.axis}:
+                check.equal(what, tensor.shape[axis], first.shape[axis])
+        extent = sum(tensor.shape[self.axis] for tensor in inputs)
+        return TensorType(first.dtype, with_extent(first.shape, self.axis, extent))
+
+    def fold(self, *arrays: Array) -> Array:
+        return np.concatenate(arrays, self.axis)
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return None if axis == self.axis else [axis] * len(result.inputs)
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        views = [to.view(tensor) for tensor in result.inputs]
+        largest = max(views, key=lambda view: dims.estimate(view.shape[self.axis]))
+        inputs = {f"input:{index}": view for index, view in enumerate(views)}
+        dst = to.empty(result, largest.order)
+        return to.call(result, operations.concat, 0, axis=self.axis, dst=dst, **inputs)
+
+
+@register
+class Reorder(Op):
+    """x itself: the compiler chooses layouts"""
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        return inputs[0]
+
+
+@register
+@dataclass(frozen=True)
+class TypeCast(Op):
+    """x as another type. To integers it rounds to nearest even, and saturates"""
+
+    dtype: str
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        if self.dtype not in DTYPES:
+            raise UnsupportedError(f"type {self.dtype} is not supported")
+        return inputs[0] if inputs[0].dtype == self.dtype else None
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        return TensorType(self.dtype, inputs[0].shape)
+
+    def fold(self, x: Array) -> Array:
+        if DTYPES[self.dtype].kind not in "iu" or x.dtype.kind == "b":
+            return x
+        limits = np.iinfo(DTYPES[self.dtype])
+        if x.dtype.kind != "f":
+            return np.asarray(np.clip(x.astype(np.int64), limits.min, limits.max))
+        rounded = np.maximum(np.rint(np.nan_to_num(x.astype(np.float64))), limits.min)
+        return np.where(rounded >= limits.max, limits.max, rounded.astype(np.int64))
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes:
+        return [axis]
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        src = to.view(result.inputs[0])
+        return to.copy(result, src, to.empty(result, src.order))

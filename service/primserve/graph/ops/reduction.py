@@ -1,0 +1,112 @@
+"""Reductions over axes. An empty list of axes reduces nothing."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from primserve.graph.checks import Checks
+from primserve.graph.lowering import Lowering
+from primserve.graph.op import InputAxes, Op, TensorType, register
+from primserve.graph.ops.eltwise import Abs, Sqrt, Square
+from primserve.graph.ops.layout import reshape
+from primserve.graph.tensor import Tensor, apply
+from primserve.graph.view import View
+from primserve.native import Array, operations
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    axes: tuple[int, ...] = ()
+    keep_dims: bool = False
+
+    arity = (1, 2)
+    algorithm: ClassVar[str]
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        """The canonical form keeps its dimensions, and has its axes sorted, in the attribute."""
+        x, *given = inputs
+        check.that(not (given and self.axes), "axes are given both as an input and as an attribute")
+        check.that(all(each.dtype in ("s32", "s64") for each in given), "axes must be integers")
+        listed = given[0].value.ravel().tolist() if given else self.axes
+        axes = tuple(sorted(check.axis(axis, x.rank) for axis in listed))
+        check.that(len(set(axes)) == len(axes), f"axes {list(listed)} repeat an axis")
+        if not axes:
+            return x
+        if self.keep_dims and axes == self.axes:
+            return None
+        y = apply(type(self)(axes, keep_dims=True), x)
+        return (
+            y if self.keep_dims else reshape(y, [e for i, e in enumerate(y.shape) if i not in axes])
+        )
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        (x,) = inputs
+        return TensorType(x.dtype, tuple(1 if i in self.axes else e for i, e in enumerate(x.shape)))
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return None if axis in self.axes else [axis]
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        (x,) = result.inputs
+        order = to.view(x).order
+        # The kernel wants the reduced axes side by side in memory.
+        marks = "".join("r" if axis in self.axes else " " for axis in order if x.shape[axis] != 1)
+        if len(marks.split()) > 1:
+            order = sorted(order, key=lambda axis: axis in self.axes)
+        src, dst = to.dense(x, order), to.empty(result, order)
+        return to.call(result, operations.reduction, algorithm=self.algorithm, src=src, dst=dst)
+
+
+@register
+class ReduceMax(Reduce):
+    """The largest value"""
+
+    algorithm = "reduction_max"
+
+
+@register
+class ReduceMin(Reduce):
+    """The smallest value"""
+
+    algorithm = "reduction_min"
+
+
+@register
+class ReduceMean(Reduce):
+    """The mean"""
+
+    algorithm = "reduction_mean"
+
+
+@register
+class ReduceProd(Reduce):
+    """The product"""
+
+    algorithm, folds_extents = "reduction_mul", True
+
+    def fold(self, x: Array) -> Array:
+        product: Array = x.prod(self.axes, keepdims=True)
+        return product
+
+
+@register
+class ReduceSum(Reduce):
+    """The sum"""
+
+    algorithm = "reduction_sum"
+
+
+@register
+class ReduceL1(Reduce):
+    """The sum of magnitudes"""
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        return apply(ReduceSum(self.axes, self.keep_dims), apply(Abs(), inputs[0]), *inputs[1:])
+
+
+@register
+class ReduceL2(Reduce):
+    """The square root of the sum of squares"""
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        squares = apply(Square(), inputs[0])
+        return apply(Sqrt(), apply(ReduceSum(self.axes, self.keep_dims), squares, *inputs[1:]))

@@ -1,0 +1,194 @@
+"""Tensors, each of which is also the node that computes it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from primserve.errors import ModelError, UnsupportedError
+from primserve.graph import dims
+from primserve.graph.checks import Checks, Requirement
+from primserve.graph.dims import Dim, Expr, Shape
+from primserve.graph.op import Op, TensorType, register
+from primserve.native import DTYPES, MAX_RANK, Array, dtype_name
+
+if TYPE_CHECKING:
+    from primserve.graph.lowering import Lowering
+    from primserve.graph.view import View
+
+# Constants with more elements than this are weights: they stay in their file until they are packed.
+SMALL = 4096
+
+# A weight is recomputed from its file each time it is read, unless that takes more folds than this.
+_MOST_DEFERRED_FOLDS = 32
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    op: Op
+    inputs: tuple[Tensor, ...]
+    dtype: str
+    shape: Shape
+    name: str = ""
+    requirements: Sequence[Requirement] = ()
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.op, Constant)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `value` can be read: the tensor is a constant, or holds extents."""
+        return isinstance(self.op, Constant | Extents)
+
+    @property
+    def value(self) -> Array:
+        if isinstance(self.op, Extents):
+            return np.array(self.op.values, object).reshape(self.op.shape)
+        if isinstance(self.op, Constant):
+            return self.op.load()
+        raise UnsupportedError(f"{self.name!r} must be a constant, or computed from shapes alone")
+
+    @property
+    def scalar(self) -> float | None:
+        """The value of a constant with one element."""
+        return float(self.value.item()) if self.is_constant and self.size == 1 else None
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    """Stands for an input of the model."""
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    load: Callable[[], Array]
+    folds: int = field(default=0, compare=False)
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        return to.dense(result)
+
+
+@register
+@dataclass(frozen=True)
+class Extents(Op):
+    """An s64 tensor of `values`, which may depend on the free dimensions."""
+
+    values: tuple[Dim, ...]
+    shape: tuple[int, ...]
+
+    arity = (0, 0)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        check.equal("the number of values", len(self.values), math.prod(self.shape))
+        return TensorType("s64", self.shape)
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        return to.per_shape(result, self.values, lambda *values: np.array(values, np.int64))
+
+
+def deferred_constant(
+    dtype: str, shape: Shape, load: Callable[[], Array], folds: int = 0
+) -> Tensor:
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"type {dtype} is not supported; use one of {', '.join(DTYPES)}")
+    if dims.estimate(dims.product(shape)) <= SMALL or folds > _MOST_DEFERRED_FOLDS:
+        array = load()
+        return Tensor(Constant(lambda: array), (), dtype, shape)
+    return Tensor(Constant(load, folds), (), dtype, shape)
+
+
+def constant(value: Any, dtype: str | None = None) -> Tensor:
+    """Symbolic extents among the values make it an `Extents`."""
+    array = np.asarray(value)
+    if array.dtype == object:
+        if any(isinstance(item, Expr) for item in array.flat):
+            values = tuple(item if isinstance(item, Expr) else int(item) for item in array.flat)
+            return Tensor(Extents(values, array.shape), (), "s64", array.shape)
+        dtype = dtype or "s64"
+    if dtype:
+        with np.errstate(over="ignore"):
+            array = array.astype(DTYPES[dtype], copy=False)
+    return deferred_constant(dtype_name(array.dtype), array.shape, lambda: array)
+
+
+def _fold(op: Op, inputs: Sequence[Tensor], result: TensorType) -> Tensor | None:
+    fold = op.fold
+    if fold is None or not all(tensor.is_known for tensor in inputs):
+        return None
+    if any(isinstance(attribute, Expr) for attribute in vars(op).values()):
+        return None
+    size = dims.product(result.shape)
+    # What would outgrow its inputs is cheaper to compute than to store.
+    if isinstance(size, Expr) or size > SMALL + sum(dims.estimate(t.size) for t in inputs):
+        return None
+
+    def compute() -> Array:
+        try:
+            with np.errstate(all="ignore"):
+                return np.asarray(fold(*[tensor.value for tensor in inputs]))
+        except IndexError as error:
+            raise ModelError(f"{op} of constants: {error}") from error
+
+    constants = [tensor.op for tensor in inputs if isinstance(tensor.op, Constant)]
+    if len(constants) == len(inputs):
+        dtype, folds = DTYPES[result.dtype], 1 + sum(each.folds for each in constants)
+        return deferred_constant(*result, lambda: compute().astype(dtype, copy=False), folds)
+    if op.folds_extents and result.dtype in ("s64", "boolean") and size <= SMALL:
+        with contextlib.suppress(TypeError):  # the answer depends on the extents' values
+            return constant(compute(), result.dtype)
+    return None
+
+
+def apply_all(op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """The results of an op: checked, made canonical, and folded if they can be."""
+    check = Checks()
+    least, most = op.arity
+    if not least <= len(inputs) <= most:
+        expected = least if least == most else f"{least} to {most}"
+        raise ModelError(f"expected {expected} inputs, got {len(inputs)}")
+    results = op.expand(check, *inputs)
+    if results is None:
+        inferred = op.infer(check, *inputs)
+        check_shape(check, inferred.shape)
+        results = _fold(op, inputs, inferred) or Tensor(op, inputs, *inferred)
+    if isinstance(results, Tensor):
+        results = (results,)
+    results[0].requirements = (*results[0].requirements, *check.deferred)
+    return results
+
+
+def apply(op: Op, *inputs: Tensor) -> Tensor:
+    return apply_all(op, *inputs)[0]
+
+
+def check_shape(check: Checks, shape: Shape) -> None:
+    check.that(len(shape) <= MAX_RANK, f"a tensor has at most {MAX_RANK} dimensions")
+    for extent in shape:
+        check.at_least("an extent", extent, 0)
+        if isinstance(extent, int) and extent >= 2**31 - 64:
+            raise ModelError(f"an extent of {extent} is too large")
+
+
+def check_dtype(dtype: str, *tensors: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.dtype != dtype:
+            raise ModelError(
+                f"expected type {dtype}, but {tensor.name or 'an input'!r} is {tensor}"
+            )

@@ -1,0 +1,55 @@
+"""Loads the shared library, and turns its statuses into exceptions."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from primserve.errors import Error
+
+# The build derives this module from primserve.h, and installs it beside the library.
+_declarations: Any = import_module("primserve.native._declarations")
+ffi: Any = _declarations.ffi
+lib: Any = ffi.dlopen(str(next(Path(_declarations.__file__).parent.glob("libprimserve.*"))))
+
+MAX_RANK: int = lib.PS_MAX_NDIMS
+MAX_POST_OPS: int = lib.PS_MAX_POST_OPS
+
+Handle = Any
+
+
+class PrimitiveError(Error):
+    """A call to the native library failed. `step` is the failing step of a plan."""
+
+    def __init__(self, message: str, status: str = "runtime_error", step: int | None = None):
+        super().__init__(message)
+        self.status = status
+        self.step = step
+
+
+def text(pointer: Any) -> str:
+    return str(ffi.string(pointer).decode(errors="replace"))
+
+
+def constant(name: str) -> int:
+    """The value of an enum, by its name without the prefix."""
+    return int(getattr(lib, f"ps_{name}"))
+
+
+def check(status: int, step: int | None = None) -> None:
+    if status:
+        raise PrimitiveError(text(lib.ps_last_error()), text(lib.ps_status2str(status)), step)
+
+
+def fetch(c_type: str, function: Callable[..., int], *arguments: Any) -> Any:
+    """Calls a function whose last argument receives its result."""
+    result = ffi.new(f"{c_type} *")
+    check(function(*arguments, result))
+    return result[0]
+
+
+def create(kind: str, function: Callable[..., int], *arguments: Any) -> Handle:
+    """Calls a function whose first argument receives a new object, which the handle then owns."""
+    result = ffi.new(f"ps_{kind}_t *")
+    check(function(result, *arguments))
+    return ffi.gc(result[0], getattr(lib, f"ps_{kind}_destroy"))

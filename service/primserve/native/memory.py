@@ -1,0 +1,110 @@
+"""Memory descriptors, and memory fit for kernels."""
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primserve.native.engine import Engine
+from primserve.native.library import Handle, PrimitiveError, check, constant, create, ffi, lib
+
+Array = NDArray[Any]
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype(np.float32),
+    "s64": np.dtype(np.int64),
+    "s32": np.dtype(np.int32),
+    "s16": np.dtype(np.int16),
+    "s8": np.dtype(np.int8),
+    "u8": np.dtype(np.uint8),
+    "boolean": np.dtype(np.bool_),
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_HUGE_PAGE = 2 << 20
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Our name for a NumPy type, or NumPy's own for one that we lack."""
+    return _NAMES.get(dtype) or str(dtype)
+
+
+def allocate(size: int) -> Array:
+    """Page-aligned bytes that go back to the system with the array. Large ones use huge pages."""
+    slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
+    try:
+        region = mmap.mmap(-1, max(size + slack, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise PrimitiveError(f"cannot allocate {size} bytes", "out_of_memory") from error
+    block = np.frombuffer(region, np.uint8)
+    if not slack:
+        return block[:size]
+    with contextlib.suppress(OSError, AttributeError):  # only a hint, which some systems lack
+        region.madvise(mmap.MADV_HUGEPAGE)
+    start = -block.ctypes.data % _HUGE_PAGE
+    return block[start : start + size]
+
+
+class MemoryDesc:
+    """A tensor's type, shape and layout. To the library, a scalar has shape [1]."""
+
+    def __init__(self, source: Any = None) -> None:
+        self.pointer = ffi.new("ps_memory_desc_t *", None if source is None else source[0])
+
+    @classmethod
+    def strided(cls, dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> Self:
+        """Strides count elements. Without them the layout is row-major."""
+        return cls._init(lib.ps_memory_desc_init_by_strides, dtype, shape, strides or ffi.NULL)
+
+    @classmethod
+    def named(cls, dtype: str, shape: Sequence[int], layout: str = "any") -> Self:
+        return cls._init(lib.ps_memory_desc_init, dtype, shape, constant(layout))
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        strides = [stride // array.itemsize for stride in array.strides]
+        return cls.strided(dtype_name(array.dtype), array.shape, strides)
+
+    @classmethod
+    def _init(cls, function: Any, dtype: str, shape: Sequence[int], layout: Any) -> Self:
+        desc = cls()
+        try:
+            check(function(desc.pointer, len(shape) or 1, shape or (1,), constant(dtype), layout))
+        except OverflowError as error:
+            raise PrimitiveError(
+                f"shape {list(shape)} is too large", "invalid_arguments"
+            ) from error
+        return desc
+
+    def on(self, engine: Engine) -> Handle:
+        """The memory primitive descriptor."""
+        function = lib.ps_memory_primitive_desc_create
+        return create("primitive_desc", function, self.pointer, engine.handle)
+
+    def byte_size(self, engine: Engine) -> int:
+        return int(lib.ps_memory_primitive_desc_get_size(self.on(engine)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.pointer.dims[0 : self.pointer.ndims])
+
+    @property
+    def layout(self) -> str:
+        """The axes as letters, outermost first: `acdb` is channels last, and `Ab16a` blocked."""
+        blocking = self.pointer.layout_desc.blocking
+        shape, strides, blocks = self.shape, blocking.strides[0], blocking.block_dims
+        order = sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1))
+        outer = "".join(chr(ord("A" if blocks[axis] > 1 else "a") + axis) for axis in order)
+        return outer + "".join(f"{blocks[a]}{chr(ord('a') + a)}" for a in order if blocks[a] > 1)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MemoryDesc) and self._bytes() == other._bytes()
+
+    def __hash__(self) -> int:
+        return hash(self._bytes())
+
+    def _bytes(self) -> bytes:
+        return bytes(ffi.buffer(self.pointer))

@@ -1,0 +1,118 @@
+"""A program made concrete for one set of input shapes."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+from primserve import native
+from primserve.compiler.program import Program, Recipe
+from primserve.errors import InputError
+from primserve.graph import dims
+from primserve.graph.dims import Dim
+from primserve.graph.view import Layout
+from primserve.native import DTYPES, Array, MemoryDesc, Primitive, PrimitiveError
+
+
+@dataclass(frozen=True)
+class StepProfile:
+    """One primitive of a compiled stream."""
+
+    name: str
+    op: str
+    primitive: str
+    implementation: str
+    shapes: dict[str, list[int]]
+    layouts: dict[str, str]
+    post_ops: list[str]
+    flops: int
+    milliseconds: float
+
+
+def unmet_requirement(program: Program, sizes: Mapping[str, int]) -> str | None:
+    for requirement, name in program.requirements.items():
+        if failure := requirement.failure(sizes):
+            given = ", ".join(f"{dim} = {size}" for dim, size in sizes.items())
+            return f"with {given}, {name!r} cannot be computed: {failure}"
+    return None
+
+
+class Plan:
+    def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
+        if failure := unmet_requirement(program, sizes):
+            raise InputError(failure)
+        self._program = program
+        self._evaluate = cache(partial(dims.evaluate, sizes=sizes))
+        primitives = self._primitives()
+        arena_offsets, self.arena_size = program.arena.plan(self._evaluate)
+        self.outputs = [
+            (name, self._concrete(shape), DTYPES[dtype])
+            for name, (dtype, shape) in program.outputs.items()
+        ]
+        self.per_shape = [
+            each.make(*self._concrete(each.arguments)) for each in program.per_shape if each.make
+        ]
+        bindings = program.bindings([*map(self._evaluate, program.view_offsets)], arena_offsets)
+        self._native = native.Plan([primitives[step.recipe] for step in program.steps], bindings)
+        self.workspace_size = self.arena_size + self._native.scratchpad_size
+
+    def run(self, ports: list[Array], workspace: Array, seconds: Array | None = None) -> None:
+        """`ports` are the inputs and then the outputs."""
+        buffers = [self._program.constants, workspace, *ports, *self.per_shape]
+        try:
+            self._native.run(buffers, workspace[self.arena_size :], seconds)
+        except PrimitiveError as error:
+            step = self._program.steps[error.step or 0]
+            raise InputError(f"{step.op} {step.name!r}: {error}") from None
+
+    def describe(self, seconds: Array) -> list[StepProfile]:
+        primitives, profiles = self._primitives(), []
+        for step, time in zip(self._program.steps, seconds.tolist(), strict=True):
+            recipe, primitive = self._program.recipes[step.recipe], primitives[step.recipe]
+            arguments = {name: primitive.argument(name) for name, _ in recipe.layouts}
+            profiles.append(
+                StepProfile(
+                    step.name,
+                    step.op,
+                    primitive.kind,
+                    primitive.implementation,
+                    {name: list(desc.shape) for name, desc in arguments.items()},
+                    {name: desc.layout for name, desc in arguments.items()},
+                    [post_op.algorithm for post_op in recipe.post_ops],
+                    self._evaluate(step.flops),
+                    time * 1e3,
+                )
+            )
+        return profiles
+
+    def _concrete(self, shape: tuple[Dim, ...]) -> tuple[int, ...]:
+        return tuple(map(self._evaluate, shape))
+
+    def _primitives(self) -> list[Primitive]:
+        @cache
+        def describe(layout: Layout) -> MemoryDesc:
+            return MemoryDesc.strided(
+                layout.dtype, self._concrete(layout.shape), self._concrete(layout.strides)
+            )
+
+        def make(recipe: Recipe) -> Primitive:
+            named: dict[str, Any] = {
+                name: self._parameter(each) for name, each in recipe.parameters
+            }
+            for name, layout in recipe.layouts:
+                named[name] = describe(layout) if isinstance(layout, Layout) else layout
+            if recipe.post_ops:
+                operands = [named.pop(f"post_op:{i}", None) for i in range(len(recipe.post_ops))]
+                named["post_ops"] = list(zip(recipe.post_ops, operands, strict=True))
+            return recipe.operation(self._program.engine, **named)
+
+        primitives: list[Primitive] = []
+        try:
+            primitives += map(make, self._program.recipes)
+        except PrimitiveError as error:
+            step = next(each for each in self._program.steps if each.recipe == len(primitives))
+            raise InputError(f"{step.op} {step.name!r}: {error}") from None
+        return primitives
+
+    def _parameter(self, value: Hashable) -> Hashable:
+        return self._concrete(value) if type(value) is tuple else value
