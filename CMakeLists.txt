@@ -26,6 +26,7 @@ if(PS_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+find_package(Threads REQUIRED)
 add_subdirectory(native)
 if(PS_TESTS)
   add_subdirectory(tests/native)

@@ -25,19 +25,20 @@ install: .venv/installed
 	touch $@
 
 test: .venv/test-extra
+	tests/native/run host
 	$(BIN)/pytest -q
 
 lint: .venv/lint-extra
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+	$(BIN)/lint-imports --no-cache --no-logo
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: .venv/lint-extra
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(FORMATTED)
+	@$(BIN)/clang-format -i $(FORMATTED)
 
 clean:
 	rm -rf .venv build dist

@@ -13,6 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from primserve import formats
+from primserve.graph import dims
+
 CACHE = Path(os.environ.get("PRIMSERVE_ZOO", Path.home() / ".cache" / "primserve" / "zoo"))
 
 _BATCH = {0: "batch"}
@@ -128,6 +133,21 @@ def fetch(name: str) -> Path:
         _RECIPES[name](unfinished)
         unfinished.rename(path)
     return path
+
+
+def sample_inputs(name: str, size: tuple[int, ...], padded: bool = False) -> dict[str, Any]:
+    """Seeded inputs, whose leading axes have `size`. Padded rows have real lengths from 8 up."""
+    random, inputs = np.random.default_rng(0), dict[str, Any]()
+    for tensor in formats.read(fetch(name)).inputs:
+        shape = size + dims.static(tensor.shape[len(size) :])
+        if tensor.dtype == "f32":
+            inputs[tensor.name] = random.standard_normal(shape, np.float32)
+        elif tensor.name == "attention_mask":
+            lengths = np.linspace(8 if padded else shape[1], shape[1], shape[0]).round()
+            inputs[tensor.name] = (np.arange(shape[1]) < lengths[:, None]).astype(np.int64)
+        else:
+            inputs[tensor.name] = random.integers(1000, 20000, shape) * (tensor.name == "input_ids")
+    return inputs
 
 
 if __name__ == "__main__":

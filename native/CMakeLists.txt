@@ -1,5 +1,3 @@
-find_package(Threads REQUIRED)
-
 # The kernels are compiled once for each instruction set, with these flags.
 set(isas portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -23,6 +21,8 @@ foreach(isa IN LISTS isas)
     kernels_${isa} PRIVATE PS_ISA=${isa} PS_ISA_NAME="${isa}" PS_ISA_HEADER="simd/${isa}.h")
   list(APPEND kernel_objects $<TARGET_OBJECTS:kernels_${isa}>)
 endforeach()
+
+set(PS_KERNEL_OBJECTS ${kernel_objects} PARENT_SCOPE)
 
 file(GLOB sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/drivers/*.cpp
      src/primitives/*.cpp)

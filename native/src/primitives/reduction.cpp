@@ -76,7 +76,9 @@ void reduce_elements(const Op& op, int threads, const Args& args) {
     if (op.dst_desc.dims[axis] != 1) reduced.dims[axis] = 1;
   }
   for_each_index(threads, op.dst_desc, [&](const Index& out) {
-    Number total = convert<Number>(rule.identity);
+    // Even the lowest number would read as true.
+    const bool is_any = op.src_desc.data_type == ps_boolean && rule.fold == Fold::kMax;
+    Number total = is_any ? 0 : convert<Number>(rule.identity);
     for_each_index(1, reduced, [&](Index in) {
       std::ranges::transform(in, out, in.begin(), std::plus());
       total = binary_value(rule.combine, total, x.at<Number>(in));

@@ -19,7 +19,8 @@ def find_model_file(path: Path) -> Path:
     return found[0]
 
 
-def read(path: Path) -> Graph:
+def read(path: Path, max_ops: int | None = None) -> Graph:
+    """The weights stay in their file until the graph is compiled."""
     # Each reader is imported on first use, since its libraries take a while to load.
     try:
         path = find_model_file(path)
@@ -27,11 +28,11 @@ def read(path: Path) -> Graph:
             if path.suffix.lower() == ".json":
                 from primserve.formats.network import read_network
 
-                return read_network(path)
+                return read_network(path, max_ops)
             if path.suffix.lower() == ".onnx":
                 from primserve.formats.onnx import read_onnx
 
-                return read_onnx(path)
+                return read_onnx(path, max_ops)
             path.stat()
             raise ModelError("expected a .json or .onnx file")
     except OSError as error:

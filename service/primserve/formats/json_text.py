@@ -15,10 +15,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def parse_json(data: bytes, failure: type[Exception] = ModelError) -> Any:
-    """Reads UTF-8, -16 or -32, with or without a byte-order mark."""
+def parse_json(data: bytes, failure: type[Exception] = ModelError, **hooks: Any) -> Any:
+    """Reads UTF-8, -16 or -32, with or without a byte-order mark. `hooks` go to `json.loads`."""
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        return json.loads(data, object_pairs_hook=_without_repeats, **hooks)
     except json.JSONDecodeError as error:
         rest, before = error.doc[error.pos :], error.doc[: error.pos].rstrip()
         cause = error.msg.removesuffix(" at")

@@ -21,7 +21,7 @@ from primserve.formats.network_schema import (
     parse_op,
     validate,
 )
-from primserve.formats.ordering import Wiring, dependency_order
+from primserve.formats.ordering import Wiring, check_op_count, dependency_order
 from primserve.formats.values import to_array
 from primserve.graph.graph import Graph, blame, model_input, name_results
 from primserve.graph.ops.layout import Reorder
@@ -66,8 +66,9 @@ def _weights(path: Path, wanted: set[str]) -> tuple[dict[str, Tensor], list[str]
     return tensors, names
 
 
-def read_network(path: Path) -> Graph:
+def read_network(path: Path, max_ops: int | None = None) -> Graph:
     network = validate(_NETWORK, parse_json(path.read_bytes()))
+    check_op_count(len(network.ops), max_ops)
     tensors: dict[str, Tensor] = {}
     stored: list[str] = []
     if network.weights:

@@ -113,7 +113,13 @@ def op_class(name: str) -> type[Op]:
     return found
 
 
-_Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+_Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_not_boolean)]
 
 # In JSON, an extent that depends on the free dimensions is a string.
 _JSON_TYPES: dict[Any, Any] = {

@@ -42,3 +42,8 @@ def dependency_order(
     except CycleError as error:
         cycle = " -> ".join(ops[index].label for index in error.args[1][:20])
         raise ModelError(f"the ops form a cycle: {cycle}") from None
+
+
+def check_op_count(count: int, limit: int | None) -> None:
+    if limit is not None and count > limit:
+        raise ModelError(f"the model has {count} ops, and the limit is {limit}")

@@ -6,11 +6,17 @@ import numpy as np
 
 from primserve.native import DTYPES, Array
 
+# JSON has no numbers for these.
+_NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
+_from_text = np.frompyfunc(lambda each: _NON_FINITE.get(each, each), 1, 1)
+
 
 def to_array(value: Any, dtype: str, failure: type[Exception]) -> Array:
     """An aligned, row-major array of the type. Only floats may lose digits on the way."""
     try:
         array = np.asarray(value)
+        if array.dtype.kind == "U":
+            array = np.array(np.asarray(_from_text(np.asarray(value, object))).tolist())
     except (ValueError, TypeError):
         raise failure("expected a rectangular array of numbers") from None
     if array.dtype != DTYPES[dtype]:
@@ -34,7 +40,7 @@ def _converted(array: Array, dtype: str, failure: type[Exception]) -> Array:
 
 
 def to_json(array: Array) -> Any:
-    """Nested lists. JSON has no numbers for "NaN", "Infinity" and "-Infinity", so they are text."""
+    """Nested lists, with text for the values that are not finite."""
     if array.dtype.kind != "f":
         return array.tolist()
     # Through text, to get the shortest digits that give back the same f32.

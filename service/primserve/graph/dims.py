@@ -175,12 +175,16 @@ def is_nonnegative(dim: Dim) -> bool:
     )
 
 
+def _at_least(a: Dim, b: Dim) -> bool:
+    return is_nonnegative(a - b) or a in _arguments(b, "min") or b in _arguments(a, "max")
+
+
 def minimum(a: Dim, b: Dim) -> Dim:
-    return b if is_nonnegative(a - b) else a if is_nonnegative(b - a) else _call("min", a, b)
+    return b if _at_least(a, b) else a if _at_least(b, a) else _call("min", a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return a if is_nonnegative(a - b) else b if is_nonnegative(b - a) else _call("max", a, b)
+    return a if _at_least(a, b) else b if _at_least(b, a) else _call("max", a, b)
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:

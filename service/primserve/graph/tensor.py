@@ -189,6 +189,5 @@ def check_shape(check: Checks, shape: Shape) -> None:
 def check_dtype(dtype: str, *tensors: Tensor) -> None:
     for tensor in tensors:
         if tensor.dtype != dtype:
-            raise ModelError(
-                f"expected type {dtype}, but {tensor.name or 'an input'!r} is {tensor}"
-            )
+            name = tensor.name or "an input"
+            raise UnsupportedError(f"expected type {dtype}, but {name!r} is {tensor}")

@@ -89,7 +89,12 @@ class Model:
         return plan.describe(np.median(seconds, axis=0))
 
     def sample_inputs(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
-        """Inputs filled with ones. A free dimension that `sizes` leaves out gets a small size."""
+        """Inputs of `sample_shapes`, filled with ones."""
+        shapes = self.sample_shapes(sizes)
+        return {t.name: _allocate(np.ones, shapes[t.name], DTYPES[t.dtype]) for t in self.inputs}
+
+    def sample_shapes(self, sizes: Mapping[str, int] | None = None) -> dict[str, tuple[int, ...]]:
+        """Shapes for the inputs. A free dimension that `sizes` leaves out gets a small size."""
         shapes = [info.shape for info in self.inputs]
         free = {dim for shape in shapes for dim in shape if isinstance(dim, str)}
         for name, size in (sizes or {}).items():
@@ -103,8 +108,8 @@ class Model:
         ]
         chosen = next((c for c in choices if not unmet_requirement(self._program, c)), choices[0])
         return {
-            name: _allocate(np.ones, [dims.evaluate(dim, chosen) for dim in shape], DTYPES[dtype])
-            for name, (dtype, shape) in self._program.inputs.items()
+            name: tuple(dims.evaluate(dim, chosen) for dim in shape)
+            for name, (_, shape) in self._program.inputs.items()
         }
 
     def memory_needed(self, shapes: Mapping[str, Sequence[int]]) -> int:

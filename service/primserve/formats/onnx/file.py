@@ -8,30 +8,30 @@ from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
 from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.files import OpenFile, beside
+from primserve.formats.onnx.schema import messages
 from primserve.graph.checks import Checks
 from primserve.graph.tensor import Tensor, check_shape, constant, deferred_constant
 from primserve.native import DTYPES
 
 _DTYPES: dict[int, str] = {
-    TensorProto.FLOAT: "f32",
-    TensorProto.INT64: "s64",
-    TensorProto.INT32: "s32",
-    TensorProto.INT16: "s16",
-    TensorProto.INT8: "s8",
-    TensorProto.UINT8: "u8",
-    TensorProto.BOOL: "boolean",
+    messages.TensorProto.FLOAT: "f32",
+    messages.TensorProto.INT64: "s64",
+    messages.TensorProto.INT32: "s32",
+    messages.TensorProto.INT16: "s16",
+    messages.TensorProto.INT8: "s8",
+    messages.TensorProto.UINT8: "u8",
+    messages.TensorProto.BOOL: "boolean",
 }
 
 
 def dtype_of(code: int) -> str:
     if code not in _DTYPES:
-        known = code in TensorProto.DataType.values()
+        known = code in messages.TensorProto.DataType.values()
         raise UnsupportedError(
-            f"type {TensorProto.DataType.Name(code) if known else code} is not supported"
+            f"type {messages.TensorProto.DataType.Name(code) if known else code} is not supported"
         )
     return _DTYPES[code]
 
@@ -81,35 +81,39 @@ class OnnxFile:
     def __init__(self, path: Path) -> None:
         self._file = file = OpenFile(path)
         self._external = cache(lambda name: OpenFile(beside(path, name)))
-        self.initializers: dict[str, tuple[TensorProto, _Field | None]] = {}
+        self.initializers: dict[str, tuple[messages.TensorProto, _Field | None]] = {}
         try:
-            rest, graphs = _split(file, 0, file.size, ModelProto.GRAPH_FIELD_NUMBER)
-            self.model = ModelProto.FromString(rest)
+            rest, graphs = _split(file, 0, file.size, messages.ModelProto.GRAPH_FIELD_NUMBER)
+            self.model = messages.ModelProto.FromString(rest)
             if len(graphs) != 1:
                 raise DecodeError
-            rest, stored = _split(file, *graphs[0][2:], GraphProto.INITIALIZER_FIELD_NUMBER)
+            rest, stored = _split(
+                file, *graphs[0][2:], messages.GraphProto.INITIALIZER_FIELD_NUMBER
+            )
             self.model.graph.MergeFromString(rest)
             for field in stored:
                 rest, raw = _split(
-                    file, field.payload, field.end, TensorProto.RAW_DATA_FIELD_NUMBER
+                    file, field.payload, field.end, messages.TensorProto.RAW_DATA_FIELD_NUMBER
                 )
-                proto = TensorProto.FromString(rest)
+                proto = messages.TensorProto.FromString(rest)
                 self.initializers[proto.name] = proto, raw[-1] if raw else None
         except DecodeError:
             raise ModelError("the file is cut off, or is not an ONNX model") from None
 
-    def tensor(self, proto: TensorProto, raw: _Field | None = None) -> Tensor:
+    def tensor(self, proto: messages.TensorProto, raw: _Field | None = None) -> Tensor:
         dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
         check_shape(Checks(), shape)
         size = math.prod(shape) * DTYPES[dtype].itemsize
-        if proto.data_location == TensorProto.EXTERNAL:
+        if proto.data_location == messages.TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in proto.external_data}
             file = self._external(entries.get("location", ""))
             start, length = int(entries.get("offset", 0)), int(entries.get("length", size))
         elif raw:
             file, start, length = self._file, raw.payload, raw.end - raw.payload
         else:
-            return constant(numpy_helper.to_array(proto))
+            listed = {"f32": proto.float_data, "s64": proto.int64_data}.get(dtype, proto.int32_data)
+            values = np.frombuffer(proto.raw_data, DTYPES[dtype]) if proto.raw_data else listed
+            return constant(np.array(values, DTYPES[dtype]).reshape(shape))
         if length != size:
             raise ModelError(f"expected {size} bytes for shape {list(shape)}, got {length}")
         file.check_range(start, length)

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from onnx import NodeProto, ValueInfoProto
-
 from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.onnx import arithmetic, layers, shapes  # noqa: F401  (they fill CONVERTERS)
 from primserve.formats.onnx.file import OnnxFile, dtype_of
 from primserve.formats.onnx.node import CONVERTERS, Node
-from primserve.formats.ordering import Wiring, dependency_order
+from primserve.formats.onnx.schema import messages
+from primserve.formats.ordering import Wiring, check_op_count, dependency_order
 from primserve.graph.graph import Graph, blame, model_input, name_results
 from primserve.graph.tensor import Tensor
 
@@ -23,7 +22,7 @@ _STANDARD = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 
 
-def _operator(node: NodeProto) -> str:
+def _operator(node: messages.NodeProto) -> str:
     return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
 
 
@@ -37,7 +36,7 @@ def _malformed(culprit: str) -> Iterator[None]:
             raise ModelError(f"malformed: {error}") from error
 
 
-def _input(info: ValueInfoProto, identifiers: dict[str, str]) -> Tensor:
+def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor:
     """Free dimensions become identifiers, so that expressions of them can be saved."""
     declared = info.type.tensor_type
     with blame(f"input {info.name!r}"):
@@ -111,8 +110,10 @@ def _build(file: OnnxFile) -> Graph:
     return Graph(inputs, {name: tensors[name] for name in outputs}, str(graph.name))
 
 
-def read_onnx(path: Path) -> Graph:
+def read_onnx(path: Path, max_ops: int | None = None) -> Graph:
     try:
-        return _build(OnnxFile(path))
+        file = OnnxFile(path)
+        check_op_count(len(file.model.graph.node), max_ops)
+        return _build(file)
     except (TypeError, UnicodeError) as error:
         raise ModelError(f"malformed: {error}") from error

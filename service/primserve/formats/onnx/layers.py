@@ -7,14 +7,14 @@ from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
-from primserve.graph.op import Op
 from primserve.graph.ops.binary import Add, Multiply
+from primserve.graph.ops.eltwise import Pow
 from primserve.graph.ops.layout import along_channels, reshape
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.normalization import BatchNormInference, LayerNorm, LogSoftmax, SoftMax
 from primserve.graph.ops.reduction import ReduceMax, ReduceMean
 from primserve.graph.ops.window import AvgPool, Convolution, MaxPool, Pool
-from primserve.graph.tensor import Tensor, apply, constant
+from primserve.graph.tensor import Tensor, apply, apply_all, constant
 
 
 def _window(node: Node) -> dict[str, Any]:
@@ -49,10 +49,10 @@ def _pool(node: Node, op: Pool) -> Tensor:
     )
     if isinstance(op, AvgPool) and not op.exclude_pad:
         # Cells that rounding adds never count, though those of the padding do.
-        if not any((*op.pads_begin, *op.pads_end)):
+        if not any((*op.pads_begin, *op.pads_end)) and max(op.dilations) == 1:
             return apply(replace(rounded, exclude_pad=True), x)  # type: ignore[call-arg]
         if apply(rounded, x).shape != apply(op, x).shape:
-            raise UnsupportedError("ceil_mode with count_include_pad and padding is not supported")
+            raise UnsupportedError("ceil_mode with count_include_pad is not supported here")
     return apply(rounded, x)
 
 
@@ -115,16 +115,22 @@ def _batch_norm(node: Node) -> Tensor:
     return apply(BatchNormInference(node.attribute("epsilon", 1e-5), "NCX"), *node.inputs)
 
 
-def _standardise(node: Node, axis: int) -> Op:
+def _standardise(node: Node, axis: int) -> LayerNorm:
     return LayerNorm(
         axis, use_affine=False, keep_stats=False, epsilon=node.attribute("epsilon", 1e-5)
     )
 
 
 @converts("LayerNormalization")
-def _layer_norm(node: Node) -> Tensor:
-    y = apply(Multiply(), apply(_standardise(node, node.attribute("axis", -1)), node[0]), node[1])
-    return apply(Add(), y, node[2]) if node.optional(2) else y
+def _layer_norm(node: Node) -> list[Tensor]:
+    x, op = node[0], _standardise(node, node.attribute("axis", -1))
+    y, *statistics = apply_all(replace(op, keep_stats=node.output_count > 1), x)
+    y = apply(Multiply(), y, node[1])
+    y = apply(Add(), y, node[2]) if node.optional(2) else y
+    if not statistics:
+        return [y]
+    mean, variance = (reshape(s, s.shape + (1,) * (x.rank - s.rank)) for s in statistics)
+    return [y, mean, apply(Pow(-0.5), apply(Add(), variance, constant(op.epsilon, "f32")))]
 
 
 @converts("InstanceNormalization")

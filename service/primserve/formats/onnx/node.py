@@ -3,17 +3,25 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from onnx import NodeProto, helper
-
 from primserve.errors import ModelError
 from primserve.formats.onnx.file import OnnxFile
+from primserve.formats.onnx.schema import messages
 from primserve.graph.dims import Dim
 from primserve.graph.tensor import Tensor
+
+_VALUE_FIELDS: dict[int, str] = {
+    messages.AttributeProto.FLOAT: "f",
+    messages.AttributeProto.INT: "i",
+    messages.AttributeProto.STRING: "s",
+    messages.AttributeProto.TENSOR: "t",
+    messages.AttributeProto.FLOATS: "floats",
+    messages.AttributeProto.INTS: "ints",
+}
 
 
 class Node:
     def __init__(
-        self, proto: NodeProto, given: list[Tensor | None], opset: int, file: OnnxFile
+        self, proto: messages.NodeProto, given: list[Tensor | None], opset: int, file: OnnxFile
     ) -> None:
         self.opset = opset
         self.file = file
@@ -36,8 +44,10 @@ class Node:
             if default is ...:
                 raise ModelError(f"attribute {name!r} is missing")
             return default
-        value = helper.get_attribute_value(self._attributes[name])
-        value = tuple(value) if isinstance(value, list) else value
+        attribute = self._attributes[name]
+        field = _VALUE_FIELDS[attribute.type]
+        value = getattr(attribute, field)
+        value = tuple(value) if field in ("floats", "ints") else value
         value = value.decode(errors="replace") if isinstance(value, bytes) else value
         if default not in (..., None) and type(value) is not type(default):
             raise ModelError(f"attribute {name!r} has the wrong type: {value!r}")

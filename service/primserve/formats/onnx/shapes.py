@@ -156,7 +156,7 @@ def _slice(node: Node) -> Tensor:
             x = apply(Gather(axis), x, apply(Range(stop, dims.maximum(first, 0), step)))
         else:
             x = apply(
-                Slice(axis, first, first if dims.is_nonnegative(first - stop) else stop, step), x
+                Slice(axis, first, stop if first == 0 else dims.maximum(first, stop), step), x
             )
     return x
 

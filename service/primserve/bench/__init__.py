@@ -1,0 +1,1 @@
+"""Timing a model, alone or against the peers that are installed."""

@@ -1,0 +1,54 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import primserve
+from tests.architectures import tokens, transformer
+from tests.support import DIGITS, assert_matches_onnxruntime, network, op
+
+
+def primserve_command(*arguments, status=0):
+    command = [Path(sys.executable).with_name("primserve"), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == status, result.stderr
+    return result.stderr if status else result.stdout
+
+
+def test_version():
+    assert primserve_command("--version") == f"primserve {primserve.__version__}\n"
+
+
+def test_run_prints_json():
+    answer = json.loads(primserve_command("run", DIGITS, DIGITS / "request.json"))
+    assert np.argmax(answer["outputs"]["probabilities"]) == 2
+
+
+def test_run_reads_and_writes_numpy_files_and_spells_out_what_json_lacks(tmp_path):
+    (tmp_path / "model.json").write_text(json.dumps(network({"x": [3]}, op("Log", "x"))))
+    np.save(tmp_path / "x.npy", [-1, 0, 1])
+    answer = json.loads(primserve_command("run", tmp_path, tmp_path / "x.npy"))
+    assert answer == {"outputs": {"y": ["NaN", "-Infinity", 0]}}
+    primserve_command("run", tmp_path, tmp_path / "x.npy", "-o", tmp_path / "y.npz")
+    with np.load(tmp_path / "y.npz") as saved:
+        np.testing.assert_array_equal(saved["y"], [np.nan, -np.inf, 0])
+
+
+def test_import_saves_a_network_and_replaces_none_unasked(tmp_path):
+    path, folder = transformer(tmp_path), tmp_path / "saved"
+    primserve_command("import", path, "-o", folder)
+    assert_matches_onnxruntime(primserve.load(folder), path, tokens(2, 7))
+    assert "--force" in primserve_command("import", path, "-o", folder, status=1)
+
+
+def test_inspect_shows_tensors_and_fused_primitives():
+    text = primserve_command("inspect", DIGITS, "--dim", "batch=3")
+    assert "[batch, 1, 8, 8]" in text
+    assert any("[3, 16, 8, 8]" in line and "eltwise_relu" in line for line in text.splitlines())
+
+
+def test_a_failure_is_one_line(tmp_path):
+    message = primserve_command("inspect", tmp_path / "absent.onnx", status=1)
+    assert message == f"error: cannot read {tmp_path / 'absent.onnx'}: No such file or directory\n"

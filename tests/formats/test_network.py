@@ -1,0 +1,153 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import primserve
+from tests.support import DIGITS, load_network, network, normal, op
+
+X = {"x": ["n", 4]}
+RELU = network(X, op("ReLU", "x"))
+
+
+@pytest.mark.parametrize(
+    ("description", "message"),
+    [
+        (
+            network(X, op("Convolusion", "x")),
+            "unknown op 'Convolusion'; did you mean 'Convolution'",
+        ),
+        (
+            network(X, op("Add", "x b", "a"), op("ReLU", "a", "b"), outputs=["b"]),
+            r"cycle: .*Add 'a'",
+        ),
+        (
+            network(X, op("MatMul", "x weigth"), weight=normal(4, 2)),
+            "'weigth' is not .* did you mean 'weight'",
+        ),
+        (
+            network(X, op("MatMul", "x w"), w=normal(5, 2)),
+            r"MatMul 'y'.*inner extent.*expected 5, got 4",
+        ),
+        (
+            network(X, op("Add", "x w"), w=normal(3)),
+            r"Add 'y'.*broadcasting \[3\] to|broadcasting \[n, 4\]",
+        ),
+        (network(X, op("Add", "x w"), w=np.arange(4)), r"expected type f32, but 'w' is s64\[4\]"),
+        (network(X, op("Add", "x")), "expected 2 inputs, got 1"),
+        (network(X, op("ReLU", "x", "y z")), "expected 1 outputs, got 2"),
+        (network(X, op("ReLU", "x"), op("Abs", "x")), "'y' is defined twice"),
+        (network(X, op("ReLU", "x"), x=normal(1)), "'x' is defined twice"),
+        (network(X, op("SoftMax", "x", axes=1)), "unknown attribute 'axes'; did you mean 'axis'"),
+        (network(X, op("SoftMax", "x", axis=2)), "axis 2 is outside a tensor of rank 2"),
+        (network(X, op("SoftMax", "x", axis=0.5)), r"attrs.axis: .*integer.*0\.5"),
+        (network(X, op("SoftMax", "x", axis=True)), r"attrs.axis: .*True"),
+        (network(X, op("Elu", "x")), "missing attribute 'alpha'"),
+        (network(X, op("Broadcast", "x", shape=["m", 4])), "no input has a free dimension 'm'"),
+        (
+            network({"x": [1, 3, 2]}, op("MaxPool", "x", kernel=[2], strides=[0])),
+            "strides: expected at least 1",
+        ),
+        (network({"x": [1, 3, 2]}, op("MaxPool", "x", kernel=[4])), "expected at least 4, got 3"),
+        (network({"x": [-1, 4]}), r"inputs\[0\].shape\[0\]: .*name of a free dimension"),
+        (network({"x": ("f64", [4])}), r"inputs\[0\].dtype: expected one of f32"),
+        (network(X, outputs=[]), "no outputs"),
+        ({**RELU, "format": 2}, "format: .*1"),
+        ({**RELU, "weight": "w.safetensors"}, "weight: unknown key; did you mean 'weights'"),
+        ({**RELU, "weights": "w.safetensors"}, "'w.safetensors' is missing"),
+        ({**RELU, "weights": "../w.safetensors"}, "outside the model's folder"),
+        (
+            {**RELU, "constants": {"c": {"dtype": "s32", "shape": [1], "data": [0.5]}}},
+            "'c': expected s32 values, got 0.5",
+        ),
+        (
+            {**RELU, "constants": {"c": {"dtype": "f32", "shape": [3], "data": [1]}}},
+            r"'c': expected data for shape \[3\]",
+        ),
+    ],
+)
+def test_a_fault_is_named(tmp_path, description, message):
+    with pytest.raises(primserve.ModelError, match=message):
+        load_network(tmp_path, description)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format": 1,\n}', "line 2.*no comma after the last item"),
+        ('{\n// why\n"format": 1}', "line 2.*no comments"),
+        ('{"format": 1, "format": 1}', "'format' appears twice"),
+        ('{"format": 1, "inp', "cut off"),
+        ("", "cut off"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(6),
+)
+def test_invalid_json_is_explained(tmp_path, text, message):
+    (tmp_path / "model.json").write_text(text)
+    with pytest.raises(primserve.ModelError, match=message):
+        primserve.load(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_people_write_it(tmp_path, encoding):
+    ops = op("relu", "größe", "y"), op("SOFTMAX", "x", "größe", axis=1.0)
+    description = network({"x": ("Float32", ["n", 2.0])}, *ops)
+    text = json.dumps(description, indent=1, ensure_ascii=False)
+    (tmp_path / "model.json").write_text(text, encoding, newline="\r\n")
+    assert primserve.load(tmp_path).run({"x": [[3, 3]]})["y"].tolist() == [[0.5, 0.5]]
+
+
+def test_cut_off_weights(tmp_path):
+    folder = shutil.copytree(DIGITS, tmp_path / "digits")
+    weights = folder / "weights.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(primserve.ModelError, match=r"weights\.safetensors is cut off"):
+        primserve.load(folder)
+
+
+def test_a_long_chain_needs_no_recursion(tmp_path):
+    ops = [op("Add", f"t{i} one", f"t{i + 1}") for i in reversed(range(3000))]
+    description = network({"t0": ["n"]}, *ops, outputs=["t3000"], one=np.float32([1]))
+    assert load_network(tmp_path, description).run({"t0": [5]})["t3000"].tolist() == [3005]
+
+
+def test_damaged_networks_give_only_our_errors(tmp_path):
+    shutil.copy(DIGITS / "weights.safetensors", tmp_path)
+    strays = [
+        None,
+        True,
+        -1,
+        0,
+        2**40,
+        2**70,
+        0.5,
+        "",
+        "batch",
+        "image",
+        [],
+        [0],
+        [-1, 3],
+        [[1]],
+        {},
+    ]
+    random, refused = np.random.default_rng(0), 0
+    for _ in range(400):
+        description = parent = json.loads((DIGITS / "model.json").read_text())
+        while True:
+            keys = list(parent) if isinstance(parent, dict) else range(len(parent))
+            key = (
+                "ops"
+                if parent is description and random.random() < 0.7
+                else keys[random.integers(len(keys))]
+            )
+            if not isinstance(parent[key], dict | list) or random.random() < 0.1:
+                break
+            parent = parent[key]
+        parent[key] = strays[random.integers(len(strays))]
+        try:
+            load_network(tmp_path, description).run({"image": np.ones((1, 1, 8, 8))})
+        except primserve.Error:
+            refused += 1
+    assert refused > 300

@@ -1,0 +1,103 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+import primserve
+from primserve import formats
+from primserve.formats.network import write_network
+from tests.architectures import TRANSFORMER_STYLES, convolutional, images, tokens, transformer
+from tests.support import OnnxBuilder, assert_close, assert_matches_onnxruntime, normal
+
+MODELS = {"convolutional": (convolutional, [images(1), images(3, 21, 40)])} | {
+    f"{style}-{classify}": (
+        partial(transformer, style=style, classify=classify),
+        [tokens(1, 1), tokens(5, 13), tokens(6, 40)],
+    )
+    for style in TRANSFORMER_STYLES
+    for classify in (False, True)
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_matches_onnxruntime_and_survives_saving(tmp_path, name):
+    build, samples = MODELS[name]
+    path = build(tmp_path)
+    model = primserve.load(path)
+    saved = primserve.load(write_network(formats.read(path), tmp_path / "saved"))
+    assert (saved.inputs, saved.outputs) == (model.inputs, model.outputs)
+    for inputs in samples:
+        assert_matches_onnxruntime(model, path, inputs)
+        for output, array in saved.run(inputs).items():
+            assert_close(array, model.run(inputs)[output], 0)
+        assert not [s for s in model.profile(inputs, 1) if s.implementation.startswith("ref")]
+
+
+def test_softmax_before_opset_13_takes_all_later_axes(tmp_path):
+    b = OnnxBuilder(11)
+    path = b.save(tmp_path, b.Softmax(b.input("x", "n", 3, 4)))
+    assert_matches_onnxruntime(primserve.load(path), path, {"x": normal(2, 3, 4)})
+
+
+@pytest.mark.parametrize("start", [0, 2, -1, -4, 9, -(2**62)])
+@pytest.mark.parametrize("end", [0, 3, -2, 2**62, -(2**62)])
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_a_slice_of_a_free_axis_clamps_as_onnxruntime_does(tmp_path, start, end, step):
+    b = OnnxBuilder()
+    path = b.save(tmp_path, b.Slice(b.input("x", "n", 2), [start], [end], [0], [step]))
+    model = primserve.load(path)
+    for length in (1, 3, 6):
+        assert_matches_onnxruntime(model, path, {"x": normal(length, 2)})
+
+
+def test_all_unsupported_operators_are_listed_at_once(tmp_path):
+    b = OnnxBuilder()
+    x = b.Mystery(b.Det(b.Det(b.input("x", 2, 2))), domain="com.example")
+    with pytest.raises(primserve.UnsupportedError, match=r"Det \(2\), com.example.Mystery \(1\)"):
+        primserve.load(b.save(tmp_path, x))
+
+
+def test_external_data_in_a_hub_cache(tmp_path):
+    """There, the model and its data are both links into a folder of blobs."""
+    b, blobs, snapshot = OnnxBuilder(), tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    x, w = normal(2, 80), normal(80, 70)
+    b.save(blobs, b.MatMul(b.input("x", 2, 80), w), save_as_external_data=True, location="data")
+    for name, blob in (("model.onnx", "1f"), ("data", "2e")):
+        (snapshot / name).symlink_to((blobs / name).rename(blobs / blob))
+    assert_close(*primserve.load(snapshot).run({"x": x}).values(), x @ w)
+    (blobs / "2e").write_bytes(bytes(100))
+    with pytest.raises(primserve.ModelError, match="data is cut off"):
+        primserve.load(snapshot)
+    (blobs / "1f").write_bytes((blobs / "1f").read_bytes().replace(b"data", b"../x"))
+    with pytest.raises(primserve.ModelError, match="outside the model's folder"):
+        primserve.load(snapshot)
+
+
+def test_a_cut_off_file(tmp_path):
+    path = convolutional(tmp_path)
+    whole = path.read_bytes()
+    for length in (0, 1, 50, len(whole) // 2, len(whole) - 6, len(whole) - 1):
+        path.write_bytes(whole[:length])
+        with pytest.raises(primserve.ModelError, match="cut off"):
+            primserve.load(path)
+
+
+@pytest.mark.parametrize(
+    ("build", "inputs"), [(convolutional, images(1)), (transformer, tokens(2, 5))]
+)
+def test_damaged_files_give_only_our_errors(tmp_path, build, inputs):
+    path = build(tmp_path)
+    whole, random, refused = path.read_bytes(), np.random.default_rng(0), 0
+    structure = whole.index(b"test")  # the nodes lie before the graph's name
+    for _ in range(150):
+        damaged = bytearray(whole)
+        damaged[random.choice([random.integers(structure), -random.integers(150)])] = random.choice(
+            [0, 1, 2, 3, 127, 255]
+        )
+        path.write_bytes(damaged)
+        try:
+            primserve.load(path).run(inputs)
+        except primserve.Error:
+            refused += 1
+    assert refused > 75

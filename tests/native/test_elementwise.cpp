@@ -1,0 +1,68 @@
+// Eltwise and binary.
+#include "harness.h"
+#include "primitives/families.h"
+
+namespace {
+
+double special_value() {
+  return pick<double>({0, -0.0, 1, -1, 0.5, 2.5, INFINITY, -INFINITY, NAN});
+}
+
+void compare_eltwise(ps_alg_kind_t alg, const Desc& data, const Comparison& how) {
+  const float alpha =
+      pick<float>({0, 0.25f, 1.5f}) + (alg == ps_eltwise_pow || alg == ps_eltwise_swish);
+  const float beta = alg == ps_eltwise_pow ? pick<float>({0, 0.5f, -0.5f, -1, 2, 3, 1.7f}) : 2;
+  ps_eltwise_desc_t op;
+  OK(ps_eltwise_forward_desc_init(&op, ps_forward_inference, alg, &data, alpha, beta));
+  compare(&op, how);
+}
+
+}  // namespace
+
+TEST(eltwise, 6) {
+  for (ps_alg_kind_t alg : kEltwise.algorithms) {
+    compare_eltwise(alg, dense_desc(random_shape(3), ps_f32, random_order(3)), {2e-6, 3e-7});
+  }
+  compare_eltwise(ps_eltwise_tanh, with_gaps({3, 19}, ps_f32, {0, 1}), {2e-6});
+}
+
+TEST(eltwise_on_special_values, 8) {
+  for (ps_alg_kind_t alg : kEltwise.algorithms) {
+    compare_eltwise(alg, row_major_desc({61}), {2e-6, 3e-7, {{PS_ARG_SRC, special_value}}});
+  }
+}
+
+TEST(eltwise_keeps_its_relative_accuracy_over_the_range, 2) {
+  const auto spread = [] { return std::ldexp(pick_real(-1, 1), pick(-30, 6)); };
+  for (auto alg :
+       {ps_eltwise_exp, ps_eltwise_log, ps_eltwise_tanh, ps_eltwise_logistic, ps_eltwise_elu,
+        ps_eltwise_soft_relu, ps_eltwise_erf, ps_eltwise_round, ps_eltwise_mish}) {
+    compare_eltwise(alg, row_major_desc({5000}), {1e-6, 0, {{PS_ARG_SRC, spread}}});
+  }
+}
+
+TEST(binary, 200) {
+  const Shape shape = random_shape(pick(1, 4));
+  const auto alg = pick(kBinary.algorithms);
+  const auto type = one_in(2) ? ps_f32 : pick(kAllTypes);
+  const bool compares = alg >= ps_binary_ge && alg != ps_binary_select;
+  const Desc a = random_layout(with_some_ones(shape), type),
+             b = random_layout(with_some_ones(shape), type);
+  const Desc condition = random_layout(with_some_ones(shape), ps_boolean);
+  const Desc dst = random_layout(shape, compares ? ps_boolean : type);
+  ps_binary_desc_t op;
+  OK(alg == ps_binary_select ? ps_select_desc_init(&op, &a, &b, &condition, &dst)
+                             : ps_binary_desc_init(&op, alg, &a, &b, &dst));
+  Comparison exactly;
+  if (one_in(3)) exactly.values = {{PS_ARG_SRC_0, special_value}, {PS_ARG_SRC_1, special_value}};
+  compare(&op, exactly);
+}
+
+TEST(binary_with_post_ops, 30) {
+  const Shape shape = random_shape(3);
+  const Desc a = random_layout(shape), b = random_layout(with_some_ones(shape)),
+             dst = random_layout(shape);
+  ps_binary_desc_t op;
+  OK(ps_binary_desc_init(&op, ps_binary_mul, &a, &b, &dst));
+  compare(&op, {.of_largest = 2e-6}, random_attributes(shape, random_order(3), false).get());
+}

@@ -1,0 +1,97 @@
+// Matmul, inner product and sgemm.
+#include "harness.h"
+
+namespace {
+
+int pick_extent(int largest) { return one_in(20) ? 0 : pick(1, largest); }
+
+void compare_matmul(Shape batch, int m, int k, int n) {
+  Shape a = batch, b = one_in(2) ? Shape(batch.size(), 1) : batch, c = batch;
+  for (size_t i = 0; i < batch.size(); ++i) a[i] = b[i] != 1 && one_in(3) ? 1 : a[i];
+  a.insert(a.end(), {m, k});
+  b.insert(b.end(), {k, n});
+  c.insert(c.end(), {m, n});
+  const Order order = row_major(int(c.size()));
+  const auto attr = random_attributes(c, order);
+  Shape per_column(c.size(), 1);
+  per_column.back() = n;
+  const Desc src = random_layout(a), weights = one_in(2) ? any_layout(b) : random_layout(b);
+  const Desc bias = any_layout(per_column),
+             dst = one_in(3) ? with_gaps(c, ps_f32, order) : any_layout(c);
+  ps_matmul_desc_t op;
+  OK(ps_matmul_desc_init(&op, &src, &weights, one_in(3) ? nullptr : &bias, &dst));
+  compare(&op, kSums, attr.get());
+}
+
+}  // namespace
+
+TEST(matmul, 100) {
+  Shape batch(pick(0, 2));
+  for (int64_t& extent : batch) extent = pick(1, 3);
+  compare_matmul(batch, pick_extent(20), pick_extent(30), pick_extent(70));
+}
+
+TEST(matmul_of_several_blocks, 2) {
+  compare_matmul({}, pick(1, 8), pick(800, 1700), pick(70, 100));
+  compare_matmul({}, pick(300, 600), pick(1, 20), pick(20, 50));
+}
+
+TEST(inner_product, 40) {
+  Shape sample(pick<int>({1, 3, 4}));
+  for (int64_t& extent : sample) extent = pick(1, sample.size() == 1 ? 60 : 4);
+  Shape in = {pick_extent(14)}, filters = {pick(1, 50)};
+  const Shape out = {in[0], filters[0]};
+  for (int64_t extent : sample) in.push_back(filters.emplace_back(extent));
+  const Order order = one_in(2) ? channels_last(int(in.size())) : row_major(int(in.size()));
+  const Desc src = dense_desc(in, ps_f32, order), bias = any_layout({out[1]}),
+             dst = any_layout(out);
+  const Desc weights = one_in(2) ? any_layout(filters) : dense_desc(filters, ps_f32, order);
+  ps_inner_product_desc_t op;
+  OK(ps_inner_product_forward_desc_init(&op, ps_forward_inference, &src, &weights,
+                                        one_in(3) ? nullptr : &bias, &dst));
+  compare(&op, kSums, random_attributes(out, {0, 1}).get());
+}
+
+TEST(sgemm_follows_the_definition, 60) {
+  const int m = pick_extent(40), n = pick_extent(40), k = pick_extent(40);
+  const char ta = pick<char>({'N', 'n', 'T', 't'}), tb = pick<char>({'N', 'T'});
+  const bool a_turned = std::toupper(ta) == 'T', b_turned = tb == 'T';
+  const int lda = std::max(1, a_turned ? k : m) + pick(0, 2),
+            ldb = std::max(1, b_turned ? n : k) + pick(0, 2);
+  const int ldc = std::max(1, m) + pick(0, 2);
+  const float alpha = pick<float>({0, 1, -0.5f}), beta = pick<float>({0, 1, 2});
+  // Small integers make every sum exact. What must not be read is NaN.
+  const auto filled = [](int size, bool is_read) {
+    std::vector<float> values(size + 1);
+    for (float& value : values) value = is_read ? float(pick(-8, 8)) : NAN;
+    return values;
+  };
+  const auto a = filled(lda * (a_turned ? m : k), alpha != 0),
+             b = filled(ldb * (b_turned ? k : n), alpha != 0);
+  const auto old = filled(ldc * n, beta != 0);
+  auto c = old;
+  OK(ps_sgemm(&ta, &tb, &m, &n, &k, &alpha, a.data(), &lda, b.data(), &ldb, &beta, c.data(), &ldc));
+  for (int j = 0; j < n; ++j) {
+    for (int i = 0; i < m; ++i) {
+      float expected = beta == 0 ? 0 : beta * old[i + j * ldc];
+      for (int p = 0; p < k && alpha != 0; ++p) {
+        expected += alpha * a[a_turned ? p + i * lda : i + p * lda] *
+                    b[b_turned ? j + p * ldb : p + j * ldb];
+      }
+      CHECK(c[i + j * ldc] == expected);
+    }
+  }
+}
+
+TEST(sgemm_refuses_bad_arguments, 1) {
+  const int two = 2, one = 1, negative = -1;
+  float x[4] = {};
+  FAILS(ps_sgemm("X", "N", &two, &two, &two, x, x, &two, x, &two, x, x, &two),
+        ps_invalid_arguments);
+  FAILS(ps_sgemm("N", "N", &two, &two, &two, x, x, &one, x, &two, x, x, &two),
+        ps_invalid_arguments);
+  FAILS(ps_sgemm("N", "N", &negative, &two, &two, x, x, &two, x, &two, x, x, &two),
+        ps_invalid_arguments);
+  FAILS(ps_sgemm("N", "N", &two, &two, &two, x, x, &two, x, &two, x, nullptr, &two),
+        ps_invalid_arguments);
+}
