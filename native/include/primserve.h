@@ -128,7 +128,9 @@ typedef enum {
   ps_binary,
   ps_reduction,
   ps_layer_normalization,
-  ps_gather
+  ps_gather,
+  ps_attention,
+  ps_chain
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -162,6 +164,8 @@ typedef enum {
   ps_pooling_avg_include_padding = 0x2ff,
   ps_pooling_avg_exclude_padding = 0x3ff,
   ps_pooling_avg = ps_pooling_avg_exclude_padding,
+  ps_lrn_across_channels = 0xaff,
+  ps_lrn_within_channel = 0xbff,
   ps_binary_add = 0x1fff0,
   ps_binary_mul,
   ps_binary_max,
@@ -227,6 +231,7 @@ typedef enum {
   ps_query_reduction_d,
   ps_query_layer_normalization_d,
   ps_query_gather_d,
+  ps_query_attention_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -246,6 +251,9 @@ typedef enum {
 #define PS_ARG_FROM 1
 #define PS_ARG_SRC_1 2
 #define PS_ARG_SRC_2 3
+#define PS_ARG_QUERIES 1
+#define PS_ARG_KEYS 2
+#define PS_ARG_VALUES 3
 #define PS_ARG_DST 17
 #define PS_ARG_TO 17
 #define PS_ARG_WEIGHTS 33
@@ -255,10 +263,14 @@ typedef enum {
 #define PS_ARG_VARIANCE 50
 #define PS_ARG_SCALE 51
 #define PS_ARG_SHIFT 52
+#define PS_ARG_MASK 56
+#define PS_ARG_LIVE_KEYS 57
+#define PS_ARG_LIVE_ROWS 58
 #define PS_ARG_WORKSPACE 64
 #define PS_ARG_SCRATCHPAD 80
 #define PS_ARG_MULTIPLE_SRC 1024 /* plus the input's index */
 #define PS_ARG_POST_OP_SRC 16384 /* plus the index of a binary post-op */
+#define PS_ARG_STAGE 32768       /* times the index of a stage of a chain, plus a role */
 
 /* ---- Handles --------------------------------------------------------------------------------- */
 
@@ -319,6 +331,9 @@ ps_status_t ps_engine_get_isa(ps_engine_t engine, const char **isa);
  * CPU affinity and cgroup quota. A change holds for primitive descriptors created after it. */
 ps_status_t ps_engine_get_threads(ps_engine_t engine, int *threads);
 ps_status_t ps_engine_set_threads(ps_engine_t engine, int threads);
+
+/* Times independent multiply-adds on all the engine's threads, for some tens of milliseconds. */
+ps_status_t ps_engine_measure_peak(ps_engine_t engine, double *flops_per_second);
 
 typedef struct {
   ps_primitive_kind_t kind;
@@ -407,6 +422,12 @@ ps_status_t ps_primitive_attr_set_output_scales(ps_primitive_attr_t attr, int co
 ps_status_t ps_primitive_attr_get_post_ops(const_ps_primitive_attr_t attr,
                                            const_ps_post_ops_t *post_ops);
 ps_status_t ps_primitive_attr_set_post_ops(ps_primitive_attr_t attr, const_ps_post_ops_t post_ops);
+
+/* For matmul and attention: only some rows of dst are wanted, and the rest may hold anything
+ * afterwards. The boolean flags broadcast to dst, with 1 for its last dimension. They are the
+ * argument PS_ARG_LIVE_ROWS, or the last input. */
+ps_status_t ps_primitive_attr_set_live_rows(ps_primitive_attr_t attr,
+                                            const ps_memory_desc_t *flags_desc);
 
 /* A list holds at most four post-ops; a fifth is out_of_memory. */
 #define PS_MAX_POST_OPS 4
@@ -654,6 +675,47 @@ ps_status_t ps_gather_desc_init(ps_gather_desc_t *gather_desc, const ps_memory_d
                                 const ps_memory_desc_t *indices_desc,
                                 const ps_memory_desc_t *dst_desc, int axis);
 
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t data_desc;
+  ps_memory_desc_t diff_data_desc;
+  int local_size;
+  float lrn_alpha;
+  float lrn_beta;
+  float lrn_k;
+} ps_lrn_desc_t;
+
+/* src [N, C, ...] -> dst of the same layout: x (k + alpha mean(x^2))^-beta. The mean is over
+ * (local_size - 1) / 2 neighbours each way, with zeros beyond the edges. */
+ps_status_t ps_lrn_forward_desc_init(ps_lrn_desc_t *lrn_desc, ps_prop_kind_t prop_kind,
+                                     ps_alg_kind_t alg_kind, const ps_memory_desc_t *data_desc,
+                                     int local_size, float alpha, float beta, float k);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_alg_kind_t softmax_kind;
+  ps_memory_desc_t queries_desc;
+  ps_memory_desc_t keys_desc;
+  ps_memory_desc_t values_desc;
+  ps_memory_desc_t mask_desc;
+  ps_memory_desc_t live_keys_desc;
+  ps_memory_desc_t dst_desc;
+  float scale;
+} ps_attention_desc_t;
+
+/* queries [N, H, L, D], keys [N, H, S, D], values [N, H, S, E] -> dst [N, H, L, E]:
+ * softmax(scale queries keys^T + mask) values. The optional mask broadcasts to [N, H, L, S].
+ * Keys whose flag is 0 in the optional boolean [N, 1, 1, S] are left out, whatever they hold. */
+ps_status_t ps_attention_desc_init(ps_attention_desc_t *attention_desc, ps_alg_kind_t softmax_kind,
+                                   const ps_memory_desc_t *queries_desc,
+                                   const ps_memory_desc_t *keys_desc,
+                                   const ps_memory_desc_t *values_desc,
+                                   const ps_memory_desc_t *mask_desc,
+                                   const ps_memory_desc_t *live_keys_desc,
+                                   const ps_memory_desc_t *dst_desc, float scale);
+
 /* ---- Primitive descriptors ------------------------------------------------------------------- */
 
 /* An iterator walks the implementations that accept an operation, best first. It starts on the
@@ -669,8 +731,8 @@ ps_status_t ps_primitive_desc_iterator_next(ps_primitive_desc_iterator_t iterato
 ps_primitive_desc_t ps_primitive_desc_iterator_fetch(const_ps_primitive_desc_iterator_t iterator);
 ps_status_t ps_primitive_desc_iterator_destroy(ps_primitive_desc_iterator_t iterator);
 
-/* An iterator that starts on an existing descriptor. Reorder and concat have no operation
- * descriptor, so this is the way to their other implementations. */
+/* An iterator that starts on an existing descriptor. Reorder, concat and chain have no
+ * operation descriptor, so this is the way to their other implementations. */
 ps_status_t ps_primitive_desc_iterator_create_from(ps_primitive_desc_iterator_t *iterator,
                                                    const_ps_primitive_desc_t primitive_desc);
 
@@ -697,6 +759,12 @@ ps_status_t ps_concat_primitive_desc_create(ps_primitive_desc_t *concat_primitiv
                                             const ps_memory_desc_t *output_desc, int n,
                                             int concat_dimension,
                                             const_ps_primitive_desc_t *input_pds);
+
+/* Makes one primitive of n convolutions and poolings, each of which reads the result of the one
+ * before. It works on bands of rows, so that those results stay in the cache. PS_ARG_SRC is the
+ * first stage's and PS_ARG_DST the last one's; for the other arguments, see PS_ARG_STAGE. */
+ps_status_t ps_chain_primitive_desc_create(ps_primitive_desc_t *chain_primitive_desc, int n,
+                                           const_ps_primitive_desc_t *stages);
 
 ps_status_t ps_primitive_desc_clone(ps_primitive_desc_t *primitive_desc,
                                     const_ps_primitive_desc_t existing_primitive_desc);

@@ -52,3 +52,12 @@ def test_inspect_shows_tensors_and_fused_primitives():
 def test_a_failure_is_one_line(tmp_path):
     message = primserve_command("inspect", tmp_path / "absent.onnx", status=1)
     assert message == f"error: cannot read {tmp_path / 'absent.onnx'}: No such file or directory\n"
+
+
+def test_bench_profiles_and_compares(tmp_path):
+    options = ("--dim", "sequence=9", "--seconds", "0.05", "--compare")
+    text = primserve_command("bench", transformer(tmp_path), *options)
+    assert "ids [1, 9]" in text
+    rows = {line.split()[0]: line.split() for line in text.splitlines() if line.strip()}
+    assert "1x3x9x16" in rows["attention"]
+    assert float(rows["onnxruntime"][-1]) < 2e-5

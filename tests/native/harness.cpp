@@ -72,8 +72,12 @@ Tensors execute(const ps_primitive_desc& pd, const Tensors& tensors) {
     const Argument& a = arguments[i];
     std::byte* data = buffers[i].get();
     if (a.is_output) {
-      for_each_element(a.desc, data, [&]<class T>(int64_t, T& x) {
-        outputs[a.role].push_back(convert<long double>(x));
+      const Desc& live = pd.operation->asked.attr.live_rows;
+      for_each_element(a.desc, data, [&]<class T>(int64_t position, T& x) {
+        const bool wanted =
+            !present(live) ||
+            tensors.at(PS_ARG_LIVE_ROWS)[offset_of(live, unravel(a.desc, position))];
+        outputs[a.role].push_back(wanted ? convert<long double>(x) : 0);
         std::memcpy(&x, &before[i][reinterpret_cast<std::byte*>(&x) - data], sizeof x);
       });
     }

@@ -1,9 +1,24 @@
-// Matmul, inner product and sgemm.
+// Matmul, attention, inner product and sgemm.
+#include "core/attributes.h"
 #include "harness.h"
 
 namespace {
 
 int pick_extent(int largest) { return one_in(20) ? 0 : pick(1, largest); }
+
+void want_some_rows(ps_primitive_attr_t attr, Shape rows) {
+  rows.back() = 1;
+  const Desc flags = row_major_desc(rows, ps_boolean);
+  OK(ps_primitive_attr_set_live_rows(attr, &flags));
+}
+
+// Flags come in runs of all lengths.
+Comparison with_flags() {
+  Comparison how = kSums;
+  const auto flag = [on = one_in(2), odds = pick(2, 20)]() mutable { return on ^= one_in(odds); };
+  how.values = {{PS_ARG_LIVE_ROWS, flag}, {PS_ARG_LIVE_KEYS, flag}};
+  return how;
+}
 
 void compare_matmul(Shape batch, int m, int k, int n) {
   Shape a = batch, b = one_in(2) ? Shape(batch.size(), 1) : batch, c = batch;
@@ -13,6 +28,7 @@ void compare_matmul(Shape batch, int m, int k, int n) {
   c.insert(c.end(), {m, n});
   const Order order = row_major(int(c.size()));
   const auto attr = random_attributes(c, order);
+  if (one_in(3)) want_some_rows(attr.get(), c);
   Shape per_column(c.size(), 1);
   per_column.back() = n;
   const Desc src = random_layout(a), weights = one_in(2) ? any_layout(b) : random_layout(b);
@@ -20,7 +36,7 @@ void compare_matmul(Shape batch, int m, int k, int n) {
              dst = one_in(3) ? with_gaps(c, ps_f32, order) : any_layout(c);
   ps_matmul_desc_t op;
   OK(ps_matmul_desc_init(&op, &src, &weights, one_in(3) ? nullptr : &bias, &dst));
-  compare(&op, kSums, attr.get());
+  compare(&op, with_flags(), attr.get());
 }
 
 }  // namespace
@@ -32,8 +48,30 @@ TEST(matmul, 100) {
 }
 
 TEST(matmul_of_several_blocks, 2) {
-  compare_matmul({}, pick(1, 8), pick(800, 1700), pick(70, 100));
+  compare_matmul({}, pick(1, 8), pick(6200, 7000), pick(20, 40));
   compare_matmul({}, pick(300, 600), pick(1, 20), pick(20, 50));
+}
+
+TEST(attention, 60) {
+  const int n = pick(1, 2), h = pick(1, 3), depth = pick(1, 20), width = pick(1, 36);
+  const int queries = one_in(12) ? 200 : pick_extent(20), keys = pick_extent(40);
+  const auto heads = [&](int rows, int cols) {
+    return with_gaps({n, h, rows, cols}, ps_f32, one_in(2) ? Order{0, 2, 1, 3} : row_major(4));
+  };
+  const Desc q = heads(queries, depth), k = heads(keys, depth), v = heads(keys, width),
+             dst = heads(queries, width);
+  Shape mask_shape = with_some_ones({n, h, queries, keys});
+  mask_shape[3] = keys;
+  const Desc mask = row_major_desc(mask_shape), live = row_major_desc({n, 1, 1, keys}, ps_boolean);
+  ps_attention_desc_t op;
+  OK(ps_attention_desc_init(&op, one_in(2) ? ps_softmax_accurate : ps_softmax_nan_as_zero, &q, &k,
+                            &v, one_in(3) ? nullptr : &mask, one_in(2) ? nullptr : &live, &dst,
+                            0.3f));
+  ps_primitive_attr attr;
+  if (one_in(2)) want_some_rows(&attr, {n, 1, queries, 1});
+  Comparison how = with_flags();
+  how.values[PS_ARG_MASK] = [] { return one_in(3) ? -INFINITY : pick_real(-2, 2); };
+  compare(&op, how, &attr);
 }
 
 TEST(inner_product, 40) {

@@ -225,3 +225,36 @@ def test_concat_and_gather(axis):
     check_reference(
         operations.gather, x.take(indices, axis), tolerance=0, axis=axis, src=x, src_1=indices
     )
+
+
+def test_attention():
+    q, k, v, mask = normal(2, 3, 4, 5), normal(2, 3, 6, 5), normal(2, 3, 6, 7), normal(2, 1, 4, 6)
+    live = normal(2, 1, 1, 6) > -0.5
+    weights = np.exp(0.5 * q.astype(float) @ k.mT + mask) * live
+    expected = weights / weights.sum(-1, keepdims=True) @ v
+    tensors = {"queries": q, "keys": k, "values": v, "mask": mask, "live_keys": live}
+    check_reference(
+        operations.attention, expected, scale=0.5, softmax="softmax_accurate", **tensors
+    )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "axes"), [("across_channels", (1,)), ("within_channel", (2, 3))]
+)
+def test_lrn(algorithm, axes):
+    x = normal(2, 6, 4, 5)
+    squares = np.pad(
+        x.astype(float) ** 2, [(1, 1) if axis in axes else (0, 0) for axis in range(4)]
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(squares, [3] * len(axes), axes)
+    expected = x * (2 + 0.5 * windows.reshape(*x.shape, -1).mean(-1)) ** -0.75
+    check_reference(
+        operations.lrn,
+        expected,
+        algorithm=f"lrn_{algorithm}",
+        src=x,
+        size=3,
+        alpha=0.5,
+        beta=0.75,
+        k=2,
+    )

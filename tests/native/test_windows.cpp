@@ -1,5 +1,8 @@
 // Convolution and pooling.
+#include <variant>
+
 #include "harness.h"
+#include "primitives/families.h"
 
 namespace {
 
@@ -39,20 +42,47 @@ struct Geometry {
   Shape inputs, outputs;
 };
 
-void compare_convolution(const Geometry& g, int groups, int inputs, int outputs,
-                         const char* expected, ps_alg_kind_t alg = ps_convolution_direct) {
-  const Shape filters = groups > 1 ? Shape{groups, outputs, inputs} : Shape{outputs, inputs};
-  const Desc src = g.activations(groups * inputs, g.inputs),
-             dst = g.activations(groups * outputs, g.outputs);
+ps_convolution_desc_t convolution_op(const Geometry& g, const Desc& src, const Desc& dst,
+                                     int groups, ps_alg_kind_t alg = ps_convolution_direct) {
+  Shape filters = {dst.dims[1] / groups, src.dims[1] / groups};
+  if (groups > 1) filters.insert(filters.begin(), groups);
   const Desc weights = any_layout(g.with_spatial(filters, {g.kernel, g.kernel + g.inputs.size()}));
-  const Desc bias = any_layout({groups * outputs});
+  const Desc bias = any_layout({dst.dims[1]});
   ps_convolution_desc_t op;
   OK(ps_dilated_convolution_forward_desc_init(&op, ps_forward_inference, alg, &src, &weights,
                                               one_in(4) ? nullptr : &bias, &dst, g.strides,
                                               g.dilates, g.begin, g.end, ps_padding_zero));
+  return op;
+}
+
+ps_pooling_desc_t pooling_op(const Geometry& g, const Desc& src, const Desc& dst) {
+  ps_pooling_desc_t op;
+  OK(ps_dilated_pooling_forward_desc_init(&op, ps_forward_inference, pick(kPooling.algorithms),
+                                          &src, &dst, g.strides, g.kernel, g.dilates, g.begin,
+                                          g.end, ps_padding_zero));
+  return op;
+}
+
+void compare_convolution(const Geometry& g, int groups, int inputs, int outputs,
+                         const char* expected, ps_alg_kind_t alg = ps_convolution_direct) {
+  const Desc src = g.activations(groups * inputs, g.inputs),
+             dst = g.activations(groups * outputs, g.outputs);
+  const ps_convolution_desc_t op = convolution_op(g, src, dst, groups, alg);
   Comparison how = kSums;
   how.expected = expected;
   compare(&op, how, random_attributes(shape(dst), channels_last(dst.ndims)).get());
+}
+
+Geometry three_by_three(int largest_extent) {
+  Geometry g(0, 0, 0);
+  for (int i = 0; i < 2; ++i) {
+    g.kernel[i] = 3;
+    g.strides[i] = 1;
+    g.begin[i] = pick(0, 2);
+    g.end[i] = pick(0, 2);
+    g.add_axis(pick(1, largest_extent));
+  }
+  return g;
 }
 
 }  // namespace
@@ -64,7 +94,7 @@ TEST(convolution, 80) {
 }
 
 TEST(convolution_with_sums_longer_than_a_block, 6) {
-  compare_convolution(Geometry(2, 3, 3), 1, pick(300, 900), pick(1, 36), "gemm");
+  compare_convolution(Geometry(2, 2, 2), 1, pick(1000, 7000), pick(1, 9), "gemm");
 }
 
 TEST(convolution_with_more_taps_than_a_strip, 6) {
@@ -85,12 +115,71 @@ TEST(pooling, 80) {
   const int rank = pick(1, 3), channels = pick(1, 70);
   const Geometry g(rank, 6 - rank, 28 / rank - 4);
   const Desc src = g.activations(channels, g.inputs), dst = g.activations(channels, g.outputs);
-  const auto alg = pick<ps_alg_kind_t>(
-      {ps_pooling_max, ps_pooling_avg_include_padding, ps_pooling_avg_exclude_padding});
-  ps_pooling_desc_t op;
-  OK(ps_dilated_pooling_forward_desc_init(&op, ps_forward_inference, alg, &src, &dst, g.strides,
-                                          g.kernel, g.dilates, g.begin, g.end, ps_padding_zero));
-  Comparison how = alg == ps_pooling_max ? Comparison{} : kSums;
+  const ps_pooling_desc_t op = pooling_op(g, src, dst);
+  Comparison how = op.alg_kind == ps_pooling_max ? Comparison{} : kSums;
   how.values[PS_ARG_SRC] = [] { return one_in(200) ? NAN : pick_real(-2, 2); };
   compare(&op, how);
+}
+
+TEST(winograd_convolution, 20) {
+  const int groups = one_in(4) ? 2 : 1;
+  compare_convolution(three_by_three(9), groups, pick(1, 20), pick(1, 40), "winograd",
+                      ps_convolution_winograd);
+  compare_convolution(three_by_three(22), groups, pick(1, 4), pick(1, 6), "winograd",
+                      ps_convolution_winograd);
+}
+
+TEST(winograd_convolution_in_chunks_of_channels, 2) {
+  compare_convolution(three_by_three(3), 1, pick(260, 300), pick(9, 20), "winograd",
+                      ps_convolution_winograd);
+}
+
+TEST(chain, 30) {
+  struct Stage {
+    std::variant<ps_convolution_desc_t, ps_pooling_desc_t> op;
+    std::shared_ptr<ps_primitive_attr> attr;
+  };
+  std::vector<Stage> stages;
+  // Rows this wide fit only a few to a band.
+  Shape in = {pick(1, 2), pick(1, 3), pick(14, 30), one_in(8) ? 900 : pick(14, 20)};
+  for (int left = pick(2, 3); left > 0; --left) {
+    Geometry g(0, 0, 0);
+    for (int i = 0; i < 2; ++i) {
+      g.kernel[i] = pick(1, int(std::min<int64_t>(3, in[2 + i])));
+      g.strides[i] = one_in(3) ? pick(2, 3) : 1;
+      g.begin[i] = pick(0, g.kernel[i] - 1);
+      g.end[i] = pick(0, g.kernel[i] - 1);
+      g.add_axis(int(in[2 + i]));
+    }
+    const bool is_dense = stages.empty() || one_in(3);
+    const Shape out = g.with_spatial({in[0], is_dense ? pick(9, 20) : in[1]}, g.outputs);
+    const Desc src = any_layout(in), dst = any_layout(out);
+    if (is_dense || one_in(2)) {
+      stages.push_back({convolution_op(g, src, dst, is_dense ? 1 : int(in[1])),
+                        random_attributes(out, channels_last(4), left == 1)});
+    } else {
+      stages.push_back({pooling_op(g, src, dst), nullptr});
+    }
+    in = out;
+  }
+  const auto create = [&](ps_primitive_desc_t* chain, ps_engine_t engine) {
+    std::vector<std::shared_ptr<ps_primitive_desc>> owners;
+    std::vector<const_ps_primitive_desc_t> list;
+    for (const Stage& stage : stages) {
+      ps_primitive_desc_t pd;
+      const void* op = std::visit([](const auto& each) -> const void* { return &each; }, stage.op);
+      OK(ps_primitive_desc_create_v2(&pd, op, stage.attr.get(), engine, nullptr));
+      list.push_back(owners.emplace_back(owned(pd, ps_primitive_desc_destroy)).get());
+    }
+    return ps_chain_primitive_desc_create(chain, int(list.size()), list.data());
+  };
+  compare(create, {.expected = "bands"});
+}
+
+TEST(lrn, 20) {
+  const Desc data = dense_desc(random_shape(4), ps_f32, channels_last(4));
+  ps_lrn_desc_t op;
+  OK(ps_lrn_forward_desc_init(&op, ps_forward_inference, ps_lrn_across_channels, &data, pick(1, 9),
+                              0.3f, 0.75f, 1.5f));
+  compare(&op, {.relative = 2e-6});
 }

@@ -70,6 +70,17 @@ ps_status_t ps_primitive_attr_set_post_ops(ps_primitive_attr_t attr, const_ps_po
   return guard([&] { deref(attr).post_ops = deref(post_ops); });
 }
 
+ps_status_t ps_primitive_attr_set_live_rows(ps_primitive_attr_t attr,
+                                            const ps_memory_desc_t* flags_desc) {
+  return guard([&] {
+    check(deref(flags_desc), "the live rows");
+    require(flags_desc->data_type == ps_boolean && flags_desc->format != ps_any &&
+                flags_desc->dims[flags_desc->ndims - 1] == 1,
+            "live rows are booleans with a layout, and with 1 for their last dimension");
+    deref(attr).live_rows = *flags_desc;
+  });
+}
+
 ps_status_t ps_post_ops_create(ps_post_ops_t* post_ops) {
   return guard([&] { publish(post_ops, {}); });
 }

@@ -1,3 +1,5 @@
+#include <atomic>
+#include <chrono>
 #include <deque>
 
 #include "api/handles.h"
@@ -60,6 +62,23 @@ ps_status_t ps_engine_set_threads(ps_engine_t engine, int threads) {
     require(threads >= 1 && threads <= kMaxThreads, "expected 1 to ", kMaxThreads, " threads, got ",
             threads);
     deref(engine).threads = threads;
+  });
+}
+
+ps_status_t ps_engine_measure_peak(ps_engine_t engine, double* flops_per_second) {
+  return guard([&] {
+    // About two milliseconds each. The fastest is the one that nothing disturbed.
+    constexpr int64_t kRounds = 1 << 20, kTries = 20;
+    const int threads = deref(engine).threads;
+    double& peak = deref(flops_per_second) = 0;
+    for (int attempt = 0; attempt < kTries; ++attempt) {
+      std::atomic<int64_t> flops = 0;
+      const auto start = std::chrono::steady_clock::now();
+      parallel_for(threads, threads,
+                   [&](int64_t, int) { flops += usable_kernels().front()->spin(kRounds); });
+      const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+      peak = std::max(peak, double(flops) / time.count());
+    }
   });
 }
 

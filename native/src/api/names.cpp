@@ -36,7 +36,7 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(memory) NAME(view) NAME(reorder) NAME(shuffle) NAME(concat) NAME(concat_inplace) NAME(sum)
     NAME(convolution) NAME(deconvolution) NAME(eltwise) NAME(softmax) NAME(pooling) NAME(lrn)
     NAME(batch_normalization) NAME(inner_product) NAME(rnn) NAME(matmul) NAME(binary)
-    NAME(reduction) NAME(layer_normalization) NAME(gather)
+    NAME(reduction) NAME(layer_normalization) NAME(gather) NAME(attention) NAME(chain)
   }
   return "unknown prim_kind";
 }
@@ -52,6 +52,7 @@ const char* ps_alg_kind2str(ps_alg_kind_t alg_kind) {
     NAME(eltwise_gelu_erf) NAME(eltwise_round) NAME(eltwise_mish) NAME(eltwise_hardswish)
     NAME(eltwise_erf)
     NAME(pooling_max) NAME(pooling_avg_include_padding) NAME(pooling_avg_exclude_padding)
+    NAME(lrn_across_channels) NAME(lrn_within_channel)
     NAME(binary_add) NAME(binary_mul) NAME(binary_max) NAME(binary_min) NAME(binary_div)
     NAME(binary_sub) NAME(binary_ge) NAME(binary_gt) NAME(binary_le) NAME(binary_lt)
     NAME(binary_eq) NAME(binary_ne) NAME(binary_select)

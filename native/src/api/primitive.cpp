@@ -18,9 +18,10 @@ const_ps_primitive_t memory_at(ps_primitive_at_t at) {
 void check_layout(const Argument& argument, const_ps_primitive_t memory) {
   require(memory != nullptr, "argument ", argument.role, " is missing");
   const Desc& given = memory_desc_of(&memory->desc);
-  require(same_layout(given, argument.desc), "argument ", argument.role, " should be ",
-          argument.desc, " in layout ", format_name(argument.desc), ", but is ", given,
-          " in layout ", format_name(given));
+  if (same_layout(given, argument.desc)) return;
+  fail(ps_invalid_arguments, "argument ", argument.role, " should be ", argument.desc,
+       " in layout ", format_name(argument.desc), ", but is ", given, " in layout ",
+       format_name(given));
 }
 
 void execute(const Operation& operation, const std::vector<const_ps_primitive_t>& memories,

@@ -1,4 +1,6 @@
 // Creating primitive descriptors, and walking the implementations.
+#include <climits>
+
 #include "api/handles.h"
 #include "primitives/families.h"
 
@@ -111,6 +113,21 @@ ps_status_t ps_concat_primitive_desc_create(ps_primitive_desc_t* concat_primitiv
     Request request(kConcat, &op, deref(input_pds[0]).engine, nullptr);
     for (int i = 0; i < n; ++i) request.sources.push_back(memory_desc_of(input_pds[i]));
     publish(concat_primitive_desc, ps_primitive_desc(choose_best(request)));
+  });
+}
+
+ps_status_t ps_chain_primitive_desc_create(ps_primitive_desc_t* chain_primitive_desc, int n,
+                                           const_ps_primitive_desc_t* stages) {
+  return guard([&] {
+    require(n > 0 && n <= INT_MAX / PS_ARG_STAGE && stages, "a chain needs at least one stage");
+    Request request(kChain, &kChain.kind, nullptr, nullptr);
+    for (int i = 0; i < n; ++i) {
+      require(deref(stages[i]).operation != nullptr, "stage ", i, " is a memory");
+      request.stages.push_back(stages[i]->operation);
+    }
+    request.engine = stages[0]->engine;
+    request.threads = request.stages[0]->asked.threads;
+    publish(chain_primitive_desc, ps_primitive_desc(choose_best(request)));
   });
 }
 

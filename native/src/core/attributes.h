@@ -20,9 +20,10 @@ struct ps_primitive_attr {
   int scale_mask = 0;
   std::vector<float> scales = {1.f};
   ps_post_ops post_ops;
+  ps_memory_desc_t live_rows = {};
 
   bool has_scales() const { return scale_mask != 0 || scales[0] != 1; }
-  bool is_default() const {
+  bool leaves_values() const {
     return round_mode == ps_round_nearest && !has_scales() && post_ops.entries.empty();
   }
 };

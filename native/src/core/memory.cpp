@@ -55,7 +55,7 @@ Desc without_layout(const Shape& shape, ps_data_type_t type, ps_memory_format_t 
     desc.dims[axis] = int(shape[axis]);
     elements *= double(std::max<int64_t>(shape[axis], 1));
   }
-  require(elements <= kMaxElements, "a tensor of shape ", shape_text(desc), " is too large");
+  require(elements <= kMaxElements, "tensor ", desc, " is too large");
   return desc;
 }
 

@@ -25,13 +25,14 @@ std::vector<Candidate> list_candidates(const Family& family) {
   return list;
 }
 
-// A binary post-op's source comes after the primitive's own inputs.
+// The attributes' tensors come after the primitive's own inputs.
 std::vector<Argument> list_arguments(const Request& request) {
   std::vector<Argument> arguments = request.family->arguments(request);
   int role = PS_ARG_POST_OP_SRC;
   for (const PostOp& post_op : request.attr.post_ops.entries) {
     arguments.push_back({role++, post_op.src});
   }
+  arguments.push_back({PS_ARG_LIVE_ROWS, request.attr.live_rows});
   std::erase_if(arguments, [](const Argument& argument) { return !present(argument.desc); });
   std::ranges::stable_partition(arguments, [](const Argument& a) { return !a.is_output; });
   return arguments;
@@ -41,6 +42,8 @@ void check_attributes(const Request& request) {
   const std::vector<Argument> arguments = request.family->arguments(request);
   const Desc& dst = std::ranges::find(arguments, PS_ARG_DST, &Argument::role)->desc;
   const Attributes& attr = request.attr;
+  require(!present(attr.live_rows) || broadcasts_to(attr.live_rows, dst), "live rows ",
+          attr.live_rows, " do not broadcast to dst ", dst);
   require(attr.scale_mask >> dst.ndims == 0, "the scale mask names an axis that dst lacks");
   int64_t scales = 1;
   for (int axis = 0; axis < dst.ndims; ++axis) {
@@ -96,8 +99,10 @@ std::shared_ptr<const Operation> choose_best(const Request& request) {
   const Family& family = *request.family;
   family.check(request);
   const char* kind = ps_prim_kind2str(family.kind);
-  if (!request.attr.is_default()) {
-    if (!family.takes_attributes) fail(ps_unimplemented, kind, " takes no attributes");
+  const unsigned used = (request.attr.leaves_values() ? 0 : kScalesAndPostOps) |
+                        (present(request.attr.live_rows) ? kLiveRows : 0);
+  if (used) {
+    if (used & ~family.attributes) fail(ps_unimplemented, kind, " does not take these attributes");
     check_attributes(request);
   }
   auto operation = choose(request, 0);

@@ -15,6 +15,7 @@ struct ps_engine {
 namespace primserve {
 
 struct Family;
+struct Operation;
 
 struct Argument {
   int role;
@@ -80,7 +81,8 @@ class Request {
   ps_engine_t engine;  // only ever handed back to the caller, who may have destroyed it
   int threads;
   Attributes attr;
-  std::vector<Desc> sources;  // of a primitive with any number of them
+  std::vector<Desc> sources;                             // of a primitive with any number of them
+  std::vector<std::shared_ptr<const Operation>> stages;  // of a chain
   int64_t scratch_bytes = 0;
 
  private:
@@ -94,6 +96,8 @@ struct Implementation {
   Runner (*create)(Request&, const Kernels&);
 };
 
+constexpr unsigned kScalesAndPostOps = 1, kLiveRows = 2;
+
 // All that the library knows of one kind of primitive.
 struct Family {
   ps_primitive_kind_t kind;
@@ -101,7 +105,7 @@ struct Family {
   size_t op_size;
   std::vector<ps_alg_kind_t> algorithms;
   std::vector<ps_data_type_t> data_types;
-  bool takes_attributes;
+  unsigned attributes;  // those that it takes
   // Throws unless the operation is consistent.
   void (*check)(const Request&);
   // Inputs, then outputs, in the order that ps_primitive_create takes them.

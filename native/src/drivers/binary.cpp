@@ -109,7 +109,8 @@ Runner plan_binary(Request& request, const Kernels& kernels) {
   const auto& op = request.op<ps_binary_desc_t>();
   const Attributes& attr = request.attr;
   const bool is_float = op.src_desc[0].data_type == ps_f32;
-  if (attr.has_scales() || attr.round_mode != ps_round_nearest || !(is_float || attr.is_default()))
+  if (attr.has_scales() || attr.round_mode != ps_round_nearest ||
+      !(is_float || attr.leaves_values()))
     return {};
   std::vector<Desc> tensors = {op.dst_desc};
   std::vector<int> roles = {PS_ARG_DST};

@@ -3,9 +3,7 @@
 #include "drivers/gemm.h"
 
 namespace primserve {
-namespace {
 
-// Settles src, bias and dst. Empty if their layouts or types, or the attributes, do not suit.
 std::optional<EpiloguePlan> settle_activations(Request& request) {
   auto& op = request.op<ps_convolution_desc_t>();
   settle(op.src_desc, channels_last(op.src_desc.ndims));
@@ -15,18 +13,18 @@ std::optional<EpiloguePlan> settle_activations(Request& request) {
   return EpiloguePlan::make(request.attr, op.bias_desc, op.dst_desc, 1);
 }
 
-// Returns false if the caller asked for another algorithm.
 bool settle_algorithm(ps_convolution_desc_t& op, ps_alg_kind_t alg) {
   if (op.alg_kind == ps_convolution_auto) op.alg_kind = alg;
   return op.alg_kind == alg;
 }
 
-// For each group, panels of [taps][inputs][tile_cols].
 bool settle_panels(Desc& weights, bool grouped, const Kernels& kernels) {
   Order order = row_major(weights.ndims);
   std::rotate(order.begin() + grouped + 1, order.begin() + grouped + 2, order.end());
   return settle(weights, order, {grouped, kernels.tile_cols});
 }
+
+namespace {
 
 // Sums shorter than this spend too much of their time changing pointers.
 constexpr int64_t kShortDepth = 32;
@@ -90,10 +88,21 @@ class Pixels final : public GemmOperands {
             n = plane / d.output;
     float* edge = edges_ + thread * p_.edges_per_thread;
     const int tile_rows = p_.kernels->tile_rows;
+    if (is_interior(0, z) && is_interior(1, y) && is_interior(2, x) &&
+        is_interior(2, x + rows.size() - 1)) {
+      // Most strips lie along one line, clear of the padding.
+      const float* first = src + corner_of(n, z, y, x);
+      const int64_t step = w.stride * w.src_stride;
+      for (int64_t t = taps.begin; t < taps.end; ++t, pointers += tile_rows) {
+        const float* tap = first + p_.taps[t].offset;
+        for (int64_t row = 0; row < kMaxTileRows && row < rows.size(); ++row)
+          pointers[row] = tap + row * step;
+      }
+      return;
+    }
     for (int64_t row = 0; row < rows.size(); ++row) {
       const int64_t iz = d.input_at(z, 0), iy = h.input_at(y, 0), ix = w.input_at(x, 0);
-      const int64_t corner =
-          n * window.batch_stride + iz * d.src_stride + iy * h.src_stride + ix * w.src_stride;
+      const int64_t corner = corner_of(n, z, y, x);
       const bool whole_row = is_interior(2, x),
                  whole = whole_row && is_interior(1, y) && is_interior(0, z);
       const float** slot = pointers + row;
@@ -118,6 +127,15 @@ class Pixels final : public GemmOperands {
   }
 
  private:
+  // The offset of an output's window, which may begin in the padding.
+  int64_t corner_of(int64_t n, int64_t z, int64_t y, int64_t x) const {
+    const Window& window = p_.conv.window;
+    const auto along = [&](int axis, int64_t at) {
+      return window.axes[axis].input_at(at, 0) * window.axes[axis].src_stride;
+    };
+    return n * window.batch_stride + along(0, z) + along(1, y) + along(2, x);
+  }
+
   bool is_interior(int axis, int64_t at) const {
     return at >= interior_[axis].begin && at < interior_[axis].end;
   }

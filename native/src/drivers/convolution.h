@@ -23,7 +23,17 @@ struct Convolution {
   Window window;
 };
 
+// Settles src, bias and dst. Empty if their layouts or types, or the attributes, do not suit.
+std::optional<EpiloguePlan> settle_activations(Request& request);
+
+// Returns false if the caller asked for another algorithm.
+bool settle_algorithm(ps_convolution_desc_t& op, ps_alg_kind_t alg);
+
+// For each group, panels of [taps][inputs][tile_cols].
+bool settle_panels(Desc& weights, bool grouped, const Kernels& kernels);
+
 Runner plan_depthwise_convolution(Request& request, const Kernels& kernels);
+Runner plan_winograd_convolution(Request& request, const Kernels& kernels);
 Runner plan_gemm_convolution(Request& request, const Kernels& kernels);
 
 }  // namespace primserve

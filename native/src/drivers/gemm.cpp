@@ -1,23 +1,19 @@
 #include "drivers/gemm.h"
 
-#include <cstdlib>
-
 namespace primserve {
 namespace {
 
-static int64_t env(const char* n, int64_t d) {
-  const char* v = getenv(n);
-  return v ? atol(v) : d;
-}
+// A block of B. It and the prefetched next one leave half of a 512 KB L2 for A and C.
+constexpr int64_t kBlockFloats = 32 * 1024;
 
-// A strip of A this deep (18 KB at six rows) stays in L1 while the panels stream past it.
-const int64_t kMaxDepth = env("KC", 768);
-
-// A block of B in floats. It and the prefetched next one leave half of a 512 KB L2 for A and C.
-const int64_t kBlockFloats = env("BF", 32 * 1024);
+// Cutting a sum costs a round trip through the output, so one panel may outgrow a block this far.
+constexpr int64_t kPanelFloats = 48 * 1024;
 
 // Enough strips to repay fetching a block of B, and few enough for tasks to stay small.
-const int64_t kMaxStrips = env("MS", 40);
+constexpr int64_t kMaxStrips = 40;
+
+// With fewer strips than this, waiting for the first block shows, so blocks are half as large.
+constexpr int64_t kFewStrips = 8;
 
 // Multiply-adds that take as long as moving one element, for deciding on threads.
 constexpr int64_t kProductsPerElement = 8;
@@ -39,23 +35,27 @@ class Blocking {
  public:
   Blocking(const Kernels& kernels, int threads, const GemmShape& shape)
       : shape_(shape),
-        strips_(ceil_div(shape.rows, kernels.tile_rows)),
+        strips_(shape.strips ? shape.strips->size() : ceil_div(shape.rows, kernels.tile_rows)),
         panels_(ceil_div(shape.cols, kernels.tile_cols)) {
     const int64_t depth = std::max<int64_t>(shape.depth, 1);
     if (!shape.whole_sums) {
-      value_chunks_ = ceil_div(depth, kMaxDepth);
-      tap_chunks_ = ceil_div(shape.taps, std::clamp<int64_t>(kMaxDepth / depth, 1, kMaxStripTaps));
+      const int64_t deepest = kPanelFloats / kernels.tile_cols;
+      value_chunks_ = ceil_div(depth, deepest);
+      tap_chunks_ = ceil_div(shape.taps, std::clamp<int64_t>(deepest / depth, 1, kMaxStripTaps));
     }
     const int64_t chunk_depth = ceil_div(shape.taps * depth, chunks());
-    const int64_t fitting = std::max<int64_t>(1, kBlockFloats / (chunk_depth * kernels.tile_cols));
+    const int64_t fitting =
+        std::max<int64_t>(1, (strips_ < kFewStrips ? kBlockFloats / 2 : kBlockFloats) /
+                                 (chunk_depth * kernels.tile_cols));
     col_blocks_ = ceil_div(panels_, fitting);
     row_blocks_ = ceil_div(strips_, kMaxStrips);
 
     const double products =
         double(shape.batch * shape.rows * shape.cols) * double(shape.taps * depth);
     threads_ = threads_for(threads, int64_t(std::min(products, 0x1p50)) / kProductsPerElement);
-    // Threads share the smaller matrix, and each reads its own part of the larger.
-    by_rows_ = shape.rows > shape.cols;
+    // Cut by rows, each thread reads all the weights, but its activations stay in its own cache
+    // from layer to layer. Prefetching hides about half the cost of the weights.
+    by_rows_ = shape.taps * depth * shape.cols < 2 * shape.rows * (depth + shape.cols);
     if (threads_ > 1) {
       refine(by_rows_ ? row_blocks_ : col_blocks_, by_rows_ ? strips_ : panels_, 4);
       refine(by_rows_ ? col_blocks_ : row_blocks_, by_rows_ ? panels_ : strips_, 1);
@@ -63,7 +63,6 @@ class Blocking {
   }
 
   int threads() const { return threads_; }
-  int64_t strips() const { return strips_; }
   int64_t tasks() const { return shape_.batch * row_blocks_ * col_blocks_; }
   int64_t chunks() const { return tap_chunks_ * value_chunks_; }
 
@@ -73,6 +72,11 @@ class Blocking {
     const int64_t col = by_rows_ ? block % col_blocks_ : block / row_blocks_;
     return {index / (row_blocks_ * col_blocks_), spread(strips_, row_blocks_, row),
             spread(panels_, col_blocks_, col)};
+  }
+
+  // Even strips: a last one of a single row would take nearly as long as a full one.
+  Range rows(int64_t strip) const {
+    return shape_.strips ? (*shape_.strips)[strip] : split(shape_.rows, strips_, strip);
   }
 
   Chunk chunk(int64_t index) const {
@@ -104,6 +108,26 @@ class Blocking {
 
 }  // namespace
 
+std::span<const Range> live_strips(const Kernels& kernels, const uint8_t* flags, int64_t step,
+                                   int64_t rows, Range* storage) {
+  Range* next = storage;
+  for (int64_t begin = 0; begin < rows; ++begin) {
+    if (!flags[begin * step]) continue;
+    // A gap shorter than a strip is cheaper to compute than to go around.
+    int64_t last = begin;
+    for (int64_t row = begin; row < rows && row - last <= kernels.tile_rows; ++row) {
+      if (flags[row * step]) last = row;
+    }
+    const int64_t length = last + 1 - begin, count = ceil_div(length, kernels.tile_rows);
+    for (int64_t i = 0; i < count; ++i) {
+      const Range part = split(length, count, i);
+      *next++ = {begin + part.begin, begin + part.end};
+    }
+    begin = last;
+  }
+  return {storage, next};
+}
+
 void gemm(const Kernels& kernels, int threads, const GemmShape& shape,
           const GemmOperands& operands) {
   if (shape.rows == 0 || shape.cols == 0) return;
@@ -134,8 +158,7 @@ void gemm(const Kernels& kernels, int threads, const GemmShape& shape,
       strip.prefetch = uintptr_t(block_of_b(next, blocking.chunk(is_last ? 0 : c + 1)));
       strip.prefetch_step = ceil_div(width * sizeof(float), task.strips.size());
       for (int64_t s = task.strips.begin; s < task.strips.end; ++s) {
-        // Even strips: a last one of a single row would take nearly as long as a full one.
-        const Range rows = split(shape.rows, blocking.strips(), s);
+        const Range rows = blocking.rows(s);
         operands.locate(task.batch, rows, chunk.taps, thread, pointers);
         // Only a single tap is ever cut into parts.
         for (int64_t row = 0; row < rows.size(); ++row) pointers[row] += chunk.values.begin;

@@ -2,6 +2,9 @@
 // A is read in place through row pointers; B is packed in panels of tile_cols columns.
 #pragma once
 
+#include <optional>
+#include <span>
+
 #include "core/threads.h"
 #include "kernels/kernels.h"
 
@@ -18,6 +21,8 @@ struct GemmShape {
   int64_t taps;             // the sum has this many segments
   int64_t depth;            // of this many values
   bool whole_sums = false;  // partial sums may not be kept in the output
+  // If given: the only rows to compute, in strips of at most tile_rows.
+  std::optional<std::span<const Range>> strips = {};
 };
 
 // The matrices of a batch of products.
@@ -32,6 +37,10 @@ class GemmOperands {
  protected:
   ~GemmOperands() = default;
 };
+
+// Covers the rows whose flags are set with strips. `storage` has room for one for each row.
+std::span<const Range> live_strips(const Kernels& kernels, const uint8_t* flags, int64_t step,
+                                   int64_t rows, Range* storage);
 
 // Each sum runs in order whatever the blocks, so the results do not depend on `threads`.
 void gemm(const Kernels& kernels, int threads, const GemmShape& shape,

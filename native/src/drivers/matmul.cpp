@@ -44,6 +44,8 @@ struct Product {
   int64_t src_stride;
   Nest batches;  // over the batch's number, src and weights
   EpiloguePlan epilogue;
+  std::optional<int64_t> flag_stride = {};  // set if only live rows are computed
+  int64_t strips = 0;                       // scratch for their strips
 
   void operator()(const Args& args) const;
 };
@@ -86,7 +88,12 @@ class Matrices final : public GemmOperands {
 };
 
 void Product::operator()(const Args& args) const {
-  gemm(*kernels, threads, shape, Matrices(*this, args));
+  GemmShape wanted = shape;
+  if (flag_stride) {
+    wanted.strips = live_strips(*kernels, args.get<uint8_t>(PS_ARG_LIVE_ROWS), *flag_stride,
+                                shape.rows, args.scratch<Range>(strips));
+  }
+  gemm(*kernels, threads, wanted, Matrices(*this, args));
 }
 
 Desc leading_axes(Desc desc) {
@@ -127,7 +134,12 @@ Runner plan_matmul(Request& request, const Kernels& kernels, const ps_matmul_des
   }
   const Nest batches = Nest::over({leading_axes(row_major_desc(shape(dst))),
                                    leading_axes(src.desc()), leading_axes(weights.desc())});
-  return Product{&kernels, request.threads, size, src, weights, src_stride, batches, *epilogue};
+  Product product{&kernels, request.threads, size, src, weights, src_stride, batches, *epilogue};
+  if (present(request.attr.live_rows) && size.batch == 1) {
+    product.flag_stride = row_stride(request.attr.live_rows, dst, cols);
+    product.strips = request.reserve_scratch<Range>(size.rows);
+  }
+  return product;
 }
 
 }  // namespace primserve

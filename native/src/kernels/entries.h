@@ -10,6 +10,10 @@ namespace primserve::PS_ISA {
 #define PS_ENTRY(name) __typeof__(*Kernels{}.name) name
 
 PS_ENTRY(multiply);
+PS_ENTRY(spin);
+PS_ENTRY(winograd_input);
+PS_ENTRY(winograd_weights);
+PS_ENTRY(winograd_output);
 PS_ENTRY(depthwise);
 PS_ENTRY(pool_max);
 PS_ENTRY(pool_sum);

@@ -18,6 +18,20 @@ struct Accumulators {
     }
   }
 
+  // Starts to fetch what `finish` will touch, which may be as far away as another core's cache.
+  PS_INLINE void prefetch(const Output& out, int64_t top, int64_t left) const {
+    const auto fetch = [](const float* block, int64_t stride) {
+      PS_UNROLL for (int row = 0; row < Rows; ++row) {
+        PS_UNROLL for (int col = 0; col < Vectors * kLanes; col += 16)
+            __builtin_prefetch(block + row * stride + col);
+      }
+    };
+    fetch(out.data + top * out.stride + left, out.stride);
+    if (const Epilogue* e = out.epilogue; e && e->addend) {
+      fetch(e->addend + (out.row + top) * e->addend_stride + out.col + left, e->addend_stride);
+    }
+  }
+
   // Applies the part of the epilogue that runs in registers, and stores the block at
   // (top, left) of the output.
   PS_INLINE void finish(const Output& out, int64_t top, int64_t left) {

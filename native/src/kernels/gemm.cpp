@@ -12,6 +12,7 @@ PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
       x = load(strip.out.data + row * strip.out.stride + left + col, lanes);
     });
   }
+  sums.prefetch(strip.out, 0, left);
   const int64_t panel = left / kTileCols * strip.panel_stride;
   const float* b = strip.b + panel;
   uintptr_t ahead = strip.prefetch + panel * sizeof(float);
@@ -19,8 +20,7 @@ PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
   for (int tap = 0; tap < strip.taps; ++tap) {
     const float* a[Rows];
     PS_UNROLL for (int row = 0; row < Rows; ++row) a[row] = strip.a[tap * kTileRows + row];
-    for (int64_t k = 0; k < depth; ++k, b += kTileCols, ahead += step) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    const auto add_products = [&](int64_t k) {
       Vec weights[Vectors];
       PS_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(b + v * kLanes);
       PS_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -29,7 +29,16 @@ PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
           sums.values[row][v] = fma(x, weights[v], sums.values[row][v]);
         }
       }
+      b += kTileCols;
+    };
+    int64_t k = 0;
+    // Two at a time halves the prefetches. With four, GCC spills.
+    for (; k + 2 <= depth; k += 2, ahead += 2 * step) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      add_products(k);
+      add_products(k + 1);
     }
+    if (k < depth) add_products(k);
   }
   sums.finish(strip.out, 0, left);
 }
@@ -60,6 +69,21 @@ PS_INLINE void dispatch(const Strip& strip) {
 }
 
 }  // namespace
+
+int64_t spin(int64_t rounds) {
+  // Volatile at both ends, and a different start for each, keep the compiler from saving work.
+  volatile float opaque = 1;
+  const Vec one = splat(opaque);
+  Accumulators<kTileRows, kTileVectors> sums{kLanes};
+  sums.each([&](Vec& x, int, int, int) { x = splat(opaque); });
+  for (int64_t round = 0; round < rounds; ++round) {
+    sums.each([&](Vec& x, int, int, int) { x = fma(x, one, one); });
+  }
+  sums.each([&](Vec& x, int, int, int) {
+    opaque = across_lanes(x, [](Vec a, Vec b) { return a + b; })[0];
+  });
+  return rounds * kTileRows * kTileCols * 2;
+}
 
 void multiply(const Strip& strip) {
   dispatch(strip);

@@ -84,6 +84,18 @@ struct WindowRun {
   Output out;
 };
 
+// Winograd's F(4x4, 3x3) turns a tile of 6x6 inputs into 36 values, one in each of 36 planes.
+constexpr int kWinogradOutputs = 4;
+constexpr int kWinogradInputs = 6;
+constexpr int kWinogradPlanes = kWinogradInputs * kWinogradInputs;
+
+// The same stretch of each plane.
+struct Planes {
+  float* data;
+  int64_t stride;
+  int64_t count;
+};
+
 // `count` values, `stride` apart, in each of `cols` adjacent columns. A stride of 1 is one row.
 struct Lines {
   int64_t count;
@@ -100,6 +112,14 @@ struct Kernels {
   int tile_rows;
   int tile_cols;
   void (*multiply)(const Strip& strip);
+  // Does `rounds` of the tile's arithmetic without touching memory. Returns the operations done.
+  int64_t (*spin)(int64_t rounds);
+  // `pixels` point to the tile's 36 inputs, of which channels from `first` on are read.
+  void (*winograd_input)(const float* const* pixels, int64_t first, Planes out);
+  // Makes the six planes of one row of the tile, from nine taps that lie `tap_stride` apart.
+  void (*winograd_weights)(const float* taps, int64_t tap_stride, int row, Planes out);
+  // Writes the tile's first rows x cols pixels, in an image that is `width` pixels wide.
+  void (*winograd_output)(Planes in, const Output& out, int64_t width, int rows, int cols);
   void (*depthwise)(const WindowRun& run);
   void (*pool_max)(const WindowRun& run);
   void (*pool_sum)(const WindowRun& run);

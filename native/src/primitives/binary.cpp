@@ -59,7 +59,7 @@ Runner reference(Request& request, const Kernels&) {
       if (op.alg_kind == ps_binary_select) return (condition.at(at) ? a : b).at<Number>(at);
       return binary_value(op.alg_kind, a.at<Number>(at), b.at<Number>(at));
     };
-    if (op.src_desc[0].data_type == ps_f32 || !attr.is_default()) {
+    if (op.src_desc[0].data_type == ps_f32 || !attr.leaves_values()) {
       write_results(args, attr, threads, op.dst_desc,
                     [&](const Index& at) { return value(0.0, at); });
     } else {
@@ -79,7 +79,7 @@ const Family kBinary = {
                    ps_binary_sub, ps_binary_ge, ps_binary_gt, ps_binary_le, ps_binary_lt,
                    ps_binary_eq, ps_binary_ne, ps_binary_select},
     .data_types = kAllTypes,
-    .takes_attributes = true,
+    .attributes = kScalesAndPostOps,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,

@@ -67,11 +67,12 @@ const Family kConvolution = {
     .op_size = sizeof(Op),
     .algorithms = {ps_convolution_direct, ps_convolution_winograd, ps_convolution_auto},
     .data_types = {ps_f32},
-    .takes_attributes = true,
+    .attributes = kScalesAndPostOps,
     .check = check_op,
     .arguments = weighted_arguments<Op>,
     .describe = describe,
     .implementations = {{"depthwise", plan_depthwise_convolution},
+                        {"winograd", plan_winograd_convolution},
                         {"gemm", plan_gemm_convolution},
                         {"ref", reference}},
 };

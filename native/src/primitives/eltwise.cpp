@@ -62,7 +62,7 @@ const Family kEltwise = {
                    ps_eltwise_round,       ps_eltwise_mish,         ps_eltwise_hardswish,
                    ps_eltwise_erf},
     .data_types = {ps_f32},
-    .takes_attributes = false,
+    .attributes = 0,
     .check = check_op,
     .arguments = data_arguments<Op>,
     .describe = describe,

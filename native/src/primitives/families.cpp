@@ -4,8 +4,10 @@ namespace primserve {
 
 const std::vector<const Family*>& families() {
   static const std::vector<const Family*> all = {
-      &kBatchNormalization, &kBinary, &kConcat,  &kConvolution, &kEltwise, &kGather, &kInnerProduct,
-      &kLayerNormalization, &kMatmul, &kPooling, &kReduction,   &kReorder, &kSoftmax};
+      &kAttention,    &kBatchNormalization, &kBinary,  &kChain,
+      &kConcat,       &kConvolution,        &kEltwise, &kGather,
+      &kInnerProduct, &kLayerNormalization, &kLrn,     &kMatmul,
+      &kPooling,      &kReduction,          &kReorder, &kSoftmax};
   return all;
 }
 

@@ -5,8 +5,9 @@
 
 namespace primserve {
 
-extern const Family kBatchNormalization, kBinary, kConcat, kConvolution, kEltwise, kGather,
-    kInnerProduct, kLayerNormalization, kMatmul, kPooling, kReduction, kReorder, kSoftmax;
+extern const Family kAttention, kBatchNormalization, kBinary, kChain, kConcat, kConvolution,
+    kEltwise, kGather, kInnerProduct, kLayerNormalization, kLrn, kMatmul, kPooling, kReduction,
+    kReorder, kSoftmax;
 
 // The two kinds whose descriptors are not public.
 struct ReorderDesc {

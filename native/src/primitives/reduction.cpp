@@ -105,7 +105,7 @@ const Family kReduction = {
     .algorithms = {ps_reduction_max, ps_reduction_min, ps_reduction_sum, ps_reduction_mul,
                    ps_reduction_mean},
     .data_types = kAllTypes,
-    .takes_attributes = false,
+    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,

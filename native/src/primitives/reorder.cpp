@@ -20,7 +20,7 @@ std::vector<Argument> arguments(const Request& request) {
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   const Op& op = request.op<Op>();
-  if (!request.attr.is_default() || !Copy::supports(op.src, op.dst)) return {};
+  if (!request.attr.leaves_values() || !Copy::supports(op.src, op.dst)) return {};
   return [copy = Copy(kernels, op.src, op.dst), threads = request.threads](const Args& args) {
     copy.run(threads, args.get<void>(PS_ARG_FROM), args.get<void>(PS_ARG_TO));
   };
@@ -29,7 +29,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
 Runner reference(Request& request, const Kernels&) {
   return [op = request.op<Op>(), attr = request.attr, threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_FROM, op.src), y(args, PS_ARG_TO, op.dst);
-    if (attr.is_default()) {
+    if (attr.leaves_values()) {
       for_each_index(threads, op.dst, [&](const Index& at) { y.copy(at, x, at); });
     } else {
       write_results(args, attr, threads, op.dst, [&](const Index& at) { return x.at(at); });
@@ -46,7 +46,7 @@ const Family kReorder = {
     .op_size = sizeof(Op),
     .algorithms = {},
     .data_types = kAllTypes,
-    .takes_attributes = true,
+    .attributes = kScalesAndPostOps,
     .check = check_op,
     .arguments = arguments,
     .describe = [](const Request& r) { return describe_copy(r.op<Op>().src, r.op<Op>().dst, 1); },

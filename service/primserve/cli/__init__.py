@@ -5,12 +5,14 @@ from typing import Annotated
 import typer
 
 import primserve
+from primserve.cli.bench import bench
 from primserve.cli.models import import_model, inspect, run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(run)
 app.command("import")(import_model)
 app.command()(inspect)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:

@@ -11,7 +11,7 @@ import typer
 import primserve
 from primserve import formats
 from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, Threads, parse_sizes, read_inputs
-from primserve.cli.tables import print_table
+from primserve.cli.tables import describe_shapes, print_table
 from primserve.formats.values import to_json
 
 
@@ -69,7 +69,7 @@ def inspect(path: ModelPath, sizes: Sizes = None, threads: Threads = None) -> No
     )
     inputs = model.sample_inputs(parse_sizes(sizes))
     print_table(
-        "Stream for " + ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items()),
+        f"Stream for {describe_shapes(inputs)}",
         ["Name", "Primitive", "Implementation", "Result", "Layout", "Post-ops"],
         [
             (

@@ -9,9 +9,9 @@ from primserve.native import Engine
 __all__ = ["Program", "batching_obstacle", "compile_graph"]
 
 
-def compile_graph(graph: Graph, engine: Engine) -> Program:
+def compile_graph(graph: Graph, engine: Engine, skip_padding: bool) -> Program:
     """Does all the work that does not depend on the input shapes. The graph is used up."""
     # Passes may remove the op that made a demand, but the demand stands.
     requirements = graph.requirements()
-    optimise(graph)
+    optimise(graph, skip_padding)
     return Program(graph, engine, requirements)

@@ -12,15 +12,15 @@ def _batch_axis(tensor: Tensor, batch: Expr, axes: dict[Tensor, int | None]) -> 
     """The axis whose outermost factor is the batch. Raises ValueError if rows may mix."""
     op, name = tensor.op, batch.text
     given = [axes[each] for each in tensor.inputs]
-    own = [axis for axis, extent in enumerate(tensor.shape) if dims.depends_on(extent, name)]
+    own = [axis for axis, extent in enumerate(tensor.shape) if name in dims.free_dimensions(extent)]
     parameters = op.values if isinstance(op, Extents) else vars(op).values()
     if not own and given.count(None) == len(given):
-        if any(dims.depends_on(each, name) for each in parameters):
+        if any(name in dims.free_dimensions(each) for each in parameters):
             raise ValueError
         return None
     if (
         len(own) != 1
-        or dims.depends_on(tensor.shape[own[0]] // batch, name)
+        or name in dims.free_dimensions(tensor.shape[own[0]] // batch)
         or isinstance(op, Range)
     ):
         raise ValueError

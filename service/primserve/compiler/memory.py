@@ -56,11 +56,11 @@ class ArenaPlanner:
 
         The lowest gap that fits keeps the arena's busy end in the cache.
         """
+        aligned = {size: _aligned(evaluate(size)) for size in set(self._sizes)}
         offsets = [-1] * len(self._sizes)
         live: list[tuple[int, int]] = []
-        total = 0
         for slot in self._events:
-            size = _aligned(evaluate(self._sizes[slot]))
+            size = aligned[self._sizes[slot]]
             if offsets[slot] >= 0:
                 live.remove((offsets[slot], offsets[slot] + size))
                 continue
@@ -68,7 +68,8 @@ class ArenaPlanner:
             for begin, end in live:
                 if begin - start >= size:
                     break
-                start = max(start, end)
+                start = end
             insort(live, (start, start + size))
-            offsets[slot], total = start, max(total, start + size)
-        return offsets, total
+            offsets[slot] = start
+        ends = (start + aligned[size] for start, size in zip(offsets, self._sizes, strict=True))
+        return offsets, max(ends, default=0)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from primserve import native
+from primserve.compiler.chains import join_chains
+from primserve.compiler.in_place import add_in_place, concat_in_place
 from primserve.compiler.memory import ArenaPlanner, store_constants
 from primserve.graph.checks import Requirement
 from primserve.graph.dims import Dim
@@ -21,6 +23,9 @@ from primserve.native import DTYPES, Engine, MemoryDesc, PostOp, Primitive
 _CONSTANTS, _ARENA = 0, 1
 
 
+CALL_PASSES = [join_chains, concat_in_place, add_in_place]
+
+
 class Recipe(NamedTuple):
     """How to make a primitive. Layers that look alike share one."""
 
@@ -28,11 +33,13 @@ class Recipe(NamedTuple):
     layouts: tuple[tuple[str, Layout | MemoryDesc], ...]
     parameters: tuple[tuple[str, Hashable], ...]
     post_ops: tuple[PostOp, ...]
+    stages: tuple["Recipe", ...]
 
     @classmethod
     def of(cls, call: Call) -> "Recipe":
         layouts = tuple((name, view.layout) for name, view in call.arguments.items())
-        return cls(call.operation, layouts, tuple(call.parameters.items()), call.post_ops)
+        parameters, stages = tuple(call.parameters.items()), tuple(map(cls.of, call.stages))
+        return cls(call.operation, layouts, parameters, call.post_ops, stages)
 
 
 class Step(NamedTuple):
@@ -76,6 +83,8 @@ class Program:
         self.inputs = {t.name: TensorType(t.dtype, t.shape) for t in graph.inputs}
         self.outputs = {name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()}
         calls, ports = _lower(graph, engine)
+        for rewrite in CALL_PASSES:
+            calls = rewrite(calls)
 
         recipes: dict[Recipe, int] = {}
         self.steps = [

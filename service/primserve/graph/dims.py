@@ -5,12 +5,16 @@ polynomials cannot express. Its form is canonical, so `==` means "equal for ever
 """
 
 import ast
+import itertools
 import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
+from threading import Lock
+from typing import ClassVar
+from weakref import WeakValueDictionary
 
 from primserve.errors import ModelError, UnsupportedError, suggestion
 
@@ -25,11 +29,15 @@ _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True, order=True, repr=False)
 class _Atom:
     text: str
     function: str | None = field(default=None, compare=False)
     arguments: tuple["Dim", ...] = field(default=(), compare=False)
+
+    def __repr__(self) -> str:
+        """Tells a free dimension that is named "min(a, b)" from the function."""
+        return f"{self.function}{self.text!r}"
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         if self.function is None:
@@ -44,36 +52,35 @@ _Monomial = tuple[_Atom, ...]
 
 
 class Expr:
-    """A `Dim` that is not a plain integer."""
+    """A `Dim` that is not a plain integer. Equal ones are one object, for speed."""
 
-    __slots__ = ("terms", "text")
+    __slots__ = ("__weakref__", "terms", "text")
+    terms: dict[_Monomial, int]
+    text: str
 
-    def __init__(self, terms: dict[_Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda t: (len(t[0]), t[0]), reverse=True))
-        self.text = " + ".join(
+    _existing: ClassVar[WeakValueDictionary[str, "Expr"]] = WeakValueDictionary()
+    _lock: ClassVar[Lock] = Lock()
+
+    def __new__(cls, terms: dict[_Monomial, int]) -> "Expr":
+        new = super().__new__(cls)
+        new.terms = dict(sorted(terms.items(), key=lambda t: (len(t[0]), t[0]), reverse=True))
+        new.text = " + ".join(
             "*".join([str(factor)] * (factor != 1 or not atoms) + [a.text for a in atoms])
-            for atoms, factor in self.terms.items()
+            for atoms, factor in new.terms.items()
         ).replace("+ -", "- ")
-        if len(self.text) > _LONGEST_TEXT:
+        if len(new.text) > _LONGEST_TEXT:
             raise UnsupportedError("an extent depends on the free dimensions in too complex a way")
+        with cls._lock:
+            return cls._existing.setdefault(repr(new.terms), new)
 
     def __repr__(self) -> str:
         return self.text
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.text == other.text
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
     def __add__(self, other: "Dim") -> "Dim":
-        return _sum([*self.terms.items(), *_terms(other).items()])
+        return _add(self, other)
 
     def __mul__(self, other: "Dim") -> "Dim":
-        if other == 1:
-            return self
-        pairs = [(a, b) for a in self.terms.items() for b in _terms(other).items()]
-        return _sum((tuple(sorted(a + b)), x * y) for (a, x), (b, y) in pairs)
+        return _multiply(self, other)
 
     def __neg__(self) -> "Dim":
         return self * -1
@@ -108,6 +115,18 @@ def _sum(terms: Iterable[tuple[_Monomial, int]]) -> Dim:
         total[atoms] = total.get(atoms, 0) + factor
     total = {atoms: factor for atoms, factor in total.items() if factor}
     return Expr(total) if any(total) else total.get((), 0)
+
+
+# Layers repeat the same few sums and products.
+@lru_cache(1024)
+def _add(a: Dim, b: Dim) -> Dim:
+    return _sum([*_terms(a).items(), *_terms(b).items()])
+
+
+@lru_cache(1024)
+def _multiply(a: Dim, b: Dim) -> Dim:
+    pairs = itertools.product(_terms(a).items(), _terms(b).items())
+    return _sum((tuple(sorted(left + right)), x * y) for (left, x), (right, y) in pairs)
 
 
 def _arguments(dim: Dim, *functions: str) -> tuple[Dim, ...]:
@@ -169,9 +188,11 @@ def ceil_divide(dividend: Dim, divisor: int) -> Dim:
 
 def is_nonnegative(dim: Dim) -> bool:
     """Whether that is certain."""
+    if isinstance(dim, int):
+        return dim >= 0
     return all(
         factor > 0 and all(atom.is_nonnegative() for atom in atoms)
-        for atoms, factor in _terms(dim).items()
+        for atoms, factor in dim.terms.items()
     )
 
 
@@ -210,10 +231,12 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     return total
 
 
-def depends_on(value: object, name: str) -> bool:
-    """Whether the value is a `Dim` in which this free dimension appears."""
-    atoms = (atom for each in value.terms for atom in each) if isinstance(value, Expr) else ()
-    return any(a.text == name or any(depends_on(x, name) for x in a.arguments) for a in atoms)
+def free_dimensions(value: object) -> set[str]:
+    """The names that appear in a `Dim`. Any other value has none."""
+    names: set[str] = set()
+    for atom in itertools.chain(*value.terms) if isinstance(value, Expr) else ():
+        names.update(*map(free_dimensions, atom.arguments) if atom.function else [[atom.text]])
+    return names
 
 
 def static(shape: Iterable[Dim]) -> tuple[int, ...]:
@@ -230,6 +253,7 @@ class _Large(dict[str, int]):
         return 1 << 20
 
 
+@lru_cache(1024)
 def estimate(dim: Dim) -> int:
     """The value when every free dimension is large. It ranks strides, and never sizes anything."""
     return evaluate(dim, _Large())

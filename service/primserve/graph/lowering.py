@@ -21,6 +21,14 @@ class Call:
     parameters: dict[str, Hashable]
     post_ops: tuple[PostOp, ...] = ()
     flops: Dim = 0
+    # Whether the primitive can add to what `dst` holds, at no cost.
+    accumulates: bool = False
+    # Whether it can be a stage of a chain, and lose nothing by that.
+    works_in_bands: bool = False
+    stages: tuple["Call", ...] = ()
+
+
+_FACTS = ("flops", "accumulates", "works_in_bands")
 
 
 class Lowering:
@@ -38,13 +46,12 @@ class Lowering:
         buffer = Buffer("arena", dims.product(like.shape) * DTYPES[like.dtype].itemsize)
         return View(buffer, like.dtype, like.shape, dense_strides(like.shape, order))
 
-    def call(
-        self, source: Tensor, operation: Callable[..., Primitive], flops: Dim = 0, **named: Any
-    ) -> View:
-        """Views among `named` are the arguments, and the rest parameters. Returns `dst`."""
+    def call(self, source: Tensor, operation: Callable[..., Primitive], **named: Any) -> View:
+        """Among `named` are the arguments' views, facts for the `Call`, and the parameters."""
         arguments = {name: each for name, each in named.items() if isinstance(each, View)}
+        facts = {name: named.pop(name) for name in _FACTS if name in named}
         parameters = {name: each for name, each in named.items() if name not in arguments}
-        self.calls.append(Call(source, operation, arguments, parameters, flops=flops))
+        self.calls.append(Call(source, operation, arguments, parameters, **facts))
         return arguments["dst"]
 
     def copy(self, source: Tensor, src: View, dst: View) -> View:

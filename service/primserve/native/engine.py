@@ -39,6 +39,10 @@ class Engine:
         self.threads: int = fetch("int", lib.ps_engine_get_threads, self.handle)
         self.isa = text(fetch("const char *", lib.ps_engine_get_isa, self.handle))
 
+    def measure_peak(self) -> float:
+        """The f32 operations per second that the threads can do between them."""
+        return float(fetch("double", lib.ps_engine_measure_peak, self.handle))
+
     def primitives(self) -> list[PrimitiveInfo]:
         found: list[PrimitiveInfo] = []
         while (info := lib.ps_engine_get_primitive_info(self.handle, len(found))) != ffi.NULL:

@@ -1,6 +1,7 @@
 """Loads the shared library, and turns its statuses into exceptions."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ def text(pointer: Any) -> str:
     return str(ffi.string(pointer).decode(errors="replace"))
 
 
+@cache
 def constant(name: str) -> int:
     """The value of an enum, by its name without the prefix."""
     return int(getattr(lib, f"ps_{name}"))
@@ -48,8 +50,14 @@ def fetch(c_type: str, function: Callable[..., int], *arguments: Any) -> Any:
     return result[0]
 
 
+@cache
+def _handle_type(kind: str) -> tuple[Any, Any]:
+    return ffi.typeof(f"ps_{kind}_t *"), getattr(lib, f"ps_{kind}_destroy")
+
+
 def create(kind: str, function: Callable[..., int], *arguments: Any) -> Handle:
     """Calls a function whose first argument receives a new object, which the handle then owns."""
-    result = ffi.new(f"ps_{kind}_t *")
+    pointer_type, destroy = _handle_type(kind)
+    result = ffi.new(pointer_type)
     check(function(result, *arguments))
-    return ffi.gc(result[0], getattr(lib, f"ps_{kind}_destroy"))
+    return ffi.gc(result[0], destroy)

@@ -9,10 +9,9 @@ from typing import Any
 from primserve.native.engine import Engine
 from primserve.native.library import PrimitiveError, check, constant, create, ffi, lib
 from primserve.native.memory import MemoryDesc
-from primserve.native.primitive import PostOp, Primitive
+from primserve.native.primitive import PostOp, PostOps, Primitive
 
 Extents = Sequence[int]
-PostOps = Sequence[tuple[PostOp, MemoryDesc | None]]
 
 _INFERENCE: int = lib.ps_forward_inference
 _ZEROS: int = lib.ps_padding_zero
@@ -78,9 +77,44 @@ def matmul(
     dst: MemoryDesc,
     bias: MemoryDesc | None = None,
     post_ops: PostOps = (),
+    live_rows: MemoryDesc | None = None,
 ) -> Primitive:
     desc = _describe("matmul", lib.ps_matmul_desc_init, src, weights, bias, dst)
-    return Primitive.best(engine, desc, post_ops)
+    return Primitive.best(engine, desc, post_ops, live_rows)
+
+
+def attention(
+    engine: Engine,
+    *,
+    queries: MemoryDesc,
+    keys: MemoryDesc,
+    values: MemoryDesc,
+    dst: MemoryDesc,
+    mask: MemoryDesc | None = None,
+    live_keys: MemoryDesc | None = None,
+    live_rows: MemoryDesc | None = None,
+    scale: float,
+    softmax: str,
+) -> Primitive:
+    tensors = (queries, keys, values, mask, live_keys, dst)
+    desc = _describe("attention", lib.ps_attention_desc_init, constant(softmax), *tensors, scale)
+    return Primitive.best(engine, desc, live_rows=live_rows)
+
+
+def lrn(
+    engine: Engine,
+    *,
+    algorithm: str,
+    src: MemoryDesc,
+    dst: MemoryDesc,
+    size: int,
+    alpha: float,
+    beta: float,
+    k: float,
+) -> Primitive:
+    init = lib.ps_lrn_forward_desc_init
+    desc = _describe("lrn", init, _INFERENCE, constant(algorithm), src, size, alpha, beta, k)
+    return Primitive.best(engine, desc)
 
 
 def pooling(
@@ -191,3 +225,8 @@ def concat(engine: Engine, *, dst: MemoryDesc, axis: int, **inputs: MemoryDesc) 
     sources = [inputs[f"input:{index}"].on(engine) for index in range(len(inputs))]
     function = lib.ps_concat_primitive_desc_create
     return Primitive(create("primitive_desc", function, dst.pointer, len(sources), axis, sources))
+
+
+def chain(engine: Engine, *, stages: Sequence[Primitive]) -> Primitive:
+    function, descs = lib.ps_chain_primitive_desc_create, [stage.desc for stage in stages]
+    return Primitive(create("primitive_desc", function, len(descs), descs))

@@ -1,6 +1,7 @@
 """Primitives, and their execution on NumPy arrays."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from primserve.native.engine import Engine
@@ -8,15 +9,22 @@ from primserve.native.library import Handle, check, constant, create, fetch, ffi
 from primserve.native.memory import Array, MemoryDesc
 
 
+@lru_cache(1024)
 def role(name: str) -> int:
-    """The number of an argument: `src`, `src_1`, `dst`, ..., `input:3` or `post_op:0`."""
+    """The number of an argument: `src`, `src_1`, `dst`, ..., `input:3` or `post_op:0`.
+
+    In a chain, `2/weights` are the weights of stage 2.
+    """
+    stage, _, name = name.rpartition("/")
     base, _, index = name.partition(":")
     macro = {"input": "MULTIPLE_SRC", "post_op": "POST_OP_SRC"}.get(base) or base.upper()
-    return int(getattr(lib, f"PS_ARG_{macro}")) + int(index or 0)
+    return int(
+        getattr(lib, f"PS_ARG_{macro}") + int(index or 0) + int(stage or 0) * lib.PS_ARG_STAGE
+    )
 
 
 class PostOp(NamedTuple):
-    """An eltwise or binary algorithm. A binary one's operand is the argument `post_op:INDEX`."""
+    """`sum`, or an eltwise or binary algorithm. A binary one reads the argument `post_op:INDEX`."""
 
     algorithm: str
     alpha: float = 0.0
@@ -27,15 +35,22 @@ class PostOp(NamedTuple):
         return self.algorithm.startswith("binary")
 
 
-def _attributes(post_ops: Sequence[tuple[PostOp, MemoryDesc | None]]) -> Handle:
+PostOps = Sequence[tuple[PostOp, MemoryDesc | None]]
+
+
+def _attributes(post_ops: PostOps, live_rows: MemoryDesc | None) -> Handle:
     chain = create("post_ops", lib.ps_post_ops_create)
     for (algorithm, alpha, beta), operand in post_ops:
-        if operand is None:
+        if algorithm == "sum":
+            check(lib.ps_post_ops_append_sum(chain, 1.0))
+        elif operand is None:
             check(lib.ps_post_ops_append_eltwise(chain, 1.0, constant(algorithm), alpha, beta))
         else:
             check(lib.ps_post_ops_append_binary(chain, constant(algorithm), operand.pointer))
     attributes = create("primitive_attr", lib.ps_primitive_attr_create)
     check(lib.ps_primitive_attr_set_post_ops(attributes, chain))
+    if live_rows:
+        check(lib.ps_primitive_attr_set_live_rows(attributes, live_rows.pointer))
     return attributes
 
 
@@ -43,21 +58,25 @@ class Primitive:
     """One implementation of an operation, with its layouts fixed."""
 
     def __init__(self, desc: Handle) -> None:
-        self._desc = desc
+        self.desc = desc
         self.handle = create("primitive", lib.ps_primitive_create, desc, ffi.NULL, ffi.NULL)
 
     @classmethod
     def best(
-        cls, engine: Engine, op_desc: Any, post_ops: Sequence[tuple[PostOp, MemoryDesc | None]] = ()
+        cls,
+        engine: Engine,
+        op_desc: Any,
+        post_ops: PostOps = (),
+        live_rows: MemoryDesc | None = None,
     ) -> Self:
-        attributes = _attributes(post_ops) if post_ops else ffi.NULL
+        attributes = _attributes(post_ops, live_rows) if post_ops or live_rows else ffi.NULL
         function = lib.ps_primitive_desc_create_v2
         return cls(create("primitive_desc", function, op_desc, attributes, engine.handle, ffi.NULL))
 
     def implementations(self) -> Iterator[Self]:
         """This one, and all that the library ranks below it."""
         function = lib.ps_primitive_desc_iterator_create_from
-        iterator = create("primitive_desc_iterator", function, self._desc)
+        iterator = create("primitive_desc_iterator", function, self.desc)
         while (desc := lib.ps_primitive_desc_iterator_fetch(iterator)) != ffi.NULL:
             yield type(self)(ffi.gc(desc, lib.ps_primitive_desc_destroy))
             lib.ps_primitive_desc_iterator_next(iterator)
@@ -89,4 +108,4 @@ class Primitive:
 
     def _query(self, c_type: str, what: str, index: int = 0) -> Any:
         question = constant(f"query_{what}")
-        return fetch(c_type, lib.ps_primitive_desc_query, self._desc, question, index)
+        return fetch(c_type, lib.ps_primitive_desc_query, self.desc, question, index)

@@ -20,6 +20,7 @@ from primserve.graph.op import TensorType
 from primserve.native import DTYPES, Array, Engine, PrimitiveError
 from primserve.runtime.inputs import check_names, free_sizes
 from primserve.runtime.plan import Plan, StepProfile, unmet_requirement
+from primserve.runtime.primitives import PrimitiveFactory
 
 # A plan takes about a millisecond to make and under a megabyte to keep.
 _CACHED_PLANS = 64
@@ -47,9 +48,11 @@ def _infos(types: Mapping[str, TensorType]) -> list[TensorInfo]:
     ]
 
 
-def _make_plan(program: Program, shapes: tuple[tuple[int, ...], ...]) -> Plan:
+def _make_plan(
+    program: Program, factory: PrimitiveFactory, shapes: tuple[tuple[int, ...], ...]
+) -> Plan:
     try:
-        return Plan(program, free_sizes(program.inputs, shapes))
+        return Plan(program, factory, free_sizes(program.inputs, shapes))
     except (MemoryError, OverflowError) as error:
         raise InputError(
             f"inputs of shapes {list(map(list, shapes))} need too much memory"
@@ -59,19 +62,22 @@ def _make_plan(program: Program, shapes: tuple[tuple[int, ...], ...]) -> Plan:
 class Model:
     """Made by `primserve.load`. Any number of threads may run it at once."""
 
-    def __init__(self, graph: Graph, threads: int | None = None) -> None:
+    def __init__(
+        self, graph: Graph, threads: int | None = None, *, skip_padding: bool = False
+    ) -> None:
         engine = Engine(threads)
         # Why requests cannot be merged along their first axis, or None if they can.
         self.batching_obstacle = batching_obstacle(graph)
         try:
-            self._program = compile_graph(graph, engine)
+            self._program = compile_graph(graph, engine, skip_padding)
         except (PrimitiveError, MemoryError) as error:
             raise ModelError(f"cannot compile the model: {error}") from error
         self.inputs = _infos(self._program.inputs)
         self.outputs = _infos(self._program.outputs)
         self.threads = engine.threads
         # Not a bound method, so that no cycle delays the release of the weights.
-        self._plan = lru_cache(_CACHED_PLANS)(partial(_make_plan, self._program))
+        make_plan = partial(_make_plan, self._program, PrimitiveFactory(self._program))
+        self._plan = lru_cache(_CACHED_PLANS)(make_plan)
         self._workspaces: list[Array] = []
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -173,9 +179,13 @@ def _allocate(fill: Any, shape: Any, dtype: np.dtype[Any]) -> Array:
     return array
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, skip_padding: bool = False
+) -> Model:
     """Loads a .json or .onnx file, or a folder that holds one.
 
-    `threads` caps the model's share of the process's thread pool.
+    `threads` caps the model's share of the process's thread pool. With `skip_padding`, an output
+    [batch, tokens, ...] has zeros for the tokens that the attention mask hides, and they cost
+    no time.
     """
-    return Model(formats.read(Path(path)), threads)
+    return Model(formats.read(Path(path)), threads, skip_padding=skip_padding)

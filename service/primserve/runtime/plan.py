@@ -1,17 +1,16 @@
 """A program made concrete for one set of input shapes."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
 
 from primserve import native
-from primserve.compiler.program import Program, Recipe
+from primserve.compiler.program import Program
 from primserve.errors import InputError
 from primserve.graph import dims
 from primserve.graph.dims import Dim
-from primserve.graph.view import Layout
-from primserve.native import DTYPES, Array, MemoryDesc, Primitive, PrimitiveError
+from primserve.native import DTYPES, Array, PrimitiveError
+from primserve.runtime.primitives import PrimitiveFactory
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,14 @@ def unmet_requirement(program: Program, sizes: Mapping[str, int]) -> str | None:
 
 
 class Plan:
-    def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, program: Program, factory: PrimitiveFactory, sizes: Mapping[str, int]
+    ) -> None:
         if failure := unmet_requirement(program, sizes):
             raise InputError(failure)
         self._program = program
         self._evaluate = cache(partial(dims.evaluate, sizes=sizes))
-        primitives = self._primitives()
+        self._primitives = primitives = factory.primitives(sizes)
         arena_offsets, self.arena_size = program.arena.plan(self._evaluate)
         self.outputs = [
             (name, self._concrete(shape), DTYPES[dtype])
@@ -66,7 +67,7 @@ class Plan:
             raise InputError(f"{step.op} {step.name!r}: {error}") from None
 
     def describe(self, seconds: Array) -> list[StepProfile]:
-        primitives, profiles = self._primitives(), []
+        primitives, profiles = self._primitives, []
         for step, time in zip(self._program.steps, seconds.tolist(), strict=True):
             recipe, primitive = self._program.recipes[step.recipe], primitives[step.recipe]
             arguments = {name: primitive.argument(name) for name, _ in recipe.layouts}
@@ -78,7 +79,7 @@ class Plan:
                     primitive.implementation,
                     {name: list(desc.shape) for name, desc in arguments.items()},
                     {name: desc.layout for name, desc in arguments.items()},
-                    [post_op.algorithm for post_op in recipe.post_ops],
+                    [op.algorithm for each in recipe.stages or [recipe] for op in each.post_ops],
                     self._evaluate(step.flops),
                     time * 1e3,
                 )
@@ -87,32 +88,3 @@ class Plan:
 
     def _concrete(self, shape: tuple[Dim, ...]) -> tuple[int, ...]:
         return tuple(map(self._evaluate, shape))
-
-    def _primitives(self) -> list[Primitive]:
-        @cache
-        def describe(layout: Layout) -> MemoryDesc:
-            return MemoryDesc.strided(
-                layout.dtype, self._concrete(layout.shape), self._concrete(layout.strides)
-            )
-
-        def make(recipe: Recipe) -> Primitive:
-            named: dict[str, Any] = {
-                name: self._parameter(each) for name, each in recipe.parameters
-            }
-            for name, layout in recipe.layouts:
-                named[name] = describe(layout) if isinstance(layout, Layout) else layout
-            if recipe.post_ops:
-                operands = [named.pop(f"post_op:{i}", None) for i in range(len(recipe.post_ops))]
-                named["post_ops"] = list(zip(recipe.post_ops, operands, strict=True))
-            return recipe.operation(self._program.engine, **named)
-
-        primitives: list[Primitive] = []
-        try:
-            primitives += map(make, self._program.recipes)
-        except PrimitiveError as error:
-            step = next(each for each in self._program.steps if each.recipe == len(primitives))
-            raise InputError(f"{step.op} {step.name!r}: {error}") from None
-        return primitives
-
-    def _parameter(self, value: Hashable) -> Hashable:
-        return self._concrete(value) if type(value) is tuple else value

@@ -1,16 +1,36 @@
 """Rewrites that make a graph faster and leave its results as they were."""
 
 from collections.abc import Callable
+from functools import partial
 
 from primserve.compiler.passes.fold_affine import fold_affine
+from primserve.compiler.passes.fuse_attention import fuse_attention
 from primserve.compiler.passes.fuse_post_ops import fuse_post_ops
+from primserve.compiler.passes.hoist_slices import hoist_slices
+from primserve.compiler.passes.merge_products import merge_products
 from primserve.compiler.passes.recognise import recognise
 from primserve.compiler.passes.simplify import simplify
+from primserve.compiler.passes.skip_padding import skip_padding
 from primserve.graph.graph import Graph
 
-PASSES: list[Callable[[Graph], None]] = [simplify, recognise, fold_affine, fuse_post_ops]
+Pass = Callable[[Graph], None]
+
+PASSES: list[Pass] = [
+    simplify,
+    recognise,
+    fuse_attention,
+    simplify,  # so that layers share their mask
+    fold_affine,
+    hoist_slices,
+    merge_products,
+    skip_padding,
+    fuse_post_ops,
+]
 
 
-def optimise(graph: Graph) -> None:
-    for run_pass in PASSES:
-        run_pass(graph)
+def optimise(graph: Graph, zero_padded_outputs: bool) -> None:
+    chosen: dict[Pass, Pass] = {
+        skip_padding: partial(skip_padding, zero_outputs=zero_padded_outputs)
+    }
+    for each in PASSES:
+        chosen.get(each, each)(graph)

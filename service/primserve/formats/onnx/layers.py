@@ -11,7 +11,13 @@ from primserve.graph.ops.binary import Add, Multiply
 from primserve.graph.ops.eltwise import Pow
 from primserve.graph.ops.layout import along_channels, reshape
 from primserve.graph.ops.matmul import MatMul
-from primserve.graph.ops.normalization import BatchNormInference, LayerNorm, LogSoftmax, SoftMax
+from primserve.graph.ops.normalization import (
+    LRN,
+    BatchNormInference,
+    LayerNorm,
+    LogSoftmax,
+    SoftMax,
+)
 from primserve.graph.ops.reduction import ReduceMax, ReduceMean
 from primserve.graph.ops.window import AvgPool, Convolution, MaxPool, Pool
 from primserve.graph.tensor import Tensor, apply, apply_all, constant
@@ -138,6 +144,14 @@ def _instance_norm(node: Node) -> Tensor:
     x = node[0]
     scale, shift = (along_channels(Checks(), node[index], x, "NCX") for index in (1, 2))
     return apply(Add(), apply(Multiply(), apply(_standardise(node, 2), x), scale), shift)
+
+
+@converts("LRN")
+def _lrn(node: Node) -> Tensor:
+    alpha, beta = node.attribute("alpha", 1e-4), node.attribute("beta", 0.75)
+    return apply(
+        LRN(node.attribute("size", 0), alpha, beta, node.attribute("bias", 1.0), "NCX"), node[0]
+    )
 
 
 @converts("Dropout")

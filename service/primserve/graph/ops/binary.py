@@ -60,7 +60,7 @@ class Binary(Op):
         largest = min(views, key=lambda view: (view.strides.count(0), view.buffer.kind != "arena"))
         sources = dict(zip(self.roles, views, strict=True))
         dst = to.empty(result, largest.order)
-        return to.call(result, operations.binary, 0, algorithm=self.algorithm, dst=dst, **sources)
+        return to.call(result, operations.binary, algorithm=self.algorithm, dst=dst, **sources)
 
 
 class Arithmetic(Binary):

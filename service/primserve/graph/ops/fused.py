@@ -1,8 +1,8 @@
-"""An op with post-ops riding on it. Only the compiler makes these."""
+"""Ops that give another's primitive more to do, or less. Only the compiler makes these."""
 
 from dataclasses import dataclass, replace
 
-from primserve.graph.lowering import Lowering
+from primserve.graph.lowering import Call, Lowering
 from primserve.graph.op import Op
 from primserve.graph.tensor import Tensor
 from primserve.graph.view import View
@@ -10,26 +10,51 @@ from primserve.native import PostOp
 
 
 @dataclass(frozen=True)
-class Fused(Op):
-    """Its inputs are those of `base`, and then one for each binary post-op."""
+class Wrapper(Op):
+    """Its inputs are those of `base`, and then one for each of `roles`."""
 
     base: Op
-    post_ops: tuple[PostOp, ...]
 
     def __str__(self) -> str:
         return str(self.base)
+
+    def roles(self) -> list[str]:
+        raise NotImplementedError
+
+    def amend(self, call: Call) -> Call:
+        return call
 
     def post_op_axis(self, result: Tensor) -> int | None:
         return self.base.post_op_axis(result)
 
     def lower(self, to: Lowering, result: Tensor) -> View:
-        roles = [f"post_op:{index}" for index, op in enumerate(self.post_ops) if op.is_binary]
-        own = len(result.inputs) - len(roles)
+        own = len(result.inputs) - len(self.roles())
         dst = self.base.lower(to, replace(result, op=self.base, inputs=result.inputs[:own]))
+        # Any copies that the operands need must come before the primitive.
         call = to.calls.pop()
-        for role, operand in zip(roles, result.inputs[own:], strict=True):
+        for role, operand in zip(self.roles(), result.inputs[own:], strict=True):
             missing = result.rank - operand.rank
             order = [axis - missing for axis in dst.order if axis >= missing]
             call.arguments[role] = to.dense(operand, order).with_rank(result.rank)
-        to.calls.append(replace(call, post_ops=self.post_ops))
+        to.calls.append(self.amend(call))
         return dst
+
+
+@dataclass(frozen=True)
+class Fused(Wrapper):
+    """`base` with post-ops riding on it."""
+
+    post_ops: tuple[PostOp, ...]
+
+    def roles(self) -> list[str]:
+        return [f"post_op:{index}" for index, op in enumerate(self.post_ops) if op.is_binary]
+
+    def amend(self, call: Call) -> Call:
+        return replace(call, post_ops=self.post_ops)
+
+
+class OnLiveRows(Wrapper):
+    """`base` on the rows that its last input flags. The others may hold anything."""
+
+    def roles(self) -> list[str]:
+        return ["live_rows"]

@@ -207,7 +207,7 @@ class Concat(Op):
         largest = max(views, key=lambda view: dims.estimate(view.shape[self.axis]))
         inputs = {f"input:{index}": view for index, view in enumerate(views)}
         dst = to.empty(result, largest.order)
-        return to.call(result, operations.concat, 0, axis=self.axis, dst=dst, **inputs)
+        return to.call(result, operations.concat, axis=self.axis, dst=dst, **inputs)
 
 
 @register

@@ -3,16 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from primserve.errors import UnsupportedError
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.binary import Add, Divide, Multiply, SquaredDifference, Subtract
 from primserve.graph.ops.eltwise import Sqrt
-from primserve.graph.ops.layout import DataFormat, along_channels, reshape
+from primserve.graph.ops.layout import DataFormat, along_channels, move_axis, reshape
 from primserve.graph.ops.reduction import ReduceMean
 from primserve.graph.tensor import Tensor, apply, check_dtype, constant
-from primserve.graph.view import View
+from primserve.graph.view import View, channels_last
 from primserve.native import operations
 
 
@@ -135,5 +136,41 @@ class LayerNorm(Op):
         views = dict(zip(("src", "scale", "shift"), map(to.dense, result.inputs), strict=False))
         dst = to.empty(result)
         return to.call(
-            result, operations.layer_normalization, 0, epsilon=self.epsilon, dst=dst, **views
+            result, operations.layer_normalization, epsilon=self.epsilon, dst=dst, **views
+        )
+
+
+@register
+@dataclass(frozen=True)
+class LRN(Op):
+    """x (k + alpha mean(x^2))^-beta, with the mean over an odd number of neighbouring channels"""
+
+    size: int
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+    data_format: DataFormat = "NXC"
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        (x,) = inputs
+        check.that(x.rank >= 2 and 0 < self.size < 2**31, "expected channels, and a positive size")
+        if self.size % 2 == 0:
+            raise UnsupportedError("libraries disagree on the window of an even size")
+        if self.data_format == "NCX":
+            return None
+        return move_axis(apply(replace(self, data_format="NCX"), move_axis(x, -1, 1)), 1, -1)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        check_dtype("f32", *inputs)
+        return TensorType("f32", inputs[0].shape)
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return None if axis == 1 else [axis]
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        order = channels_last(result.rank)
+        src, dst = to.dense(result.inputs[0], order), to.empty(result, order)
+        formula = {"size": self.size, "alpha": self.alpha, "beta": self.beta, "k": self.k}
+        return to.call(
+            result, operations.lrn, algorithm="lrn_across_channels", src=src, dst=dst, **formula
         )

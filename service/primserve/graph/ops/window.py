@@ -86,6 +86,13 @@ class Window(Op):
     def follow(self, result: Tensor, axis: int) -> InputAxes | None:
         return [0, *[None] * (len(result.inputs) - 1)] if axis == 0 else None
 
+    def suits_bands(self, kernel: Shape) -> bool:
+        """Each band of an image must reach some of its input."""
+        pads = (self.pads_begin[0], self.pads_end[0])
+        return len(kernel) == 2 and max(map(dims.estimate, pads)) < dims.estimate(
+            self.spans(kernel)[0]
+        )
+
     def native_arguments(self, to: Lowering, result: Tensor) -> dict[str, Any]:
         order = channels_last(result.rank)
         return {
@@ -141,10 +148,14 @@ class Convolution(Window):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         _, weights, *bias = result.inputs
+        _, channels, *kernel = dims.static(weights.shape)
+        may_use_winograd = kernel == [3, 3] and self.strides == (1, 1) and channels > 1
         return to.call(
             result,
             operations.convolution,
             flops=2 * result.size * dims.product(weights.shape[1:]),
+            accumulates=max(kernel) <= 3,
+            works_in_bands=self.suits_bands(weights.shape[2:]) and not may_use_winograd,
             weights=to.packed(weights, self._packed_layout(to, weights)),
             bias=to.dense(bias[0]) if bias else None,
             **self.native_arguments(to, result),
@@ -194,6 +205,7 @@ class Pool(Window):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         arguments = self.native_arguments(to, result)
+        arguments["works_in_bands"] = self.suits_bands(self.kernel)
         return to.call(
             result, operations.pooling, algorithm=self.algorithm(), kernel=self.kernel, **arguments
         )
