@@ -6,8 +6,10 @@ import typer
 
 import primserve
 from primserve.cli.models import import_model, inspect, run
+from primserve.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(serve)
 app.command()(run)
 app.command("import")(import_model)
 app.command()(inspect)

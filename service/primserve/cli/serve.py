@@ -1,0 +1,52 @@
+"""The command that starts the server. Its flags are made from the fields of `Settings`."""
+
+from collections.abc import Sequence
+from dataclasses import Field, fields
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from primserve.server.settings import MIB, Settings
+
+
+def serve(
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="PATH", help="A repository or a model.", show_default="./models"),
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Serve models over HTTP and gRPC."""
+    from primserve.server import process  # takes a while, which the other commands are spared
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    process.serve(paths or [Path("models")], Settings(**given))
+
+
+def _parse_size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        raise typer.BadParameter(f"expected a size such as 64MiB or 2GB, got {text!r}") from None
+
+
+def _flag(setting: Field[Any]) -> Parameter:
+    options, kind, default = dict(setting.metadata), setting.type, setting.default
+    if options.get("metavar") == "SIZE":
+        options["parser"], default = _parse_size, f"{setting.default // MIB}MiB"  # type: ignore[operator]
+    if kind == Sequence[str]:
+        kind, default = list[str] | None, None
+    option = typer.Option(
+        f"--{setting.name.replace('_', '-')}", envvar=f"PRIMSERVE_{setting.name.upper()}", **options
+    )
+    return Parameter(
+        setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )
+
+
+_parameters = [signature(serve).parameters["paths"], *map(_flag, fields(Settings))]
+serve.__signature__ = signature(serve).replace(parameters=_parameters)  # type: ignore[attr-defined]

@@ -1,0 +1,65 @@
+"""The plain infer route: tensors by name, as nested lists or as NumPy files."""
+
+from dataclasses import dataclass
+
+import orjson
+
+from primserve.errors import InputError
+from primserve.server.access import Headers
+from primserve.server.codecs import json_tensors, numpy_files
+from primserve.server.codecs.inputs import model_inputs
+from primserve.server.errors import RequestError
+from primserve.server.scheduler import Request
+from primserve.server.served import ServedModel, Tensors
+from primserve.server.settings import Settings
+
+JSON, NPY, NPZ = "application/json", "application/x-npy", "application/x-npz"
+
+# A body, and the headers that describe it.
+Reply = tuple[bytes, list[tuple[bytes, bytes]]]
+
+
+@dataclass(slots=True)
+class PlainRequest(Request):
+    reply_type: str = JSON
+
+
+def _json_inputs(served: ServedModel, body: bytes, max_depth: int) -> Tensors:
+    given = json_tensors.read_object(body, max_depth).get("inputs")
+    if not isinstance(given, dict):
+        names = ", ".join(f'"{name}": [...]' for name in served.inputs)
+        raise InputError(f'expected {{"inputs": {{{names}}}}}')
+    inputs = model_inputs(served, given)
+    for name, array in inputs.items():
+        # Nested lists end at an empty axis, so the axes after it are the model's to give.
+        if not array.size and (rest := served.inputs[name].shape[array.ndim :]):
+            inputs[name] = array.reshape(*array.shape, *(d if type(d) is int else 0 for d in rest))
+    return inputs
+
+
+def decode(served: ServedModel, body: bytes, headers: Headers, settings: Settings) -> PlainRequest:
+    """The body says what it is, whatever its Content-Type does."""
+    accepted = headers.get("accept", "")
+    reply_type = NPZ if NPZ in accepted else NPY if NPY in accepted else JSON
+    if reply_type == NPY and (count := len(served.outputs)) != 1:
+        raise RequestError(406, f"a .npy file holds one array, not {count}; accept {NPZ}")
+    if body.startswith(numpy_files.NPY_MAGIC):
+        if (count := len(served.inputs)) != 1:
+            raise InputError(f"a .npy file holds one array, but the model has {count} inputs")
+        inputs = model_inputs(served, dict.fromkeys(served.inputs, numpy_files.read_npy(body)))
+    elif body.startswith(numpy_files.NPZ_MAGIC):
+        inputs = model_inputs(served, numpy_files.read_npz(body, settings.max_body_size))
+    else:
+        inputs = _json_inputs(served, body, settings.max_json_depth)
+    return PlainRequest(inputs, reply_type=reply_type)
+
+
+def encode(served: ServedModel, request: PlainRequest, outputs: Tensors) -> Reply:
+    if request.reply_type == NPZ:
+        body = numpy_files.write_npz(outputs)
+    elif request.reply_type == NPY:
+        body = numpy_files.write_npy(*outputs.values())
+    else:
+        written = {name: json_tensors.write_array(array) for name, array in outputs.items()}
+        body = orjson.dumps({"outputs": written})
+    return body, [(b"content-type", request.reply_type.encode())]

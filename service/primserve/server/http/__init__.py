@@ -1,0 +1,1 @@
+"""HTTP: the plain routes and /v2."""

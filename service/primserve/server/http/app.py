@@ -1,0 +1,56 @@
+"""The FastAPI application, which serves all but inference and describes everything."""
+
+from typing import Any, cast
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, RedirectResponse, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp
+
+import primserve
+from primserve.errors import InputError
+from primserve.server.core import Core
+from primserve.server.http import plain_routes, v2_routes
+from primserve.server.http.openapi import FAILURES, complete
+from primserve.server.metrics import make_registry
+
+
+class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Without the layer that answers for exceptions, since `Front` does that."""
+        layer: Any = super().build_middleware_stack()
+        while not isinstance(layer, ServerErrorMiddleware):
+            layer = layer.app
+        return layer.app
+
+    def openapi(self) -> dict[str, Any]:
+        return self.openapi_schema or complete(super().openapi())
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    error = cast(HTTPException, error)
+    message = f"{request.method} {request.scope['path']!r}: {error.detail}"
+    return JSONResponse({"error": message}, error.status_code, error.headers)
+
+
+async def _invalid(request: Request, error: Exception) -> Response:
+    faults = cast(RequestValidationError, error).errors()
+    raise InputError("; ".join(f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in faults))
+
+
+def make_app(core: Core) -> FastAPI:
+    app = _App(
+        title="primserve",
+        version=primserve.__version__,
+        summary="A CPU inference server on its own library of deep-learning primitives.",
+        redoc_url=None,
+        responses=FAILURES,
+        exception_handlers={HTTPException: _no_route, RequestValidationError: _invalid},
+    )
+    app.state.core, app.state.metrics = core, make_registry(core)
+    app.include_router(plain_routes.router)
+    app.include_router(v2_routes.router)
+    app.add_api_route("/", lambda: RedirectResponse("docs"), include_in_schema=False)
+    return app

@@ -1,0 +1,113 @@
+"""The server as a process: its sockets, its start and its end."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+import primserve
+from primserve.errors import Error
+from primserve.server import logs
+from primserve.server.core import Core
+from primserve.server.http.front import Front
+from primserve.server.settings import Settings
+
+# Small models are ready by the time the port answers. Large ones load behind a live server.
+_HEAD_START_SECONDS = 2
+
+# How long a model's thread may wait for the interpreter. Python's 5 ms would exceed many runs.
+_SWITCH_SECONDS = 0.0005
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, core: Core) -> None:
+        settings = core.settings
+        config = uvicorn.Config(
+            Front(core),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=settings.keep_alive,
+            timeout_lame_duck=settings.shutdown_delay,
+            timeout_graceful_shutdown=settings.shutdown_timeout,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise Error(f"cannot use --tls-cert and --tls-key: {error}") from error
+        super().__init__(config)
+        self._core = core
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's own, it does not raise the signal again, so the exit status is 0."""
+        if sig == signal.SIGINT:
+            self.config.timeout_lame_duck = 0  # a person is waiting, and no load balancer
+            self.force_exit = self.should_exit
+        self._core.stopping = self.should_exit = True
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """The socket refuses connections until uvicorn listens on it."""
+    try:
+        options = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(options, key=lambda option: option[0])
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise Error(f"cannot listen on {host}:{port}: {error.strerror}") from error
+    return listener
+
+
+async def _serve(paths: Sequence[Path], settings: Settings) -> None:
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_bind(settings.host, settings.port))
+        address, port = listener.getsockname()[:2]
+        host = f"[{address}]" if ":" in address else address
+        core = Core(paths, settings, ipaddress.ip_address(address).is_loopback)
+        http = _HttpServer(core)
+        stack.enter_context(http.capture_signals())
+
+        tasks = [asyncio.create_task(core.repository.load_all())]
+        await asyncio.wait(tasks, timeout=_HEAD_START_SECONDS)
+        if settings.poll:
+            tasks.append(asyncio.create_task(core.repository.poll(settings.poll)))
+        addresses = {"url": f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"}
+        listener.listen(http.config.backlog)
+        logs.log(
+            f"primserve {primserve.__version__} is listening",
+            **addresses,
+            isa=core.engine.isa,
+            threads=core.engine.threads,
+            models=list(core.repository.entries),
+        )
+        await http.serve([listener])
+    logs.log("stopped")
+
+
+def serve(paths: Sequence[Path], settings: Settings) -> None:
+    """Returns once a signal has stopped the server, and its open requests are answered."""
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise Error("--tls-cert and --tls-key go together")
+    for path in paths:
+        if not path.exists():
+            raise Error(f"{path} does not exist; expected a model, or a folder of models")
+    logs.configure()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    # Not `resolve`: in a Hugging Face cache, only the link has the model's name and neighbours.
+    absolute = [path.resolve() if path.is_dir() else path.absolute() for path in paths]
+    uvloop.run(_serve(absolute, settings))
