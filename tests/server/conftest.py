@@ -17,6 +17,7 @@ def repository(tmp_path_factory):
         "log": harness.LOG,
         "lookup": harness.LOOKUP,
         "mixing": harness.MIXING,
+        "transpose": harness.network([harness.op("StaticTranspose", "x", "y", order=[1, 0])]),
         "heavy": harness.HEAVY,
         "scalar": harness.identity(shape=()),
         "image": harness.identity(shape=("batch", 3, "height", "width")),
@@ -34,5 +35,5 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(repository):
     """Tests may add models to it, but leave those above as they are."""
-    with harness.Server(repository, "--all-versions") as running:
+    with harness.Server(repository, "--all-versions", "--grpc-port", 0) as running:
         yield running

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 DIGITS = Path(__file__).parents[2] / "models" / "digits"
 COMMAND = [str(Path(sys.executable).with_name("primserve")), "serve"]
@@ -52,6 +53,11 @@ class Server:
 
     def infer(self, model, **inputs):
         return self.http.post(f"/models/{model}/infer", json={"inputs": inputs})
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        wanted = f"primserve_{name}", labels
+        return next((s.value for f in families for s in f.samples if s[:2] == wanted), None)
 
     def connect(self):
         host, _, port = self.address.partition(":")

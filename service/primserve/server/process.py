@@ -6,7 +6,8 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 
@@ -73,6 +74,14 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _grpc(core: Core, host: str) -> AbstractAsyncContextManager[int]:
+    if find_spec("grpc") is None:
+        raise Error("--grpc-port needs the `grpc` extra: pip install 'primserve[grpc]'")
+    from primserve.server.grpc.server import serving
+
+    return serving(core, host)
+
+
 async def _serve(paths: Sequence[Path], settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(settings.host, settings.port))
@@ -87,6 +96,8 @@ async def _serve(paths: Sequence[Path], settings: Settings) -> None:
         if settings.poll:
             tasks.append(asyncio.create_task(core.repository.poll(settings.poll)))
         addresses = {"url": f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"}
+        if settings.grpc_port is not None:
+            addresses["grpc"] = f"{host}:{await stack.enter_async_context(_grpc(core, host))}"
         listener.listen(http.config.backlog)
         logs.log(
             f"primserve {primserve.__version__} is listening",

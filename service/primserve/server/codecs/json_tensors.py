@@ -73,8 +73,10 @@ class _Reader:
                 raise _IrregularError
         self._check_depth(depth)
         self.arrays += len(level)
-        # simdjson stops counting at 2**24, so the outermost extent is left for NumPy to find.
-        return _numbers(node).reshape([-1, *shape[1:]] if all(shape) else shape)
+        numbers = _numbers(node)
+        if len(level) == 1:
+            shape[-1] = numbers.size  # `len` stops counting at 2**24
+        return numbers.reshape(shape)
 
     def _check_depth(self, depth: int) -> None:
         if depth > self._max_depth:

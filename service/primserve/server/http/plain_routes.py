@@ -125,7 +125,7 @@ _PARTS = {"type": "object", "properties": {"model": BINARY, "weights": BINARY}}
 
 
 @router.put(
-    "/models/{name}",
+    "/models/{name:path}",
     tags=["models"],
     openapi_extra=openapi.body(
         openapi.schema_of(Network),
