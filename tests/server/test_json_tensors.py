@@ -29,7 +29,7 @@ def test_the_fast_reader_agrees_with_json_and_numpy_on_what_is_rectangular():
         for _ in range(chance.randint(0, 2)):
             damage(nested, chance)
         text = json.dumps({"inputs": {"x": nested}}, indent=chance.choice([None, 1])).encode()
-        found = read_object(text, 32)["inputs"]["x"]
+        found = read_object(text.ljust(5000), 32)["inputs"]["x"]
         try:
             expected = np.array(nested, np.float32)
         except ValueError:

@@ -115,7 +115,7 @@ def test_a_short_request_for_much_memory(strict):
         (
             network([op("Exp", f"t{i}", f"t{i + 1}") for i in range(21)], "t21", inputs="t0"),
             400,
-            "--max-ops",
+            "21 ops, and the limit is 20",
         ),
         (network([op("Add", "x w", "y")], w=[1] * 2501), 413, "--max-model-memory"),
         (identity(shape=("batch", 2**30, 2**10)), 413, "--max-request-memory"),

@@ -42,11 +42,14 @@ def test_json_as_windows_saves_it(server, encoding):
         ("u8", [[0], [255]]),
         ("boolean", [[True, False]]),
         ("scalar", 1.5),
+        ("scalar", "-Infinity"),
         ("f32", [["NaN", "Infinity"], ["-Infinity", 0.1]]),
     ],
 )
 def test_values_come_back_exactly(server, model, values):
-    assert server.infer(model, x=values).json() == {"outputs": {"y": values}}
+    for length in (0, 5000):
+        reply = post(server, model, json.dumps({"inputs": {"x": values}}).rjust(length))
+        assert reply.json() == {"outputs": {"y": values}}
 
 
 def test_every_bit_of_a_large_tensor_survives_json(server):
@@ -79,7 +82,7 @@ def test_an_empty_batch_gives_an_empty_answer(server):
         ("lookup", {"x": [[7]]}, "Gather"),
         ("u8", {"x": [[256]]}, "got 256"),
         ("s64", {"x": [[2**63]]}, "expected s64"),
-        ("s64", {"x": [[2**64]]}, "too large"),
+        ("s64", {"x": [[2**64]]}, "expected s64"),
         ("double", {"x": [[1e39]]}, "got 1e+39"),
         ("double", {"x": [["1"]]}, "got text"),
         ("double", {"x": [[1, None]]}, "got None"),
@@ -90,7 +93,10 @@ def test_an_empty_batch_gives_an_empty_answer(server):
     ],
 )
 def test_bad_inputs_are_named(server, model, inputs, cause):
-    assert cause in refusal(server.infer(model, **inputs), 400)
+    for length in (0, 5000):  # a long text has another parser
+        assert cause in refusal(
+            post(server, model, json.dumps({"inputs": inputs}).rjust(length)), 400
+        )
 
 
 @pytest.mark.parametrize(
@@ -112,6 +118,8 @@ def test_bad_inputs_are_named(server, model, inputs, cause):
 )
 def test_bad_bodies_are_explained(server, body, cause):
     assert cause in refusal(post(server, "double", body), 400)
+    if body.startswith(b"{"):  # a long text has another parser
+        assert cause in refusal(post(server, "double", body.rjust(5000)), 400)
 
 
 @pytest.mark.parametrize("dtype", ["<f4", ">f4", "<f8", "<i2"])

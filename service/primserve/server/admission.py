@@ -1,7 +1,5 @@
 """The bound on the requests that are in the server, from their first byte to their answer."""
 
-from collections import Counter
-
 from primserve.server.errors import RequestError
 
 # Where models share the queue, one may hold this many times the room that it leaves. A slow model
@@ -14,12 +12,12 @@ class Budget:
 
     def __init__(self, limit: int, unit: str) -> None:
         self.limit, self.used = limit, 0
-        self.held: Counter[str] = Counter()
+        self.held: dict[str, int] = {}
         self._unit = unit
 
     def take(self, model: str, amount: int, shared: bool, mine: int = 0) -> None:
         """`mine` is what the same request holds already: no request is refused for its own sake."""
-        left, held = self.limit - self.used - amount, self.held[model]
+        left, held = self.limit - self.used - amount, self.held.get(model, 0)
         greedy = shared and held > mine and held + amount > _GREED * left
         if greedy or (left < 0 and self.used > mine):
             raise RequestError(
@@ -29,7 +27,7 @@ class Budget:
 
     def add(self, model: str, amount: int) -> None:
         self.used += amount
-        if held := self.held[model] + amount:
+        if held := self.held.get(model, 0) + amount:
             self.held[model] = held
         else:
             self.held.pop(model, None)

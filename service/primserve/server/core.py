@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -23,9 +24,11 @@ _Request = TypeVar("_Request", bound=Request)
 # This much takes under a millisecond to decode or encode, which the event loop can spare.
 _INLINE_BYTES = 64 * 1024
 
+_BYTES = attrgetter("nbytes")
+
 
 def _size(tensors: Tensors) -> int:
-    return sum([array.nbytes for array in tensors.values()])
+    return sum(map(_BYTES, tensors.values()))
 
 
 class Core:
@@ -117,7 +120,7 @@ class Inference:
         self, request: _Request, encode: Callable[[ServedModel, _Request, Tensors], _Result]
     ) -> _Result:
         deadline = self._arrived + min(request.timeout, self._core.settings.request_timeout)
-        outputs = await self._core.scheduler.run(self.served, request, deadline)
+        outputs = await self._core.scheduler.submit(self.served, request, deadline)
         started, size = time.perf_counter(), _size(outputs)
         if size > _INLINE_BYTES:
             # It is too late to refuse this request, but its outputs can keep others out.

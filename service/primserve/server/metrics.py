@@ -79,7 +79,7 @@ class _CoreCollector(Collector):
         ):
             family = GaugeMetricFamily(f"primserve_{name}", description, labels=["model"])
             for model in entries:
-                family.add_metric([model], values[model])
+                family.add_metric([model], values.get(model, 0))
             yield family
 
 

@@ -18,6 +18,7 @@ import primserve
 from primserve.errors import Error
 from primserve.server import logs
 from primserve.server.core import Core
+from primserve.server.http.connection import Connection
 from primserve.server.http.front import Front
 from primserve.server.settings import Settings
 
@@ -33,7 +34,7 @@ class _HttpServer(uvicorn.Server):
         settings = core.settings
         config = uvicorn.Config(
             Front(core),
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -3,10 +3,11 @@
 import asyncio
 import math
 import time
+from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from primserve.server.batching import BATCH_MEMORY, Job, choose_batch, run_batch
+from primserve.server.batching import BATCH_MEMORY, Job, Run, choose_batch, run_batch
 from primserve.server.errors import RequestError
 from primserve.server.served import ServedModel, Tensors
 from primserve.server.settings import Settings
@@ -18,10 +19,13 @@ _INLINE_SECONDS = 250e-6
 # keeps a short run from waiting for a long one. Further models take turns, a batch at a time.
 _RUNNING_MODELS = 4
 
+# Waiting jobs, each with any timer that would expire it.
+_Queue = dict[Job, asyncio.TimerHandle | None]
+
 
 @dataclass(slots=True)
 class Request:
-    """The inputs have the model's names and types, and come in its order."""
+    """The inputs have the model's names, and come in its order."""
 
     inputs: Tensors
     # Seconds that the caller is willing to wait for the run to begin.
@@ -34,89 +38,97 @@ def _expired() -> RequestError:
     return RequestError(504, "the request's timeout expired while it was waiting")
 
 
-def _timed_run(served: ServedModel, batch: list[Job]) -> tuple[list[Tensors], float, float]:
-    started, busy_before = time.perf_counter(), time.thread_time()
-    results = run_batch(served.model, batch)
+def _expire(job: Job) -> None:
+    if not job.answer.done():
+        job.answer.set_exception(_expired())
+
+
+def _run_and_time(served: ServedModel, batch: list[Job]) -> list[Run]:
     # The thread's own time leaves out waiting for the interpreter, which an inline run is spared.
-    busy = time.thread_time() - busy_before
-    for job in batch:
-        job.cost.seconds = min(job.cost.seconds, busy)
-    return results, started, time.perf_counter() - started
+    before = time.thread_time()
+    runs = run_batch(served.model, batch)
+    seconds = time.thread_time() - before
+    if not any(isinstance(run.results, Exception) for run in runs):  # a failure may be quick
+        for job in batch:
+            job.cost.seconds = min(job.cost.seconds, seconds)
+    return runs
+
+
+def _deliver(served: ServedModel, runs: list[Run]) -> None:
+    statistics = served.statistics
+    for jobs, results, started, seconds in runs:
+        if isinstance(results, Exception):
+            if not jobs[0].answer.done():
+                jobs[0].answer.set_exception(results)
+            continue
+        statistics.add_run(sum([job.cost.rows for job in jobs]), seconds)
+        for job, outputs in zip(jobs, results, strict=True):
+            statistics.queue.add(started - job.queued_at)
+            statistics.compute.add(seconds)
+            if not job.answer.done():
+                job.answer.set_result(outputs)
 
 
 class Scheduler:
     """A model runs one batch at a time, and what arrives meanwhile makes up the next."""
 
     def __init__(self, settings: Settings) -> None:
+        self._loop = asyncio.get_running_loop()
         self._batch_memory = min(BATCH_MEMORY, settings.max_request_memory)
         self._threads = ThreadPoolExecutor(_RUNNING_MODELS, "model")
         self._turns = asyncio.Semaphore(_RUNNING_MODELS)
-        # Each busy model's waiting jobs, in order of arrival, with the timers that expire them.
-        self._waiting: dict[ServedModel, dict[Job, asyncio.TimerHandle]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        # Each busy model's jobs, in order of arrival: those for the event loop, and for a thread.
+        self._quick: dict[ServedModel, _Queue] = {}
+        self._slow: dict[ServedModel, _Queue] = {}
 
-    async def run(self, served: ServedModel, request: Request, deadline: float) -> Tensors:
-        """Cancelling the call drops the request, unless it has begun to run."""
-        shapes = tuple([array.shape for array in request.inputs.values()])
-        cost, now = served.cost(shapes), time.perf_counter()
-        rows = shapes[0][0] if shapes and served.has_batch_axis else 1
-        if now > deadline:
+    def submit(self, served: ServedModel, request: Request, deadline: float) -> Awaitable[Tensors]:
+        """Cancelling the wait drops the request, unless it has begun to run."""
+        cost = served.cost(tuple([array.shape for array in request.inputs.values()]))
+        if (now := time.perf_counter()) > deadline:
             raise _expired()
-        if cost.seconds < _INLINE_SECONDS:
-            outputs = served.model.run(request.inputs)
-            seconds = time.perf_counter() - now
-            served.statistics.add_run(rows, seconds)
-            served.statistics.queue.add(0)
-            served.statistics.compute.add(seconds)
-            return outputs
+        job = Job(request.inputs, cost, request.priority, now, self._loop.create_future())
+        if cost.seconds > _INLINE_SECONDS:
+            return self._wait_for_thread(served, job, deadline - now)
+        if served not in self._quick:
+            # By then, the loop has decoded all the requests that came with this one.
+            self._loop.call_soon(self._work_off_inline, served)
+            self._quick[served] = {}
+        self._quick[served][job] = None
+        return job.answer
 
-        loop = asyncio.get_running_loop()
-        job = Job(request.inputs, shapes, cost, rows, request.priority, now, loop.create_future())
-        if served not in self._waiting:
-            self._waiting[served] = {}
-            self._tasks.add(task := loop.create_task(self._work_off(served)))
+    def _work_off_inline(self, served: ServedModel) -> None:
+        queue = self._quick.pop(served)
+        while queue and (batch := self._take_batch(served, queue)):
+            _deliver(served, run_batch(served.model, batch))
+
+    async def _wait_for_thread(self, served: ServedModel, job: Job, seconds: float) -> Tensors:
+        if served not in self._slow:
+            self._slow[served] = {}
+            self._tasks.add(task := self._loop.create_task(self._work_off_on_thread(served)))
             task.add_done_callback(self._tasks.discard)
-        waiting = self._waiting[served]
-        waiting[job] = timer = loop.call_later(deadline - now, _fail, job, _expired())
+        queue = self._slow[served]
+        queue[job] = timer = self._loop.call_later(seconds, _expire, job)
         try:
             return await job.answer
         finally:
             timer.cancel()
-            waiting.pop(job, None)
+            queue.pop(job, None)
 
-    async def _work_off(self, served: ServedModel) -> None:
-        waiting = self._waiting[served]
+    async def _work_off_on_thread(self, served: ServedModel) -> None:
         while True:
             async with self._turns:
-                if not (wanted := [job for job in waiting if not job.answer.done()]):
-                    del self._waiting[served]
+                if not (batch := self._take_batch(served, self._slow[served])):
+                    del self._slow[served]
                     return
-                batch = choose_batch(served.model, wanted, self._batch_memory)
-                for job in batch:
-                    waiting.pop(job).cancel()
-                await self._run(served, batch)
+                runs = await self._loop.run_in_executor(self._threads, _run_and_time, served, batch)
+                _deliver(served, runs)
 
-    async def _run(self, served: ServedModel, batch: list[Job]) -> None:
-        try:
-            results, started, seconds = await asyncio.get_running_loop().run_in_executor(
-                self._threads, _timed_run, served, batch
-            )
-        except Exception as error:
-            if len(batch) == 1:
-                _fail(batch[0], error)
-                return
-            # Halving finds the request at fault, which then fails alone.
-            await self._run(served, batch[: len(batch) // 2])
-            await self._run(served, batch[len(batch) // 2 :])
-            return
-        served.statistics.add_run(sum(job.rows for job in batch), seconds)
-        for job, outputs in zip(batch, results, strict=True):
-            served.statistics.queue.add(started - job.queued_at)
-            served.statistics.compute.add(seconds)
-            if not job.answer.done():
-                job.answer.set_result(outputs)
-
-
-def _fail(job: Job, error: Exception) -> None:
-    if not job.answer.done():
-        job.answer.set_exception(error)
+    def _take_batch(self, served: ServedModel, queue: _Queue) -> list[Job]:
+        if not (wanted := [job for job in queue if not job.answer.done()]):
+            return []
+        batch = choose_batch(served.model, wanted, self._batch_memory)
+        for job in batch:
+            if timer := queue.pop(job):
+                timer.cancel()
+        return batch

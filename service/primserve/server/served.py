@@ -26,42 +26,30 @@ _REMEMBERED_COSTS = 1024
 
 @dataclass(slots=True)
 class Cost:
-    """What a run on inputs of certain shapes takes. `seconds` is the least seen so far."""
+    """What a run on inputs of certain shapes amounts to. `seconds` is the least seen so far."""
 
+    rows: int
+    row_shapes: Shapes
     memory: int
     seconds: float = math.inf
 
 
-def _input_bytes(model: Model, shapes: Shapes) -> int:
-    pairs = zip(model.inputs, shapes, strict=True)
-    return sum(math.prod(shape) * DTYPES[info.dtype].itemsize for info, shape in pairs)
-
-
-def _check_memory(shapes: Shapes, needed: int, limit: int) -> None:
+def _cost(model: Model, has_batch_axis: bool, limit: int, shapes: Shapes) -> Cost:
+    given = list(zip(model.inputs, shapes, strict=True))
+    needed = model.memory_needed({info.name: shape for info, shape in given})
+    needed += sum(math.prod(shape) * DTYPES[info.dtype].itemsize for info, shape in given)
     if needed > limit:
         what = f"a run on shapes {list(map(list, shapes))}"
         raise too_large(what, needed, limit, "max-request-memory")
+    rows = shapes[0][0] if shapes and has_batch_axis else 1
+    return Cost(rows, tuple(shape[1:] for shape in shapes), needed)
 
 
-def _cost(model: Model, limit: int, shapes: Shapes) -> Cost:
-    named = {info.name: shape for info, shape in zip(model.inputs, shapes, strict=True)}
-    needed = model.memory_needed(named) + _input_bytes(model, shapes)
-    _check_memory(shapes, needed, limit)
-    return Cost(needed)
-
-
-def _check_size(graph: Graph, settings: Settings) -> None:
-    tensors = graph.tensors()
-    ops = sum(bool(each.inputs) for each in tensors)
-    if ops > settings.max_ops:
-        raise ModelError(f"the model has {ops} ops, more than {settings.max_ops} (--max-ops)")
-    weights = sum(
-        dims.evaluate(each.size, {}) * DTYPES[each.dtype].itemsize
-        for each in tensors
-        if each.is_constant
-    )
-    if weights > settings.max_model_memory:
-        raise too_large("the model", weights, settings.max_model_memory, "max-model-memory")
+def _check_weights(graph: Graph, limit: int) -> None:
+    constants = [each for each in graph.tensors() if each.is_constant]
+    size = sum(dims.evaluate(each.size, {}) * DTYPES[each.dtype].itemsize for each in constants)
+    if size > limit:
+        raise too_large("the model", size, limit, "max-model-memory")
 
 
 def _labels(*folders: Path) -> list[str]:
@@ -81,8 +69,8 @@ class ServedModel:
         self, name: str, version: int, path: Path, folder: Path, settings: Settings
     ) -> None:
         file = formats.find_model_file(path)
-        graph = formats.read(file)
-        _check_size(graph, settings)
+        graph = formats.read(file, settings.max_ops)
+        _check_weights(graph, settings.max_model_memory)
         self.name, self.version = name, str(version)
         self.format = "onnx" if file.suffix.lower() == ".onnx" else "network"
         self.labels = _labels(file.parent, folder)
@@ -95,9 +83,10 @@ class ServedModel:
             for info in (*model.inputs, *model.outputs)
         )
         self.statistics = Statistics()
-        self._memory_limit = settings.max_request_memory
         # Checks the shapes. Not a bound method, so that no cycle delays the release of the model.
-        self.cost = lru_cache(_REMEMBERED_COSTS)(partial(_cost, model, self._memory_limit))
+        self.cost = lru_cache(_REMEMBERED_COSTS)(
+            partial(_cost, model, self.has_batch_axis, settings.max_request_memory)
+        )
         with suppress(InputError):  # ones are not valid inputs for every model
             model.run(self._sample({}))
 
@@ -106,11 +95,5 @@ class ServedModel:
         return sample, self.model.profile(sample)
 
     def _sample(self, sizes: Mapping[str, int]) -> Tensors:
-        least = tuple(
-            tuple(sizes.get(dim, 1) if isinstance(dim, str) else dim for dim in info.shape)
-            for info in self.model.inputs
-        )
-        _check_memory(least, _input_bytes(self.model, least), self._memory_limit)
-        sample = self.model.sample_inputs(sizes)
-        self.cost(tuple(array.shape for array in sample.values()))
-        return sample
+        self.cost(tuple(self.model.sample_shapes(sizes).values()))
+        return self.model.sample_inputs(sizes)

@@ -3,20 +3,41 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from primserve.errors import InputError
 from primserve.formats.values import to_array
+from primserve.native import Array
 from primserve.runtime.inputs import check_names
 from primserve.server.served import ServedModel, Tensors
 
+_DOUBLE = np.dtype(np.float64)
+
+# Up to this size, the cost of rounding is in the call and not in the numbers.
+_FEW_NUMBERS = 1024
+
+
+def as_input(value: Any, dtype: str) -> Array:
+    """An array of the type, or a few doubles, which the model rounds for a whole batch at once."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = None
+    if array is None or array.dtype.kind not in "biuf":
+        return to_array(value, dtype, InputError)  # which reads "NaN", or says what is wrong
+    if array.dtype is _DOUBLE and dtype == "f32" and array.size <= _FEW_NUMBERS:
+        return array
+    return to_array(array, dtype, InputError)
+
 
 def model_inputs(served: ServedModel, given: Mapping[str, Any]) -> Tensors:
-    """Arrays of the model's types, in the model's order."""
+    """In the model's order."""
     if given.keys() != served.inputs.keys():
         check_names(given, served.inputs)
     arrays = {}
     for name, info in served.inputs.items():
         try:
-            arrays[name] = to_array(given[name], info.dtype, InputError)
+            arrays[name] = as_input(given[name], info.dtype)
         except InputError as error:
             raise InputError(f"input {name!r}: {error}") from None
     return arrays

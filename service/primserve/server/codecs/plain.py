@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import orjson
-
 from primserve.errors import InputError
 from primserve.server.access import Headers
 from primserve.server.codecs import json_tensors, numpy_files
@@ -60,6 +58,5 @@ def encode(served: ServedModel, request: PlainRequest, outputs: Tensors) -> Repl
     elif request.reply_type == NPY:
         body = numpy_files.write_npy(*outputs.values())
     else:
-        written = {name: json_tensors.write_array(array) for name, array in outputs.items()}
-        body = orjson.dumps({"outputs": written})
+        body = json_tensors.write({"outputs": outputs})
     return body, [(b"content-type", request.reply_type.encode())]

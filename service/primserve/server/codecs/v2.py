@@ -9,10 +9,9 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictBool, TypeAdapter
 
 from primserve.errors import InputError, suggestion
 from primserve.formats.network_schema import validate
-from primserve.formats.values import to_array
 from primserve.native import DTYPES, Array, dtype_name
 from primserve.runtime.inputs import check_names
-from primserve.server.codecs.inputs import model_inputs
+from primserve.server.codecs.inputs import as_input
 from primserve.server.scheduler import Request
 from primserve.server.served import ServedModel, Tensors
 
@@ -95,7 +94,7 @@ def _array(tensor: InputTensor, dtype: str) -> Array:
             raise InputError(f"expected {size} bytes for shape {shape}, got {len(data)}")
         # A byte other than 0 or 1 is no boolean, and converting it says so.
         data = np.frombuffer(data, np.uint8 if dtype == "boolean" else DTYPES[dtype])
-    array = to_array(data, dtype, InputError)
+    array = as_input(data, dtype)
     if array.size != count or (count and array.ndim > 1 and list(array.shape) != shape):
         raise InputError(f"expected data for shape {shape}, got shape {list(array.shape)}")
     try:
@@ -127,7 +126,7 @@ def decode(served: ServedModel, message: InferenceRequest) -> V2Request:
         except InputError as error:
             raise InputError(f"input {each.name!r}: {error}") from None
     return V2Request(
-        model_inputs(served, arrays),
+        {name: arrays[name] for name in served.inputs},
         timeout=message.parameters.timeout / 1e6 or math.inf,
         priority=message.parameters.priority or math.inf,
         id=(message.id or "").encode(errors="replace").decode(),

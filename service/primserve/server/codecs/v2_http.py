@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import orjson
-
 from primserve.errors import InputError
 from primserve.native import DTYPES
 from primserve.server.access import Headers
@@ -74,11 +72,9 @@ def encode(served: ServedModel, request: v2.V2Request, outputs: Tensors) -> Repl
         if request.binary_outputs if wish is None else wish:
             binary.append(v2.to_bytes(array))
             output["parameters"] = {"binary_data_size": len(binary[-1])}
-        elif array.dtype == object:
-            output["data"] = array.ravel().tolist()
         else:
-            output["data"] = json_tensors.write_array(array.ravel())
-    text = orjson.dumps(document)
+            output["data"] = array.ravel().tolist() if array.dtype == object else array.ravel()
+    text = json_tensors.write(document)
     if not binary:
         return text, [(b"content-type", b"application/json")]
     return b"".join([text, *binary]), [

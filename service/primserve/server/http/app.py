@@ -6,8 +6,6 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse, Response
 from starlette.exceptions import HTTPException
-from starlette.middleware.errors import ServerErrorMiddleware
-from starlette.types import ASGIApp
 
 import primserve
 from primserve.errors import InputError
@@ -18,12 +16,7 @@ from primserve.server.metrics import make_registry
 
 
 class _App(FastAPI):
-    def build_middleware_stack(self) -> ASGIApp:
-        """Without the layer that answers for exceptions, since `Front` does that."""
-        layer: Any = super().build_middleware_stack()
-        while not isinstance(layer, ServerErrorMiddleware):
-            layer = layer.app
-        return layer.app
+    """An exception leaves it, and `Front` answers for it."""
 
     def openapi(self) -> dict[str, Any]:
         return self.openapi_schema or complete(super().openapi())

@@ -1,14 +1,16 @@
 """What every HTTP request passes through: its id, its key, the form of a failure, and the log."""
 
-import time
+from time import perf_counter
 
 import orjson
 from starlette.types import Message, Receive, Scope, Send
 
+from primserve.server.codecs.plain import Reply
 from primserve.server.core import Core
 from primserve.server.errors import message_of, status_of
-from primserve.server.http import infer
 from primserve.server.http.app import make_app
+from primserve.server.http.infer import ROUTE, infer
+from primserve.server.http.watch import Watcher
 from primserve.server.logs import choose_request_id, log_request
 
 # Probes carry no key, and a browser cannot send one for the page on which it is to be typed.
@@ -17,44 +19,46 @@ _OPEN_PATHS = {"/v2/health/live", "/v2/health/ready", "/", "/docs", "/openapi.js
 _HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 
 
+def _failure(status: int, error: Exception) -> Reply:
+    described = [(b"content-type", b"application/json"), *_HEADERS_BY_STATUS.get(status, ())]
+    return orjson.dumps({"error": message_of(error)}), described
+
+
 class Front:
     def __init__(self, core: Core) -> None:
         self._core, self._app = core, make_app(core)
+        self._watcher = Watcher(core.settings.request_timeout)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        core, path, started = self._core, scope["path"], time.perf_counter()
+        core, method, path, started = self._core, scope["method"], scope["path"], perf_counter()
         headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
         request_id = choose_request_id(headers.get("x-request-id"))
-        identity = (b"x-request-id", request_id.encode())
-        status, failure, reply = 0, None, None
-
-        async def send_with_id(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status, message["headers"] = message["status"], [*message["headers"], identity]
-            await send(message)
-
         try:
             if path not in _OPEN_PATHS:
                 core.access.check_caller(headers)
-            if scope["method"] == "POST" and (route := infer.ROUTE.fullmatch(path)):
-                reply, status = await infer.infer(core, route, headers, receive), 200
+            if method == "POST" and (route := ROUTE.fullmatch(path)):
+                status = 200
+                body, described = await infer(core, self._watcher, route, headers, receive)
             else:
-                await self._app(scope, receive, send_with_id)
+                status, (body, described) = await self._ask_app(scope, receive)
         except Exception as error:
-            if status:
-                raise
-            status, failure = status_of(error), error
-            described = [
-                (b"content-type", b"application/json"),
-                *_HEADERS_BY_STATUS.get(status, ()),
-            ]
-            reply = orjson.dumps({"error": message_of(error)}), described
-        if failure or core.settings.access_log:
-            log_request(request_id, f"{scope['method']} {path}", status, started, failure)
-            del failure  # its traceback would keep this frame, and the request's tensors, alive
-        if reply:
-            body, described = reply
-            described += [(b"content-length", b"%d" % len(body)), identity]
-            await send({"type": "http.response.start", "status": status, "headers": described})
-            await send({"type": "http.response.body", "body": body})
+            status = status_of(error)
+            body, described = _failure(status, error)
+            log_request(request_id, f"{method} {path}", status, started, error)
+        else:
+            if core.settings.access_log:
+                log_request(request_id, f"{method} {path}", status, started)
+        described += (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id.encode())
+        await send({"type": "http.response.start", "status": status, "headers": described})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _ask_app(self, scope: Scope, receive: Receive) -> tuple[int, Reply]:
+        messages: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            messages.append(message)
+
+        await self._app(scope, receive, keep)
+        start, *parts = messages
+        described = [pair for pair in start["headers"] if pair[0] != b"content-length"]
+        return start["status"], (b"".join(part["body"] for part in parts), described)

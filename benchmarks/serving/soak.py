@@ -1,0 +1,233 @@
+"""Bounded runs that show how the server bears up. Exits with 1 if any misses its mark.
+
+python -m benchmarks.serving.soak [burst] [stalls] [reloads] [shapes] [cycles] [idle] [schema]
+"""
+
+import itertools
+import json
+import multiprocessing
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import psutil
+import typer
+
+from benchmarks.serving.servers import Server, start, tool, workload
+
+MB = 1e6
+_MODELS = Path(__file__).parents[2] / "models"
+
+# What a run found, and whether that meets its mark.
+Verdict = tuple[str, bool]
+
+
+def _serve(*arguments: object) -> AbstractContextManager[Server]:
+    return start(tool("primserve"), "serve", *arguments)
+
+
+def _resident(server: Server) -> float:
+    return float(psutil.Process(server.process.pid).memory_info().rss / MB)
+
+
+def _network(folder: Path, shape: list[int | str], *ops: str) -> Path:
+    """A chain of ops from `t0`, each on the result before."""
+    network = {
+        "format": 1,
+        "inputs": [{"name": "t0", "dtype": "f32", "shape": shape}],
+        "ops": [
+            {"op": op, "inputs": [f"t{index}"], "outputs": [f"t{index + 1}"]}
+            for index, op in enumerate(ops)
+        ],
+        "outputs": [f"t{len(ops)}"],
+    }
+    (folder / "chain.json").write_text(json.dumps(network))
+    return folder / "chain.json"
+
+
+def _probe(server: Server, stop: Any, worst: Any) -> None:
+    while not stop.wait(0.02):
+        started = time.perf_counter()
+        status, _ = server.ask("GET", "/v2/health/ready")
+        worst[0] = max(worst[0], (time.perf_counter() - started) * 1e3 if status == 200 else np.inf)
+        worst[1] = max(worst[1], _resident(server))
+
+
+@contextmanager
+def _probing(server: Server) -> Iterator[Any]:
+    """Gives the slowest probe in ms and the most memory in MB, from a process of its own."""
+    context = multiprocessing.get_context("fork")
+    stop, worst = context.Event(), context.Array("d", 2)
+    (prober := context.Process(target=_probe, args=(server, stop, worst))).start()
+    try:
+        yield worst
+    finally:
+        stop.set()
+        prober.join()
+    if prober.exitcode:
+        raise SystemExit("a probe got no answer")
+
+
+def burst(folder: Path) -> Verdict:
+    model, body = workload("resnet-18", folder)
+    barrier = threading.Barrier(256)
+
+    def send(_: int) -> int:
+        barrier.wait()
+        return server.ask("POST", "/models/resnet-18/infer", body)[0]
+
+    with _serve(model) as server:
+        before = _resident(server)
+        with _probing(server) as worst, ThreadPoolExecutor(256) as pool:
+            statuses = Counter(pool.map(send, range(256)))
+    # The queue's 256 MiB, and as much again for socket buffers, the parser and a batch.
+    bounded = worst[1] - before < 2 * 256 * 2**20 / MB
+    return (
+        f"statuses {dict(statuses)}, memory {before:.0f} to {worst[1]:.0f} MB at most, "
+        f"slowest probe {worst[0]:.0f} ms",
+        statuses.keys() <= {200, 503} and statuses[200] > 0 and bounded and worst[0] < 250,
+    )
+
+
+def stalls(folder: Path) -> Verdict:
+    """Probes during a model's load, and during an identity on 50 MB of JSON."""
+    model, _ = workload("resnet-18", folder)
+    values = np.random.default_rng(0).random((1, 3, 720, 1200), np.float32)
+    body = json.dumps({"inputs": {"t0": values.tolist()}}).encode()
+    with_nan = body.replace(b"%r" % values.item(0), b"NaN", 1)
+    requests = {
+        "a load": ("PUT", "/models/resnet-18", b""),
+        f"{len(body) / MB:.0f} MB of JSON": ("POST", "/models/chain/infer", body),
+        "the same with a bare NaN": ("POST", "/models/chain/infer", with_nan),
+    }
+    slowest, statuses = {}, set()
+    with _serve(model, _network(folder, ["n", 3, "h", "w"], "Reorder")) as server:
+        for name, request in requests.items():
+            with _probing(server) as worst:
+                statuses.add(server.ask(*request)[0])
+            slowest[name] = worst[0]
+    return (
+        "slowest probe during " + ", ".join(f"{name} {ms:.0f} ms" for name, ms in slowest.items()),
+        statuses == {200} and max(slowest.values()) < 1000,
+    )
+
+
+def reloads(folder: Path) -> Verdict:
+    """16 clients keep sending through 10 reloads and a SIGTERM, until the port is closed."""
+    model, body = workload("minilm", folder)
+    request, deadline = ("POST", "/models/minilm/infer", body), time.monotonic() + 90
+
+    def keep_sending(_: int) -> Counter[str]:
+        outcomes: Counter[str] = Counter()
+        with server.connect() as connection:
+            while time.monotonic() < deadline:
+                try:
+                    status, reply = server.ask(*request, connection)
+                    outcomes["answered" if (status, reply) == expected else f"wrong {status}"] += 1
+                except ConnectionRefusedError:
+                    break
+                except ConnectionError:
+                    # After the delay, a connection may be cut before the server has read from it.
+                    outcomes["cut at closing" if time.monotonic() > closing else "lost"] += 1
+                    connection.close()
+        return outcomes
+
+    with _serve(model, "--shutdown-delay", 3) as server, ThreadPoolExecutor(16) as pool:
+        expected, closing = server.ask(*request), deadline
+        clients = pool.map(keep_sending, range(16))
+        loads = {server.ask("PUT", "/models/minilm")[0] for _ in range(10)}
+        closing = time.monotonic() + 3
+        server.process.terminate()
+        outcomes, code = sum(clients, Counter[str]()), server.process.wait(30)
+    return (
+        f"requests {dict(outcomes)}, exit status {code}",
+        outcomes.keys() - {"cut at closing"} == {"answered"} and loads == {200} and code == 0,
+    )
+
+
+def _plateau(server: Server, steps: list[Callable[[], bool]]) -> Verdict:
+    """Memory after the first tenth of the steps, which fills the caches, and after them all."""
+    marks = []
+    for part in steps[: len(steps) // 10], steps[len(steps) // 10 :]:
+        if not all(step() for step in part):
+            return "a request failed", False
+        mappings = psutil.Process(server.process.pid).memory_maps(grouped=False)
+        marks.append((_resident(server), len(mappings)))
+    (early, early_maps), (late, late_maps) = marks
+    return (
+        f"{early:.1f} MB and {early_maps} mappings after {len(steps) // 10}, "
+        f"{late:.1f} MB and {late_maps} after {len(steps)}",
+        late < 1.05 * early and late_maps < 1.05 * early_maps,
+    )
+
+
+def shapes(folder: Path) -> Verdict:
+    distinct = np.random.default_rng(0).permutation(
+        [*itertools.product(range(1, 101), range(1, 201))]
+    )
+
+    def infer(shape: list[int]) -> Callable[[], bool]:
+        def step() -> bool:
+            body = json.dumps({"inputs": {"t0": [[1] * shape[1]] * shape[0]}}).encode()
+            return server.ask("POST", "/models/chain/infer", body, connection)[0] == 200
+
+        return step
+
+    model = _network(folder, ["batch", "n"], "SoftMax", "Exp", "LogSoftmax")
+    with _serve(model) as server, server.connect() as connection:
+        return _plateau(server, list(map(infer, distinct.tolist())))
+
+
+def cycles(folder: Path) -> Verdict:
+    model, body = workload("resnet-18", folder)
+    route = "/models/resnet-18"
+
+    def cycle() -> bool:
+        requests = ("PUT", route, b""), ("POST", f"{route}/infer", body), ("DELETE", route, b"")
+        return all(server.ask(*request)[0] == 200 for request in requests)
+
+    with _serve(model) as server:
+        return _plateau(server, [cycle] * 200)
+
+
+def idle(folder: Path) -> Verdict:
+    model, body = workload("minilm", folder)
+    with _serve(model, "--grpc-port", 0) as server:
+        server.ask("POST", "/models/minilm/infer", body)
+        percent = psutil.Process(server.process.pid).cpu_percent(interval=20)
+    return f"{percent:.1f}% of a core over 20 s, with gRPC on", percent < 1
+
+
+def schema(folder: Path) -> Verdict:
+    options = "--checks not_a_server_error --max-examples 100 --seed 0 --request-timeout 30"
+    with _serve(shutil.copytree(_MODELS, folder / "models")) as server:
+        command = [str(tool("schemathesis")), "run", f"{server.url}/openapi.json", *options.split()]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+    summary = " ".join(result.stdout.rpartition("Test cases:")[2].split("\n\n")[0].split())
+    return (result.stdout, False) if result.returncode else (f"test cases: {summary}", True)
+
+
+_RUNS = {run.__name__: run for run in (burst, stalls, reloads, shapes, cycles, idle, schema)}
+
+
+def main(names: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    missed = False
+    for name in names or _RUNS:
+        with tempfile.TemporaryDirectory() as folder:
+            found, met = _RUNS[name](Path(folder))
+        print(f"{name}: {'met' if met else 'MISSED'}: {found}", flush=True)
+        missed |= not met
+    raise typer.Exit(missed)
+
+
+if __name__ == "__main__":
+    typer.run(main)

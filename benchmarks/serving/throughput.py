@@ -1,0 +1,83 @@
+"""Requests per second at 16 connections, measured with wrk, beside the fastest Python peer.
+
+    python -m benchmarks.serving.throughput [mlp] [minilm] [resnet-18]
+
+The two servers take turns, and each is stopped while the other is timed.
+"""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from benchmarks.serving.servers import WORKLOADS, Server, start, tool, workload
+
+_TARGETS = {"mlp": 2.0, "minilm": 1.4, "resnet-18": 1.7}
+
+_SCRIPT = """
+wrk.method = "POST"
+wrk.headers["Content-Type"] = "application/json"
+wrk.body = io.open("request.json", "rb"):read("*a")
+"""
+
+
+def _outputs(server: Server, route: str, body: bytes) -> np.ndarray:
+    outputs = json.loads(server.ask("POST", route, body)[1])["outputs"]
+    return np.concatenate([np.ravel(values) for values in outputs.values()])
+
+
+def _turn(server: Server, route: str, body: bytes, folder: Path, seconds: int) -> float:
+    command = ["wrk", "-t1", "-c16", f"-d{seconds}s", "--timeout", "30s", "-s", "post.lua"]
+    server.process.send_signal(signal.SIGCONT)
+    report = subprocess.check_output([*command, server.url + route], cwd=folder, text=True)
+    _outputs(server, route, body)  # waits out what wrk left behind
+    server.process.send_signal(signal.SIGSTOP)
+    if "Non-2xx" in report or "Socket errors" in report:
+        raise SystemExit(f"some requests failed:\n{report}")
+    return float(re.findall(r"Requests/sec:\s*(\S+)", report)[0])
+
+
+def _compare(name: str, folder: Path, turns: int, seconds: int) -> None:
+    model, body = workload(name, folder)
+    route = f"/models/{name}/infer"
+    (folder / "request.json").write_bytes(body)
+    (folder / "post.lua").write_text(_SCRIPT)
+    with (
+        start(tool("primserve"), "serve", model) as ours,
+        start(sys.executable, "-m", "benchmarks.serving.peer", model) as peer,
+    ):
+        found, expected = (_outputs(server, route, body) for server in (ours, peer))
+        if np.abs(found - expected).max() > 2e-4 * np.abs(expected).max():
+            raise SystemExit(f"{name}: the two servers disagree")
+        for server in (peer, ours):
+            _turn(server, route, body, folder, 1)
+        rates = [
+            [_turn(server, route, body, folder, seconds) for server in (ours, peer)]
+            for _ in range(turns)
+        ]
+    ratios = [mine / theirs for mine, theirs in rates]
+    mine, theirs = map(median, zip(*rates, strict=True))
+    print(
+        f"{name}: primserve {mine:.1f}/s, peer {theirs:.1f}/s, median ratio {median(ratios):.2f} "
+        f"({min(ratios):.2f} to {max(ratios):.2f}), target {_TARGETS[name]}"
+    )
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument()] = None, turns: int = 7, seconds: int = 5
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names or WORKLOADS:
+            _compare(name, Path(folder), turns, seconds)
+
+
+if __name__ == "__main__":
+    typer.run(main)
