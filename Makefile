@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE := CMakeLists.txt $(shell find native -type f)
 FORMATTED := $(shell find native tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
-.PHONY: serve install test lint format clean
+.PHONY: serve install test lint format docs clean
 
 serve: install
 	$(BIN)/primserve serve $(ARGS)
@@ -39,6 +39,9 @@ format: .venv/lint-extra
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(FORMATTED)
+
+docs: install
+	$(BIN)/python docs/generate.py > docs/ops.md
 
 clean:
 	rm -rf .venv build dist

@@ -64,6 +64,10 @@ def _attention(b, x, keep, style):
         scores = b.MatMul(b.Div(q, root), k)
         weights = b.Softmax(b.Where(b.Expand(b.Not(keep), b.Shape(scores)), LOWEST, scores), axis=3)
     else:
+        merged = b.Reshape(
+            b.Transpose(k, perm=[0, 1, 3, 2]), b.Concat([-1], b.Shape(v, start=2), axis=0)
+        )
+        k = b.Reshape(b.Transpose(merged, perm=[0, 2, 1]), b.Shape(k))
         scores = b.MatMul(b.Mul(q, root**-0.5), b.Mul(k, root**-0.5))
         if style == "causal":
             positions = b.Range(0, b.Gather(leading, 1), 1)
@@ -81,6 +85,21 @@ def _gelu(b, x, style):
     return b.Mul(b.Mul(x, 0.5), b.Add(b.Tanh(inner), 1.0))
 
 
+def _spread(b, mask, style):
+    """To [batch, 1, 1, sequence]. Newer exporters do it by indexing with ranges."""
+    if b.opset < 17:
+        return b.Reshape(mask, [0, 1, 1, -1])
+    batch, length = (b.Gather(b.Shape(mask), axis) for axis in (0, 1))
+    rows = b.Unsqueeze(b.Range(0, batch, 1), [1, 2, 3])
+    columns = b.Unsqueeze(b.Range(0, length, 1), [0, 1, 2])
+    if style == "sdpa":
+        return b.Gather(b.Reshape(mask, [-1]), b.Add(columns, b.Mul(rows, length)))
+    pairs = [
+        b.Unsqueeze(b.Expand(each, b.Shape(b.Add(rows, columns))), [4]) for each in (rows, columns)
+    ]
+    return b.GatherND(mask, b.Concat(*pairs, axis=4))
+
+
 TRANSFORMER_STYLES = ("additive", "masked_fill", "sdpa", "causal")
 
 
@@ -92,7 +111,7 @@ def transformer(folder, style="additive", classify=False):
     x = b.Add(
         b.Gather(normal(VOCABULARY, WIDTH), ids), b.Gather(normal(POSITIONS, WIDTH), positions)
     )
-    keep = b.Cast(b.Reshape(mask, [0, 1, 1, -1]), to=TensorProto.BOOL)
+    keep = _spread(b, b.Cast(mask, to=TensorProto.BOOL), style)
     for _ in range(2):
         x = _layer_norm(b, b.Add(_attention(b, x, keep, style), x))
         hidden = _gelu(b, _dense(b, x, WIDTH, 2 * WIDTH), style)

@@ -130,7 +130,8 @@ typedef enum {
   ps_layer_normalization,
   ps_gather,
   ps_attention,
-  ps_chain
+  ps_chain,
+  ps_prefix_sum
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -160,6 +161,10 @@ typedef enum {
   ps_eltwise_mish = 0x60,         /* x tanh(ln(1 + e^x)) */
   ps_eltwise_hardswish = 0x70,    /* x clamp(x / 6 + 1 / 2, 0, 1) */
   ps_eltwise_erf = 0x180,         /* erf x */
+  ps_eltwise_floor = 0x181,
+  ps_eltwise_ceil = 0x182,
+  ps_eltwise_sin = 0x183,
+  ps_eltwise_cos = 0x184,
   ps_pooling_max = 0x1ff,
   ps_pooling_avg_include_padding = 0x2ff,
   ps_pooling_avg_exclude_padding = 0x3ff,
@@ -232,6 +237,7 @@ typedef enum {
   ps_query_layer_normalization_d,
   ps_query_gather_d,
   ps_query_attention_d,
+  ps_query_prefix_sum_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -715,6 +721,16 @@ ps_status_t ps_attention_desc_init(ps_attention_desc_t *attention_desc, ps_alg_k
                                    const ps_memory_desc_t *mask_desc,
                                    const ps_memory_desc_t *live_keys_desc,
                                    const ps_memory_desc_t *dst_desc, float scale);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t data_desc;
+  int axis;
+} ps_prefix_sum_desc_t;
+
+/* src -> dst of the same layout: each element plus all before it along the axis. */
+ps_status_t ps_prefix_sum_desc_init(ps_prefix_sum_desc_t *prefix_sum_desc,
+                                    const ps_memory_desc_t *data_desc, int axis);
 
 /* ---- Primitive descriptors ------------------------------------------------------------------- */
 

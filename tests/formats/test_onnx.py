@@ -101,3 +101,62 @@ def test_damaged_files_give_only_our_errors(tmp_path, build, inputs):
         except primserve.Error:
             refused += 1
     assert refused > 75
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_transposed_convolution(tmp_path, seed):
+    random, rank, groups = np.random.default_rng(seed), seed % 3 + 1, seed % 2 + 1
+    kernel, strides, dilations = random.integers(1, [[5], [4], [3]], (3, rank)).tolist()
+    window = {
+        "strides": strides,
+        "dilations": dilations,
+        "pads": random.integers(0, 2, 2 * rank).tolist(),
+    }
+    b = OnnxBuilder()
+    x, weights = b.input("x", "n", 4, *"hwd"[:rank]), b.weight(4, 3, *kernel)
+    extra = random.integers(strides).tolist()
+    y = b.ConvTranspose(
+        x, weights, b.weight(3 * groups), group=groups, output_padding=extra, **window
+    )
+    path = b.save(tmp_path, y)
+    assert_matches_onnxruntime(primserve.load(path), path, {"x": normal(2, 4, *[3, 5, 4][:rank])})
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda b, x: b.Conv(
+            b.Pad(x, [0, 0, 0, 2, 0, 0, 1, -1]), b.weight(3, 4, 3, 3), strides=[2, 1]
+        ),
+        lambda b, x: b.Conv(b.Pad(x, [0, 1, 1, 0, 0, 0, 1, 0], 2.0), b.weight(3, 5, 3, 3)),
+        lambda b, x: b.Pad(x, [0, 0, 2, 1, 0, 0, 1, 3], mode="reflect"),
+        lambda b, x: b.Resize(x, "", np.float32([1, 1, 2, 3])),
+        lambda b, x: b.Resize(x, "", np.float32([1, 1, 1, 1.5]), mode="linear"),
+        lambda b, x: b.GatherElements(x, b.ArgMax(x, axis=2), axis=2),
+        lambda b, x: b.CumSum(b.Trilu(x), -2, reverse=1, exclusive=1),
+        lambda b, x: b.Tile(x, [2, 1, 1, 2]),
+    ],
+)
+def test_operators_on_free_extents_and_channels_last(tmp_path, layer):
+    b = OnnxBuilder()
+    path = b.save(tmp_path, layer(b, b.Conv(b.input("x", "n", 2, "h", 6), b.weight(4, 2, 1, 1))))
+    for height in (3, 8):
+        assert_matches_onnxruntime(primserve.load(path), path, {"x": normal(2, 2, height, 6)})
+
+
+def test_an_index_outside_one_axis_does_not_reach_into_the_next(tmp_path):
+    b = OnnxBuilder()
+    path = b.save(tmp_path, b.GatherND(normal(3, 4), b.input("at", 2, dtype=np.int64)))
+    with pytest.raises(primserve.InputError, match="index 5 is outside a table of 4"):
+        primserve.load(path).run({"at": [0, 5]})
+
+
+@pytest.mark.parametrize(("row_step", "column_step"), [("w", 1), (1, "h"), (1, 1), ("w", 0)])
+def test_gathers_that_count_in_any_order(tmp_path, row_step, column_step):
+    b = OnnxBuilder()
+    x = b.input("x", "h", "w")
+    extents = {"h": b.Gather(b.Shape(x), 0), "w": b.Gather(b.Shape(x), 1)}
+    rows = b.Mul(b.Unsqueeze(b.Range(0, extents["h"], 1), [1]), extents.get(row_step, row_step))
+    columns = b.Mul(b.Range(0, extents["w"], 1), extents.get(column_step, column_step))
+    path = b.save(tmp_path, b.Gather(b.Reshape(x, [-1]), b.Add(rows, columns)))
+    assert_matches_onnxruntime(primserve.load(path), path, {"x": normal(3, 4)}, 0)

@@ -12,7 +12,8 @@ from primserve.native import DTYPES
 
 # The inputs from this one on say what shape the result has, and so must be constants.
 FIRST_CONSTANT = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(
-    ["Dropout", "Expand", "Pow", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"]
+    ["CumSum", "Dropout", "Expand", "Pad", "Pow", "Reshape", "Resize", "Slice", "Split"]
+    + ["Squeeze", "Tile", "Unsqueeze"]
     + [name for name in CONVERTERS if name.startswith("Reduce")],
     1,
 )

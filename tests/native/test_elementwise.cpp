@@ -41,6 +41,12 @@ TEST(eltwise_keeps_its_relative_accuracy_over_the_range, 2) {
   }
 }
 
+TEST(sine_and_cosine_of_large_angles, 1) {
+  const auto angle = [] { return std::ldexp(pick_real(-1, 1), pick(0, 40)); };
+  for (auto alg : {ps_eltwise_sin, ps_eltwise_cos})
+    compare_eltwise(alg, row_major_desc({5000}), {0, 3e-7, {{PS_ARG_SRC, angle}}});
+}
+
 TEST(binary, 200) {
   const Shape shape = random_shape(pick(1, 4));
   const auto alg = pick(kBinary.algorithms);

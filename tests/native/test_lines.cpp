@@ -66,3 +66,11 @@ TEST(layer_normalization, 60) {
   OK(ps_layer_normalization_forward_desc_init(&op, kind, &data, nullptr, 0.01f, random_flags()));
   compare(&op, normalization_comparison());
 }
+
+TEST(prefix_sum, 30) {
+  const int rank = pick(1, 4);
+  const Desc data = dense_desc(random_shape(rank), pick(kPrefixSum.data_types), random_order(rank));
+  ps_prefix_sum_desc_t op;
+  OK(ps_prefix_sum_desc_init(&op, &data, pick(0, rank - 1)));
+  compare(&op, {.values = {{PS_ARG_SRC, [] { return pick(-9, 9); }}}});
+}

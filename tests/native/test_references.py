@@ -116,6 +116,10 @@ ELTWISE = {
     "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
     "hardswish": lambda x: x * (x + 3).clip(0, 6) / 6,
     "erf": erf,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "sin": np.sin,
+    "cos": np.cos,
 }
 BINARY = {
     "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "div": np.divide,
@@ -258,3 +262,8 @@ def test_lrn(algorithm, axes):
         beta=0.75,
         k=2,
     )
+
+
+@pytest.mark.parametrize("x", [normal(3, 4, 5), 2**55 + np.arange(24).reshape(2, 3, 4)])
+def test_prefix_sum(x):
+    check_reference(operations.prefix_sum, x.cumsum(1), src=x, axis=1)

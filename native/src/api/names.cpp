@@ -36,7 +36,7 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(memory) NAME(view) NAME(reorder) NAME(shuffle) NAME(concat) NAME(concat_inplace) NAME(sum)
     NAME(convolution) NAME(deconvolution) NAME(eltwise) NAME(softmax) NAME(pooling) NAME(lrn)
     NAME(batch_normalization) NAME(inner_product) NAME(rnn) NAME(matmul) NAME(binary)
-    NAME(reduction) NAME(layer_normalization) NAME(gather) NAME(attention) NAME(chain)
+    NAME(reduction) NAME(layer_normalization) NAME(gather) NAME(attention) NAME(chain) NAME(prefix_sum)
   }
   return "unknown prim_kind";
 }
@@ -50,7 +50,7 @@ const char* ps_alg_kind2str(ps_alg_kind_t alg_kind) {
     NAME(eltwise_hardsigmoid) NAME(eltwise_logistic) NAME(eltwise_exp) NAME(eltwise_gelu_tanh)
     NAME(eltwise_swish) NAME(eltwise_log) NAME(eltwise_clip) NAME(eltwise_pow)
     NAME(eltwise_gelu_erf) NAME(eltwise_round) NAME(eltwise_mish) NAME(eltwise_hardswish)
-    NAME(eltwise_erf)
+    NAME(eltwise_erf) NAME(eltwise_floor) NAME(eltwise_ceil) NAME(eltwise_sin) NAME(eltwise_cos)
     NAME(pooling_max) NAME(pooling_avg_include_padding) NAME(pooling_avg_exclude_padding)
     NAME(lrn_across_channels) NAME(lrn_within_channel)
     NAME(binary_add) NAME(binary_mul) NAME(binary_max) NAME(binary_min) NAME(binary_div)

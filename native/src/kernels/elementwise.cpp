@@ -52,6 +52,10 @@ void eltwise(const Step& step, const float* src, float* dst, int64_t count) {
     case ps_eltwise_log: return map([](Vec x) { return log(x); });
     case ps_eltwise_erf: return map([](Vec x) { return erf(x); });
     case ps_eltwise_round: return map([](Vec x) { return round(x); });
+    case ps_eltwise_floor: return map([](Vec x) { return floor(x); });
+    case ps_eltwise_ceil: return map([](Vec x) { return -floor(-x); });
+    case ps_eltwise_sin: return map([](Vec x) { return sinusoid<false>(x); });
+    case ps_eltwise_cos: return map([](Vec x) { return sinusoid<true>(x); });
     case ps_eltwise_swish: return map([=](Vec x) { return x * logistic(x * alpha); });
     case ps_eltwise_mish: return map([](Vec x) { return x * tanh(softplus(x)); });
     case ps_eltwise_gelu_erf: return map([](Vec x) { return gelu(x); });

@@ -30,6 +30,27 @@ PS_INLINE Vec round(Vec x) {
   return abs(x) < 0x1p23f ? with_sign_of(x, abs(x) + 0x1p23f - 0x1p23f) : x;
 }
 
+PS_INLINE Vec floor(Vec x) { return round(x) > x ? round(x) - 1.f : round(x); }
+
+template <bool kIsCosine>
+PS_INLINE Vec sinusoid(Vec x) {
+  using Doubles = double __attribute__((vector_size(2 * sizeof(Vec))));
+  constexpr double kPi = 3.141592653589793, kMagic = 0x1.8p52;
+  // In double, taking off whole half turns leaves every digit of a float up to this size.
+  const Vec near = abs(x) < 0x1p24f ? x : Vec{};
+  const Doubles angle = __builtin_convertvector(near, Doubles) + (kIsCosine ? kPi / 2 : 0);
+  const Doubles turns = angle * (1 / kPi) + kMagic - kMagic;
+  const Vec r = __builtin_convertvector(angle - turns * kPi, Vec);
+  const Vec sine = r * polynomial(r * r, 1.f, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f,
+                                  -1 / 39916800.f, 1 / 6227020800.f);
+  Vec y = Vec(Bits(sine) ^ Bits(__builtin_convertvector(turns, Ints)) << 31);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (near[lane] != x[lane])
+      y[lane] = kIsCosine ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
+  }
+  return y;
+}
+
 // ln 2 in two parts. The first has few bits, so that its small multiples are exact.
 constexpr float kLn2High = 0.693359375f;
 constexpr float kLn2Low = -2.12194440e-4f;

@@ -6,8 +6,8 @@
 namespace primserve {
 
 extern const Family kAttention, kBatchNormalization, kBinary, kChain, kConcat, kConvolution,
-    kEltwise, kGather, kInnerProduct, kLayerNormalization, kLrn, kMatmul, kPooling, kReduction,
-    kReorder, kSoftmax;
+    kEltwise, kGather, kInnerProduct, kLayerNormalization, kLrn, kMatmul, kPooling, kPrefixSum,
+    kReduction, kReorder, kSoftmax;
 
 // The two kinds whose descriptors are not public.
 struct ReorderDesc {

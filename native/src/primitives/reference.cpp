@@ -51,6 +51,10 @@ double eltwise_value(ps_alg_kind_t alg, double x, double alpha, double beta) {
     case ps_eltwise_log: return std::log(x);
     case ps_eltwise_erf: return std::erf(x);
     case ps_eltwise_round: return std::nearbyint(x);
+    case ps_eltwise_floor: return std::floor(x);
+    case ps_eltwise_ceil: return std::ceil(x);
+    case ps_eltwise_sin: return std::sin(x);
+    case ps_eltwise_cos: return std::cos(x);
     case ps_eltwise_swish: return x * logistic(alpha * x);
     case ps_eltwise_mish: return x * std::tanh(softplus(x));
     case ps_eltwise_gelu_erf: return x == -INFINITY ? 0 : x * std::erfc(-x / sqrt2) / 2;

@@ -54,6 +54,12 @@ class Lowering:
         self.calls.append(Call(source, operation, arguments, parameters, **facts))
         return arguments["dst"]
 
+    def call_alike(self, result: Tensor, operation: Callable[..., Primitive], **named: Any) -> View:
+        """For a primitive whose one input and result share a dense layout, in any order."""
+        order = self.view(result.inputs[0]).order
+        src, dst = self.dense(result.inputs[0], order), self.empty(result, order)
+        return self.call(result, operation, src=src, dst=dst, **named)
+
     def copy(self, source: Tensor, src: View, dst: View) -> View:
         return self.call(source, operations.reorder, src=src, dst=dst)
 

@@ -170,8 +170,14 @@ def apply_all(op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
         results = _fold(op, inputs, inferred) or Tensor(op, inputs, *inferred)
     if isinstance(results, Tensor):
         results = (results,)
-    results[0].requirements = (*results[0].requirements, *check.deferred)
+    demanding(check, results[0])
     return results
+
+
+def demanding(check: Checks, tensor: Tensor) -> Tensor:
+    """Hangs on a tensor the checks that only a run's shapes can settle."""
+    tensor.requirements = (*tensor.requirements, *check.deferred)
+    return tensor
 
 
 def apply(op: Op, *inputs: Tensor) -> Tensor:

@@ -207,6 +207,10 @@ def reduction(engine: Engine, *, algorithm: str, src: MemoryDesc, dst: MemoryDes
     )
 
 
+def prefix_sum(engine: Engine, *, src: MemoryDesc, dst: MemoryDesc, axis: int) -> Primitive:
+    return Primitive.best(engine, _describe("prefix_sum", lib.ps_prefix_sum_desc_init, src, axis))
+
+
 def gather(
     engine: Engine, *, src: MemoryDesc, src_1: MemoryDesc, dst: MemoryDesc, axis: int
 ) -> Primitive:

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Hashable
 
+from primserve.compiler.passes.patterns import matches
 from primserve.graph import dims
 from primserve.graph.graph import Graph
-from primserve.graph.ops.layout import StaticReshape, reshape
+from primserve.graph.ops.layout import StaticReshape, StaticTranspose, move_axis, reshape
 from primserve.graph.tensor import Input, Tensor
 
 # Exporters repeat scalars and short lists. Comparing weights would mean reading them.
@@ -18,12 +19,26 @@ def _identity(tensor: Tensor) -> Hashable:
     return tensor if isinstance(tensor.op, Input) else (tensor.op, tensor.inputs)
 
 
+def _without_detour(tensor: Tensor) -> Tensor:
+    """For a reshape: a shorter way from the same source."""
+    (inner,) = tensor.inputs
+    if isinstance(inner.op, StaticReshape):
+        return reshape(inner.inputs[0], tensor.shape)
+    # Exporters merge the leading axes just to swap the last two.
+    swap = StaticTranspose((*range(inner.rank - 2), inner.rank - 1, inner.rank - 2))
+    for found in matches(inner, (swap, (StaticReshape, "x"))):
+        x = found["x"]
+        if x.shape[-2:] == inner.inputs[0].shape[-2:]:
+            return reshape(move_axis(x, -1, -2), tensor.shape)
+    return tensor
+
+
 def simplify(graph: Graph) -> None:
     seen: dict[Hashable, Tensor] = {}
 
     def rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor:
-        if isinstance(tensor.op, StaticReshape) and isinstance(tensor.inputs[0].op, StaticReshape):
-            tensor = reshape(tensor.inputs[0].inputs[0], tensor.shape)
+        if isinstance(tensor.op, StaticReshape):
+            tensor = _without_detour(tensor)
         return seen.setdefault(_identity(tensor), tensor)
 
     graph.rewrite(rule)

@@ -18,7 +18,10 @@ from primserve.native import DTYPES
 
 # Operators that are one op of ours, on the same inputs.
 _DIRECT: dict[str, Callable[[Node], Op]] = {
-    "Abs": lambda node: eltwise.Abs(),
+    "Ceil": lambda node: eltwise.Ceil(),
+    "Cos": lambda node: eltwise.Cos(),
+    "Floor": lambda node: eltwise.Floor(),
+    "Sin": lambda node: eltwise.Sin(),
     "Elu": lambda node: eltwise.Elu(node.attribute("alpha", 1.0)),
     "Erf": lambda node: eltwise.Erf(),
     "Exp": lambda node: eltwise.Exp(),
@@ -87,6 +90,14 @@ def _negate(node: Node) -> Tensor:
     return apply(binary.Multiply(), node[0], constant(-1, node[0].dtype))
 
 
+@converts("Abs")
+def _magnitude(node: Node) -> Tensor:
+    x = node[0]
+    return (
+        apply(eltwise.Abs(), x) if x.dtype == "f32" else apply(binary.Maximum(), x, _negate(node))
+    )
+
+
 @converts("Not")
 def _invert(node: Node) -> Tensor:
     return apply(binary.Equal(), node[0], constant(False))
@@ -95,6 +106,55 @@ def _invert(node: Node) -> Tensor:
 @converts("IsNaN")
 def _is_nan(node: Node) -> Tensor:
     return apply(binary.NotEqual(), node[0], node[0])
+
+
+@converts("IsInf")
+def _is_infinite(node: Node) -> Tensor:
+    found = constant(False)
+    for name, value in (("detect_negative", -math.inf), ("detect_positive", math.inf)):
+        wanted = constant(value if node.attribute(name, 1) else math.nan, "f32")
+        found = apply(binary.Maximum(), found, apply(binary.Equal(), node[0], wanted))
+    return found
+
+
+@converts("Sign")
+def _sign(node: Node) -> Tensor:
+    y = x = node[0]
+    for side, value in ((binary.Less(), -1), (binary.Greater(), 1)):
+        y = apply(
+            binary.Select(), apply(side, x, constant(0, x.dtype)), constant(value, x.dtype), y
+        )
+    return y
+
+
+@converts("Selu")
+def _selu(node: Node) -> Tensor:
+    y = apply(eltwise.Elu(node.attribute("alpha", 1.6732632)), node[0])
+    return apply(binary.Multiply(), y, constant(node.attribute("gamma", 1.050701), "f32"))
+
+
+@converts("Mean")
+def _mean(node: Node) -> Tensor:
+    return apply(binary.Divide(), _pairwise(binary.Add(), node), constant(len(node.inputs), "f32"))
+
+
+@converts("Mod")
+def _remainder(node: Node) -> Tensor:
+    a, b = node[0], node[1]
+    if a.dtype not in ("s32", "s64"):
+        raise UnsupportedError(f"expected s32 or s64, got {a}")
+
+    def truncated(x: Tensor) -> Tensor:
+        return apply(
+            binary.Subtract(), x, apply(binary.Multiply(), apply(binary.Divide(), x, b), b)
+        )
+
+    # A second round gives the remainder the divisor's sign.
+    return (
+        truncated(a)
+        if node.attribute("fmod", 0)
+        else truncated(apply(binary.Add(), truncated(a), b))
+    )
 
 
 @converts("Pow")
@@ -126,12 +186,8 @@ def _clip(node: Node) -> Tensor:
 def _toward_zero(x: Tensor) -> Tensor:
     if x.is_constant:
         return constant(np.trunc(x.value))
-    zero, nearest = constant(0, "f32"), apply(eltwise.Round(), x)
-    overshot = apply(binary.Greater(), apply(eltwise.Abs(), nearest), apply(eltwise.Abs(), x))
-    sign = apply(
-        binary.Select(), apply(binary.Less(), x, zero), constant(-1, "f32"), constant(1, "f32")
-    )
-    return apply(binary.Subtract(), nearest, apply(binary.Select(), overshot, sign, zero))
+    negative = apply(binary.Less(), x, constant(0, "f32"))
+    return apply(binary.Select(), negative, apply(eltwise.Ceil(), x), apply(eltwise.Floor(), x))
 
 
 @converts("Cast", "CastLike")

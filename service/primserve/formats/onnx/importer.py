@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from primserve.errors import ModelError, UnsupportedError
-from primserve.formats.onnx import arithmetic, layers, shapes  # noqa: F401  (they fill CONVERTERS)
+from primserve.formats.onnx import arithmetic, indexing, layers, resize, shapes  # noqa: F401
 from primserve.formats.onnx.file import OnnxFile, dtype_of
 from primserve.formats.onnx.node import CONVERTERS, Node
 from primserve.formats.onnx.schema import messages

@@ -7,8 +7,9 @@ from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
-from primserve.graph.ops.binary import Add, Multiply
-from primserve.graph.ops.eltwise import Pow
+from primserve.graph.ops.binary import Add, Divide, Equal, Multiply, Select
+from primserve.graph.ops.deconvolution import ConvTranspose
+from primserve.graph.ops.eltwise import Pow, Sqrt
 from primserve.graph.ops.layout import along_channels, reshape
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.normalization import (
@@ -18,7 +19,7 @@ from primserve.graph.ops.normalization import (
     LogSoftmax,
     SoftMax,
 )
-from primserve.graph.ops.reduction import ReduceMax, ReduceMean
+from primserve.graph.ops.reduction import ReduceL1, ReduceL2, ReduceMax, ReduceMean
 from primserve.graph.ops.window import AvgPool, Convolution, MaxPool, Pool
 from primserve.graph.tensor import Tensor, apply, apply_all, constant
 
@@ -41,6 +42,18 @@ def _window(node: Node) -> dict[str, Any]:
 def _convolution(node: Node) -> Tensor:
     op = Convolution(groups=node.attribute("group", 1), weights_format="OIX", **_window(node))
     return apply(op, *node.inputs)
+
+
+@converts("ConvTranspose")
+def _transposed_convolution(node: Node) -> Tensor:
+    window = _window(node)
+    if node.attribute("output_shape", ()) or window["auto_pad"].startswith("SAME"):
+        raise UnsupportedError("output_shape and automatic padding are not supported")
+    groups, extra = node.attribute("group", 1), node.attribute("output_padding", ())
+    return apply(
+        ConvTranspose(groups=groups, weights_format="IOX", output_padding=extra, **window),
+        *node.inputs,
+    )
 
 
 def _pool(node: Node, op: Pool) -> Tensor:
@@ -139,11 +152,36 @@ def _layer_norm(node: Node) -> list[Tensor]:
     return [y, mean, apply(Pow(-0.5), apply(Add(), variance, constant(op.epsilon, "f32")))]
 
 
-@converts("InstanceNormalization")
-def _instance_norm(node: Node) -> Tensor:
+@converts("InstanceNormalization", "GroupNormalization")
+def _group_norm(node: Node) -> Tensor:
     x = node[0]
-    scale, shift = (along_channels(Checks(), node[index], x, "NCX") for index in (1, 2))
-    return apply(Add(), apply(Multiply(), apply(_standardise(node, 2), x), scale), shift)
+    groups = node.attribute("num_groups", None) or x.shape[1]
+    y = apply(
+        _standardise(node, 2), reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    )
+    # Before opset 21, the parameters are per group.
+    y = y if node[1].shape == (groups,) != x.shape[1:2] else reshape(y, x.shape)
+    scale, shift = (along_channels(Checks(), node[index], y, "NCX") for index in (1, 2))
+    return reshape(apply(Add(), apply(Multiply(), y, scale), shift), x.shape)
+
+
+@converts("RMSNormalization")
+def _rms_norm(node: Node) -> Tensor:
+    x = node[0]
+    axes = tuple(range(Checks().axis(node.attribute("axis", -1), x.rank), x.rank))
+    power = apply(ReduceMean(axes, keep_dims=True), apply(Pow(2.0), x))
+    root = apply(Sqrt(), apply(Add(), power, constant(node.attribute("epsilon", 1e-5), "f32")))
+    return apply(Multiply(), apply(Divide(), x, root), node[1])
+
+
+@converts("LpNormalization")
+def _lp_norm(node: Node) -> Tensor:
+    reduce = {1: ReduceL1, 2: ReduceL2}[node.attribute("p", 2)]
+    norm, zero = (
+        apply(reduce((node.attribute("axis", -1),), keep_dims=True), node[0]),
+        constant(0, "f32"),
+    )
+    return apply(Select(), apply(Equal(), norm, zero), zero, apply(Divide(), node[0], norm))
 
 
 @converts("LRN")

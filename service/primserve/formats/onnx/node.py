@@ -61,6 +61,11 @@ class Node:
             return tuple(tensor.value.ravel().tolist())
         return self.attribute(name, ()) if name in self._attributes else None
 
+    def required_extents(self, index: int, name: str) -> tuple[Dim, ...]:
+        if (values := self.extents(index, name)) is None:
+            raise ModelError(f"{name} is missing")
+        return values
+
 
 Converter = Callable[[Node], Tensor | Sequence[Tensor]]
 CONVERTERS: dict[str, Converter] = {}

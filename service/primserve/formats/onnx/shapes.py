@@ -18,13 +18,7 @@ from primserve.graph.ops.layout import (
     reshape,
     transpose,
 )
-from primserve.graph.tensor import Tensor, apply, constant
-
-
-def _required(node: Node, index: int, name: str) -> tuple[Dim, ...]:
-    if (values := node.extents(index, name)) is None:
-        raise ModelError(f"{name} is missing")
-    return values
+from primserve.graph.tensor import Tensor, apply, constant, demanding
 
 
 def _axes(listed: tuple[Dim, ...], rank: int) -> list[int]:
@@ -48,7 +42,7 @@ def _constant(node: Node) -> Tensor:
 def _constant_of_shape(node: Node) -> Tensor:
     proto = node.attribute("value", None)
     value = constant(0, "f32") if proto is None else reshape(node.file.tensor(proto), ())
-    return apply(Broadcast(_required(node, 0, "shape")), value)
+    return apply(Broadcast(node.required_extents(0, "shape")), value)
 
 
 @converts("Identity")
@@ -73,14 +67,15 @@ def _range(node: Node) -> Tensor:
         start, limit, delta = (node[index].value.item() for index in range(3))
         count = apply(Range(int(np.ceil((limit - start) / delta))))
         return constant(start + count.value * delta, "f32")
-    (first,), (stop,), step = (_required(node, index, "a bound") for index in range(3))
+    (first,), (stop,), step = (node.required_extents(index, "a bound") for index in range(3))
     return apply(TypeCast(node[0].dtype), apply(Range(stop, first, *dims.static(step))))
 
 
 @converts("Reshape")
 def _reshape(node: Node) -> Tensor:
     return apply(
-        StaticReshape(_required(node, 1, "shape"), not node.attribute("allowzero", 0)), node[0]
+        StaticReshape(node.required_extents(1, "shape"), not node.attribute("allowzero", 0)),
+        node[0],
     )
 
 
@@ -107,7 +102,7 @@ def _squeeze(node: Node) -> Tensor:
 
 @converts("Unsqueeze")
 def _unsqueeze(node: Node) -> Tensor:
-    shape, listed = list(node[0].shape), _required(node, 1, "axes")
+    shape, listed = list(node[0].shape), node.required_extents(1, "axes")
     for axis in sorted(_axes(listed, len(shape) + len(listed))):
         shape.insert(axis, 1)
     return reshape(node[0], shape)
@@ -121,19 +116,13 @@ def _transpose(node: Node) -> Tensor:
 @converts("Expand")
 def _expand(node: Node) -> Tensor:
     check = Checks()
-    y = apply(Broadcast(check.broadcast(node[0].shape, _required(node, 1, "shape"))), node[0])
-    y.requirements = (*y.requirements, *check.deferred)
-    return y
+    shape = check.broadcast(node[0].shape, node.required_extents(1, "shape"))
+    return demanding(check, apply(Broadcast(shape), node[0]))
 
 
 @converts("Concat")
 def _concat(node: Node) -> Tensor:
     return apply(Concat(node.attribute("axis", 0)), *node.inputs)
-
-
-@converts("Gather")
-def _gather(node: Node) -> Tensor:
-    return apply(Gather(node.attribute("axis", 0)), node[0], node[1])
 
 
 def _bound(index: Dim, extent: Dim, shift: int) -> Dim:
@@ -147,7 +136,7 @@ def _bound(index: Dim, extent: Dim, shift: int) -> Dim:
 
 @converts("Slice")
 def _slice(node: Node) -> Tensor:
-    x, starts, ends = node[0], _required(node, 1, "starts"), _required(node, 2, "ends")
+    x, starts, ends = node[0], node.required_extents(1, "starts"), node.required_extents(2, "ends")
     axes = _axes(node.extents(3, "axes") or tuple(range(len(starts))), x.rank)
     steps = dims.static(node.extents(4) or (1,) * len(starts))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):

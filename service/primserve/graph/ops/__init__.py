@@ -2,6 +2,7 @@
 
 from primserve.graph.ops import (
     binary,
+    deconvolution,
     eltwise,
     indexing,
     layout,
@@ -13,6 +14,7 @@ from primserve.graph.ops import (
 
 __all__ = [
     "binary",
+    "deconvolution",
     "eltwise",
     "indexing",
     "layout",

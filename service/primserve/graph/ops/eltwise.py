@@ -29,9 +29,7 @@ class Eltwise(Op):
         return [axis]
 
     def lower(self, to: Lowering, result: Tensor) -> View:
-        order = to.view(result.inputs[0]).order
-        src, dst = to.dense(result.inputs[0], order), to.empty(result, order)
-        return to.call(result, operations.eltwise, function=self.as_post_op(), src=src, dst=dst)
+        return to.call_alike(result, operations.eltwise, function=self.as_post_op())
 
 
 @register
@@ -221,3 +219,35 @@ class Tanh(Eltwise):
     """tanh x"""
 
     function = PostOp("eltwise_tanh")
+
+
+@register
+class Floor(Eltwise):
+    """x rounded down"""
+
+    function = PostOp("eltwise_floor")
+    fold = np.floor
+
+
+@register
+class Ceil(Eltwise):
+    """x rounded up"""
+
+    function = PostOp("eltwise_ceil")
+    fold = np.ceil
+
+
+@register
+class Sin(Eltwise):
+    """sin x"""
+
+    function = PostOp("eltwise_sin")
+    fold = np.sin
+
+
+@register
+class Cos(Eltwise):
+    """cos x"""
+
+    function = PostOp("eltwise_cos")
+    fold = np.cos

@@ -1,6 +1,6 @@
 """Ops that pick elements by position, and the ranges that say which."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.layout import reshape, with_extent
-from primserve.graph.tensor import Tensor, apply
+from primserve.graph.ops.layout import Concat, reshape, with_extent
+from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import Array, operations
 
@@ -41,6 +41,11 @@ class Slice(Op):
         check.at_least(f"the extent of axis {axis} of {x}", extent, stop)
         if (start, stop, self.step) == (0, extent, 1):
             return x
+        if x.op == Concat(axis) and self.step == 1:
+            at: Dim = 0
+            for part in x.inputs:
+                if (at, at := at + part.shape[axis]) == (start, stop):
+                    return part
         canonical = Slice(axis, start, stop, self.step)
         return None if canonical == self else apply(canonical, x)
 
@@ -97,9 +102,69 @@ class Gather(Op):
         return [axis if axis < self.axis else axis - rank + 1, None]
 
     def lower(self, to: Lowering, result: Tensor) -> View:
-        table, indices = (to.dense(tensor) for tensor in result.inputs)
-        dst = to.empty(result)
-        return to.call(result, operations.gather, axis=self.axis, src=table, src_1=indices, dst=dst)
+        table, indices = result.inputs
+        # With a list of indices the axes stay as they are, and so may their order in memory.
+        order = to.view(table).order if indices.rank == 1 else range(table.rank)
+        result_order = order if indices.rank == 1 else range(result.rank)
+        dst = to.empty(result, result_order)
+        views = {"src": to.dense(table, order).transposed(order), "src_1": to.dense(indices)}
+        to.call(
+            result,
+            operations.gather,
+            axis=order.index(self.axis),
+            dst=dst.transposed(result_order),
+            **views,
+        )
+        return dst
+
+
+@register
+@dataclass(frozen=True)
+class Pad(Op):
+    """Of the inputs (x, value): x with the value added at both ends of an axis"""
+
+    axis: int
+    begin: Dim = 0
+    end: Dim = 0
+
+    arity = (2, 2)
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        x, value = inputs
+        axis = check.axis(self.axis, x.rank)
+        if self.begin == self.end == 0:
+            return x
+        is_canonical = axis == self.axis and value.rank == 0
+        return (
+            None if is_canonical else apply(Pad(axis, self.begin, self.end), x, reshape(value, ()))
+        )
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        x, value = inputs
+        check_dtype(x.dtype, value)
+        check.at_least("the padding", dims.minimum(self.begin, self.end), 0)
+        extent = self.begin + x.shape[self.axis] + self.end
+        return TensorType(x.dtype, with_extent(x.shape, self.axis, extent))
+
+    def fold(self, x: Array, value: Array) -> Array:
+        widths = [
+            dims.static((self.begin, self.end)) if i == self.axis else (0, 0) for i in range(x.ndim)
+        ]
+        return np.pad(x, widths, constant_values=value)
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return None if axis == self.axis else [axis, None]
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        x, value = map(to.view, result.inputs)
+        before, after = (
+            replace(value.with_rank(result.rank), shape=with_extent(x.shape, self.axis, count))
+            for count in (self.begin, self.end)
+        )
+        parts = {f"input:{index}": part for index, part in enumerate((before, x, after))}
+        return to.call(
+            result, operations.concat, axis=self.axis, dst=to.empty(result, x.order), **parts
+        )
 
 
 @register

@@ -36,11 +36,7 @@ class AlongAxis(Op):
         return None if axis == self.axis else [axis]
 
     def lower(self, to: Lowering, result: Tensor) -> View:
-        order = to.view(result.inputs[0]).order
-        src, dst = to.dense(result.inputs[0], order), to.empty(result, order)
-        return to.call(
-            result, operations.softmax, algorithm=self.algorithm(), axis=self.axis, src=src, dst=dst
-        )
+        return to.call_alike(result, operations.softmax, algorithm=self.algorithm(), axis=self.axis)
 
 
 @register

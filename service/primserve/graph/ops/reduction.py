@@ -110,3 +110,26 @@ class ReduceL2(Reduce):
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
         squares = apply(Square(), inputs[0])
         return apply(Sqrt(), apply(ReduceSum(self.axes, self.keep_dims), squares, *inputs[1:]))
+
+
+@register
+@dataclass(frozen=True)
+class CumSum(Op):
+    """Each element plus all before it along an axis"""
+
+    axis: int
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        axis = check.axis(self.axis, inputs[0].rank)
+        return None if axis == self.axis else apply(CumSum(axis), *inputs)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        (x,) = inputs
+        check.that(x.dtype in ("f32", "s32", "s64"), f"expected f32, s32 or s64, got {x}")
+        return TensorType(x.dtype, x.shape)
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return None if axis == self.axis else [axis]
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        return to.call_alike(result, operations.prefix_sum, axis=self.axis)

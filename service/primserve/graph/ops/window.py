@@ -8,7 +8,8 @@ from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim, Shape
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.layout import DataFormat, move_axis, transpose
+from primserve.graph.ops.indexing import Pad
+from primserve.graph.ops.layout import DataFormat, move_axis, transpose, with_extent
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View, channels_last
 from primserve.native import MemoryDesc, operations
@@ -122,6 +123,12 @@ class Convolution(Window):
         if self.weights_format == "XIO":
             weights = transpose(weights, [-1, -2, *range(x.rank - 2)])
         op = replace(self.written_out(check, x, weights.shape[2:]), weights_format="OIX")
+        if isinstance(pad := x.op, Pad) and pad.axis >= 2 and x.inputs[1].scalar == 0:
+            # Zeros around the input are the convolution's own padding.
+            at = pad.axis - 2
+            begin = with_extent(op.pads_begin, at, op.pads_begin[at] + pad.begin)
+            end = with_extent(op.pads_end, at, op.pads_end[at] + pad.end)
+            op, x = replace(op, pads_begin=begin, pads_end=end), x.inputs[0]
         return self.apply_canonical(op, x, weights, *bias)
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:

@@ -1,0 +1,88 @@
+#include "drivers/lines.h"
+#include "primitives/families.h"
+#include "primitives/reference.h"
+
+namespace primserve {
+namespace {
+
+using Op = ps_prefix_sum_desc_t;
+
+void check_op(const Request& request) {
+  check(request.op<Op>().data_desc, "src");
+  check_axis(request.op<Op>().axis, request.op<Op>().data_desc);
+}
+
+std::string describe(const Request& request) {
+  const Op& op = request.op<Op>();
+  return describe_data(ps_prop_kind_undef, op.data_desc, join("axis:", op.axis));
+}
+
+// Each sum waits for the one before, so only neighbouring columns can share a vector.
+template <class Number>
+void sum_lines(const LineLayout& layout, int threads, const Args& args) {
+  using Wide = std::conditional_t<std::is_integral_v<Number>, int64_t, Number>;
+  const Number* src = args.get<Number>(PS_ARG_SRC);
+  Number* dst = args.get<Number>(PS_ARG_DST);
+  layout.for_each(threads, [&](int64_t first, int64_t, Lines lines) {
+    for (int64_t row = 0, at = first; row < lines.count; ++row, at += lines.stride) {
+      for (int64_t i = at; i < at + lines.cols; ++i) {
+        dst[i] =
+            row ? convert<Number>(binary_value<Wide>(ps_binary_add, dst[i - lines.stride], src[i]))
+                : src[i];
+      }
+    }
+  });
+}
+
+Runner by_lines(Request& request, const Kernels&) {
+  Op& op = request.op<Op>();
+  settle_row_major({&op.data_desc});
+  const auto layout = LineLayout::of(op.data_desc, 1u << op.axis);
+  const ps_data_type_t type = op.data_desc.data_type;
+  if (!layout || !std::ranges::count(kPrefixSum.data_types, type)) return {};
+  const auto sum = type == ps_f32   ? sum_lines<float>
+                   : type == ps_s32 ? sum_lines<int32_t>
+                                    : sum_lines<int64_t>;
+  return std::bind_front(sum, *layout, request.threads);
+}
+
+template <class Number>
+void sum_elements(const Op& op, int threads, const Args& args) {
+  const Tensor x(args, PS_ARG_SRC, op.data_desc), y(args, PS_ARG_DST, op.data_desc);
+  for_each_index(threads, collapsed(op.data_desc, op.axis), [&](Index at) {
+    for (Number sum = 0; at[op.axis] < op.data_desc.dims[op.axis]; ++at[op.axis]) {
+      y.set(at, sum = binary_value(ps_binary_add, sum, x.at<Number>(at)));
+    }
+  });
+}
+
+Runner reference(Request& request, const Kernels&) {
+  Op& op = request.op<Op>();
+  settle_row_major({&op.data_desc});
+  const bool is_float = op.data_desc.data_type == ps_f32;
+  return std::bind_front(is_float ? sum_elements<double> : sum_elements<int64_t>, op,
+                         request.threads);
+}
+
+}  // namespace
+
+const Family kPrefixSum = {
+    .kind = ps_prefix_sum,
+    .op_query = ps_query_prefix_sum_d,
+    .op_size = sizeof(Op),
+    .algorithms = {},
+    .data_types = {ps_f32, ps_s32, ps_s64},
+    .attributes = 0,
+    .check = check_op,
+    .arguments = data_arguments<Op>,
+    .describe = describe,
+    .implementations = {{"lines", by_lines}, {"ref", reference}},
+};
+
+}  // namespace primserve
+
+ps_status_t ps_prefix_sum_desc_init(ps_prefix_sum_desc_t* prefix_sum_desc,
+                                    const ps_memory_desc_t* data_desc, int axis) {
+  using namespace primserve;
+  return guard([&] { init_op(prefix_sum_desc, {ps_prefix_sum, deref(data_desc), axis}); });
+}
