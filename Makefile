@@ -18,6 +18,7 @@ install: .venv/installed
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet scikit-build-core cffi cmake ninja
 	$(BIN)/pip install --quiet --no-build-isolation --editable . --config-settings=build-dir=build/package
+	$(BIN)/python -m compileall -q service
 	touch $@
 
 .venv/%-extra: .venv/installed

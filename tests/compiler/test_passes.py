@@ -126,6 +126,24 @@ def test_masks_that_only_look_like_padding(tmp_path, mask_of, low):
     assert_matches_onnxruntime(primserve.load(path), path, inputs)
 
 
+def test_a_row_that_two_masks_hide_stays_uniform(tmp_path):
+    def twice(b, scores, mask):
+        return b.Where(b.Less(mask, 1.0), LOWEST, b.Add(scores, mask))
+
+    path = attention_model(tmp_path, twice)
+    inputs = {"x": normal(1, 2, 4, 8), "mask": np.float32([[[[0, 0, LOWEST, LOWEST]]]])}
+    assert_matches_onnxruntime(primserve.load(path), path, inputs)
+
+
+def test_a_residual_is_not_overwritten_by_a_part_of_something_larger(tmp_path):
+    b = OnnxBuilder()
+    x = b.input("x", 1, 16, 1, 1)
+    first, residual, last = (b.Conv(x, b.weight(16, 16, 1, 1)) for _ in range(3))
+    joined = b.Concat(b.Add(first, b.Softmax(residual, axis=1)), last, axis=1)
+    path = b.save(tmp_path, b.Softmax(joined, axis=1), b.Softmax(b.Abs(joined), axis=1))
+    assert_matches_onnxruntime(primserve.load(path), path, {"x": normal(1, 16, 1, 1)})
+
+
 def test_a_tensor_with_other_readers_is_neither_fused_away_nor_overwritten(tmp_path):
     b = OnnxBuilder()
     x = b.input("x", 1, 8, "h", "w")

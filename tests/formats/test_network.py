@@ -80,9 +80,10 @@ def test_a_fault_is_named(tmp_path, description, message):
         ('{"format": 1, "format": 1}', "'format' appears twice"),
         ('{"format": 1, "inp', "cut off"),
         ("", "cut off"),
+        ("```json\n{}\n```", "Markdown fence"),
         ("[" * 100_000, "nested too deeply"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_invalid_json_is_explained(tmp_path, text, message):
     (tmp_path / "model.json").write_text(text)

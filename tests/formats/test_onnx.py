@@ -134,6 +134,7 @@ def test_transposed_convolution(tmp_path, seed):
         lambda b, x: b.Resize(x, "", np.float32([1, 1, 1, 1.5]), mode="linear"),
         lambda b, x: b.GatherElements(x, b.ArgMax(x, axis=2), axis=2),
         lambda b, x: b.CumSum(b.Trilu(x), -2, reverse=1, exclusive=1),
+        lambda b, x: b.Slice(x, [0], b.Min(b.Shape(x, start=2, end=3), [5]), [2]),
         lambda b, x: b.Tile(x, [2, 1, 1, 2]),
     ],
 )

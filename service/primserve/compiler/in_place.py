@@ -3,10 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 
+from primserve.graph import dims
 from primserve.graph.dims import Dim
 from primserve.graph.lowering import Call
 from primserve.graph.view import Buffer, View, channels_last
-from primserve.native import PostOp, operations
+from primserve.native import DTYPES, PostOp, operations
 
 
 def _can_overwrite_residual(call: Call, last_use: dict[Buffer, Call]) -> bool:
@@ -16,6 +17,9 @@ def _can_overwrite_residual(call: Call, last_use: dict[Buffer, Call]) -> bool:
     return (
         old.buffer.kind == new.buffer.kind == "arena"
         and new == replace(old, buffer=new.buffer)
+        and old.buffer.size
+        == new.buffer.size
+        == dims.product(new.shape) * DTYPES[new.dtype].itemsize
         and last_use[old.buffer] is call
         and sum(view.buffer is old.buffer for view in call.arguments.values()) == 1
     )

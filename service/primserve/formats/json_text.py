@@ -24,6 +24,8 @@ def parse_json(data: bytes, failure: type[Exception] = ModelError, **hooks: Any)
         cause = error.msg.removesuffix(" at")
         if rest.startswith(("//", "/*", "#")):
             cause = "JSON has no comments"
+        elif rest.startswith("```"):
+            cause = "remove the Markdown fence around it"
         elif before.endswith(",") and rest.startswith(("]", "}")):
             cause = "JSON allows no comma after the last item"
         elif not rest.strip() or cause.startswith("Unterminated"):

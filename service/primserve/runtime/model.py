@@ -123,7 +123,7 @@ class Model:
         check_names(shapes, self._program.inputs)
         plan = self._plan(tuple([tuple(shapes[name]) for name in self._program.inputs]))
         outputs = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in plan.outputs)
-        return plan.workspace_size + outputs
+        return plan.workspace_size + plan.per_shape_size + outputs
 
     @property
     def memory(self) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from primserve import native
 from primserve.compiler.program import Program
@@ -50,18 +50,24 @@ class Plan:
             (name, self._concrete(shape), DTYPES[dtype])
             for name, (dtype, shape) in program.outputs.items()
         ]
-        self.per_shape = [
-            each.make(*self._concrete(each.arguments)) for each in program.per_shape if each.make
-        ]
         bindings = program.bindings([*map(self._evaluate, program.view_offsets)], arena_offsets)
         self._native = native.Plan([primitives[step.recipe] for step in program.steps], bindings)
         self.workspace_size = self.arena_size + self._native.scratchpad_size
+        self.per_shape_size = sum(self._evaluate(each.size) for each in program.per_shape)
+
+    @cached_property
+    def _per_shape(self) -> list[Array]:
+        """Made on the first run, so that a plan can be sized up without allocating."""
+        buffers = self._program.per_shape
+        return [each.make(*self._concrete(each.arguments)) for each in buffers if each.make]
 
     def run(self, ports: list[Array], workspace: Array, seconds: Array | None = None) -> None:
         """`ports` are the inputs and then the outputs."""
-        buffers = [self._program.constants, workspace, *ports, *self.per_shape]
         try:
+            buffers = [self._program.constants, workspace, *ports, *self._per_shape]
             self._native.run(buffers, workspace[self.arena_size :], seconds)
+        except MemoryError:
+            raise InputError("the inputs need too much memory") from None
         except PrimitiveError as error:
             step = self._program.steps[error.step or 0]
             raise InputError(f"{step.op} {step.name!r}: {error}") from None

@@ -1,6 +1,8 @@
 """Finds attention, in the forms that old and new exporters write."""
 
 from collections import Counter
+from itertools import permutations
+from typing import NamedTuple
 
 from primserve.compiler.passes.patterns import matches, scaled
 from primserve.graph.graph import Graph
@@ -19,39 +21,32 @@ def _unrepeated(tensor: Tensor) -> Tensor:
     return tensor.inputs[0] if isinstance(tensor.op, Broadcast) else tensor
 
 
-def _split_masks(
-    scores: Tensor, uses: Counter[Tensor]
-) -> tuple[float, Tensor, list[Tensor]] | None:
-    """Writes the scores as a number times a product, plus masks."""
-    masks: list[Tensor] = []
-    # A position bias, a causal mask and a padding mask make three.
-    for _ in range(4):
-        scale, product = scaled(scores)
-        if isinstance(product.op, MatMul) and len(product.inputs) == 2 and uses[product] == 1:
-            return scale, product, masks
-        if isinstance(scores.op, Add):
-            inner, mask = sorted(scores.inputs, key=_leads_to_product, reverse=True)
-        elif isinstance(scores.op, Select):
+class _Scores(NamedTuple):
+    """scale * product + mask"""
+
+    scale: float
+    product: Tensor
+    mask: Tensor | None = None
+
+
+def _split(scores: Tensor, uses: Counter[Tensor], masks_left: int = 3) -> _Scores | None:
+    """A position bias, a causal mask and a padding mask make three."""
+    scale, product = scaled(scores)
+    if isinstance(product.op, MatMul) and len(product.inputs) == 2 and uses[product] == 1:
+        return _Scores(scale, product)
+    if not masks_left or not isinstance(scores.op, Add | Select):
+        return None
+    for inner, other in permutations(scores.inputs[-2:]):
+        found = _split(inner, uses, masks_left - 1) if inner.shape == scores.shape else None
+        if found and isinstance(scores.op, Add):
+            more = _unrepeated(other)
+            return found._replace(mask=apply(Add(), found.mask, more) if found.mask else more)
+        if found and (other.scalar or 0) <= MASKED:
             condition, *choices = scores.inputs
-            fills = [each for each in choices if (each.scalar or 0) <= MASKED]
-            if len(fills) != 1:
-                return None
-            (inner,) = (each for each in choices if each not in fills)
-            additive = [each if each in fills else constant(0, "f32") for each in choices]
-            mask = apply(Select(), _unrepeated(condition), *additive)
-        else:
-            return None
-        if inner.shape != scores.shape:
-            return None
-        scores, masks = inner, [*masks, _unrepeated(mask)]
+            kept = found.mask or constant(0, "f32")
+            choices = [kept if each is inner else each for each in choices]
+            return found._replace(mask=apply(Select(), _unrepeated(condition), *choices))
     return None
-
-
-def _leads_to_product(tensor: Tensor, depth: int = 3) -> bool:
-    tensor = scaled(tensor)[1]
-    if depth and isinstance(tensor.op, Add | Select):
-        return any(_leads_to_product(each, depth - 1) for each in tensor.inputs)
-    return isinstance(tensor.op, MatMul)
 
 
 def _unscaled(tensor: Tensor) -> tuple[float, Tensor]:
@@ -73,18 +68,16 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
         return None
     weights, values = tensor.inputs
     assert isinstance(weights.op, SoftMax)
-    parts = _split_masks(found["scores"], uses)
+    parts = _split(found["scores"], uses)
     if not parts or weights.op.axis != weights.rank - 1 or uses[weights] != 1:
         return None
-    scale, product, masks = parts
+    scale, product, mask = parts
     (query_scale, queries), (key_scale, keys) = map(_unscaled, product.inputs)
     if not queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2] == tensor.shape[:-2]:
         return None
     inputs = [queries, move_axis(keys, -1, -2), values]
-    if masks:
-        mask = _with_heads(masks[0])
-        for more in masks[1:]:
-            mask = apply(Add(), mask, more)
+    if mask:
+        mask = _with_heads(mask)
         if mask.shape[3] not in (1, keys.shape[-1]):
             return None
         inputs.append(apply(Broadcast(with_extent(mask.shape, 3, keys.shape[-1])), mask))

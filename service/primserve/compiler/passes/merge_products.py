@@ -26,14 +26,19 @@ def _merged(layers: list[Tensor]) -> list[Tensor]:
 
 
 def merge_products(graph: Graph) -> None:
-    tensors = graph.tensors()
+    tensors, uses = graph.tensors(), graph.uses()
     # A product whose reader could ride on it gains more from that.
     carriers = {source for tensor in tensors if tensor.op.as_post_op() for source in tensor.inputs}
     siblings: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if isinstance(tensor.op, MatMul) and tensor not in carriers:
             x, weights, *bias = tensor.inputs
-            if weights.rank == 2 and all(each.is_constant for each in (weights, *bias)):
+            # Weights that layers share would be stored once for each merge.
+            if (
+                weights.rank == 2
+                and uses[weights] == 1
+                and all(each.is_constant for each in (weights, *bias))
+            ):
                 siblings[x].append(tensor)
     groups = {layer: layers for layers in siblings.values() if len(layers) > 1 for layer in layers}
     parts: dict[Tensor, Tensor] = {}

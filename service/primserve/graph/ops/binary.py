@@ -1,6 +1,6 @@
 """Functions of two values, with broadcasting."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -30,6 +30,13 @@ def follow_broadcast(result: Tensor, axis: int, inputs: Sequence[Tensor]) -> Inp
         else:
             return None
     return axes
+
+
+def _elementwise(
+    on_numbers: np.ufunc, on_extents: Callable[[Dim, Dim], Dim], a: Array, b: Array
+) -> Array:
+    symbolic = object in (a.dtype, b.dtype)
+    return np.asarray(np.frompyfunc(on_extents, 2, 1)(a, b) if symbolic else on_numbers(a, b))
 
 
 @dataclass(frozen=True)
@@ -130,14 +137,20 @@ class Divide(Numeric):
 class Maximum(Arithmetic):
     """The larger of a and b. For booleans, their logical or"""
 
-    algorithm, commutes, fold = "binary_max", True, np.maximum
+    algorithm, commutes = "binary_max", True
+
+    def fold(self, a: Array, b: Array) -> Array:
+        return _elementwise(np.maximum, dims.maximum, a, b)
 
 
 @register
 class Minimum(Arithmetic):
     """The smaller of a and b. For booleans, their logical and"""
 
-    algorithm, commutes, fold = "binary_min", True, np.minimum
+    algorithm, commutes = "binary_min", True
+
+    def fold(self, a: Array, b: Array) -> Array:
+        return _elementwise(np.minimum, dims.minimum, a, b)
 
 
 @register
@@ -184,8 +197,7 @@ class Equal(Comparison):
     algorithm, commutes, folds_extents = "binary_eq", True, True
 
     def fold(self, a: Array, b: Array) -> Array:
-        symbolic = object in (a.dtype, b.dtype)
-        return np.asarray(np.frompyfunc(_surely_equal, 2, 1)(a, b) if symbolic else a == b)
+        return _elementwise(np.equal, _surely_equal, a, b)
 
 
 @register

@@ -1,0 +1,38 @@
+"""What a second thread gains, and what a sequence length not seen before costs.
+
+python -m benchmarks.scaling
+"""
+
+import random
+import time
+from statistics import median
+from typing import Any
+
+import primserve
+from benchmarks import zoo
+from primserve.bench.race import Entry, race
+
+
+def _seconds(model: primserve.Model, inputs: dict[str, Any]) -> float:
+    start = time.perf_counter()
+    model.run(inputs)
+    return time.perf_counter() - start
+
+
+def _new_length_cost(name: str) -> float:
+    """The first run at a length, less the second."""
+    model, longest = primserve.load(zoo.fetch(name)), zoo.sample_inputs(name, (1, 64))
+    model.run(longest)
+    extras = []
+    for length in random.Random(0).sample(range(2, 64), 62):
+        inputs = {key: array[:, :length].copy() for key, array in longest.items()}
+        extras.append(_seconds(model, inputs) - _seconds(model, inputs))
+    return median(extras)
+
+
+if __name__ == "__main__":
+    entries = [Entry("primserve", threads) for threads in (2, 1)]
+    two, one = race(zoo.fetch("resnet-50"), zoo.sample_inputs("resnet-50", (1,)), entries, turns=15)
+    print(f"resnet-50: two threads are {two.speedup_over(one):.2f} times as fast as one")
+    for model_name in ("minilm", "distilbert"):
+        print(f"{model_name}: a new length adds {_new_length_cost(model_name) * 1e3:.2f} ms")
