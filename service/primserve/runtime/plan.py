@@ -44,7 +44,9 @@ class Plan:
             raise InputError(failure)
         self._program = program
         self._evaluate = cache(partial(dims.evaluate, sizes=sizes))
-        self._primitives = primitives = factory.primitives(sizes)
+        # The native plan keeps only what it needs of these.
+        self._make_primitives = partial(factory.primitives, sizes)
+        primitives = self._make_primitives()
         arena_offsets, self.arena_size = program.arena.plan(self._evaluate)
         self.outputs = [
             (name, self._concrete(shape), DTYPES[dtype])
@@ -73,7 +75,7 @@ class Plan:
             raise InputError(f"{step.op} {step.name!r}: {error}") from None
 
     def describe(self, seconds: Array) -> list[StepProfile]:
-        primitives, profiles = self._primitives, []
+        primitives, profiles = self._make_primitives(), []
         for step, time in zip(self._program.steps, seconds.tolist(), strict=True):
             recipe, primitive = self._program.recipes[step.recipe], primitives[step.recipe]
             arguments = {name: primitive.argument(name) for name, _ in recipe.layouts}
