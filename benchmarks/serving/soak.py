@@ -3,13 +3,14 @@
 python -m benchmarks.serving.soak [burst] [stalls] [reloads] [shapes] [cycles] [idle] [schema]
 """
 
+import asyncio
 import itertools
 import json
 import multiprocessing
 import shutil
+import socket
 import subprocess
 import tempfile
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -79,16 +80,26 @@ def _probing(server: Server) -> Iterator[Any]:
 
 def burst(folder: Path) -> Verdict:
     model, body = workload("resnet-18", folder)
-    barrier = threading.Barrier(256)
+    request = (
+        b"POST /models/resnet-18/infer HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(body) + body
+    )
 
-    def send(_: int) -> int:
-        barrier.wait()
-        return server.ask("POST", "/models/resnet-18/infer", body)[0]
+    async def send() -> int:
+        loop = asyncio.get_running_loop()
+        with socket.socket() as connection:
+            connection.setblocking(False)
+            await loop.sock_connect(connection, ("127.0.0.1", server.port))
+            await loop.sock_sendall(connection, request)
+            return int((await loop.sock_recv(connection, 65536)).split()[1])
+
+    # From one thread: 256 of them would take this machine's cores away from the server.
+    async def send_all() -> list[int]:
+        return await asyncio.wait_for(asyncio.gather(*(send() for _ in range(256))), 90)
 
     with _serve(model) as server:
         before = _resident(server)
-        with _probing(server) as worst, ThreadPoolExecutor(256) as pool:
-            statuses = Counter(pool.map(send, range(256)))
+        with _probing(server) as worst:
+            statuses = Counter(asyncio.run(send_all()))
     # The queue's 256 MiB, and as much again for socket buffers, the parser and a batch.
     bounded = worst[1] - before < 2 * 256 * 2**20 / MB
     return (

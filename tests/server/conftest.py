@@ -5,19 +5,20 @@ import pytest
 pytest.register_assert_rewrite("tests.server.harness")
 
 from tests.server import harness  # noqa: E402
+from tests.support import DIGITS, op  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
-    shutil.copytree(harness.DIGITS, folder / "digits")
+    shutil.copytree(DIGITS, folder / "digits")
     models = {
         "double": harness.times(2),
         "pair": harness.PAIR,
         "log": harness.LOG,
         "lookup": harness.LOOKUP,
         "mixing": harness.MIXING,
-        "transpose": harness.network([harness.op("StaticTranspose", "x", "y", order=[1, 0])]),
+        "transpose": harness.network([op("StaticTranspose", "x", "y", order=[1, 0])]),
         "heavy": harness.HEAVY,
         "scalar": harness.identity(shape=()),
         "image": harness.identity(shape=("batch", 3, "height", "width")),

@@ -10,9 +10,13 @@ import time
 from pathlib import Path
 
 import httpx
+import numpy as np
+from onnx import TensorProto, helper
 from prometheus_client.parser import text_string_to_metric_families
 
-DIGITS = Path(__file__).parents[2] / "models" / "digits"
+from tests import support
+from tests.support import op
+
 COMMAND = [str(Path(sys.executable).with_name("primserve")), "serve"]
 
 
@@ -83,21 +87,11 @@ def refusal(response, status):
     return response.json()["error"]
 
 
-def op(kind, inputs, output, **attrs):
-    return {"op": kind, "inputs": inputs.split(), "outputs": [output], "attrs": attrs}
-
-
 def network(ops, outputs="y", shape=("batch", "n"), dtype="f32", inputs="x", **constants):
-    return {
-        "format": 1,
-        "inputs": [{"name": name, "dtype": dtype, "shape": shape} for name in inputs.split()],
-        "constants": {
-            name: {"dtype": "f32", "shape": [len(values)], "data": values}
-            for name, values in constants.items()
-        },
-        "ops": ops,
-        "outputs": outputs.split(),
-    }
+    """All its inputs have one type and shape."""
+    typed = dict.fromkeys(inputs.split(), (dtype, shape))
+    arrays = {name: np.float32(values) for name, values in constants.items()}
+    return support.network(typed, *ops, outputs=outputs.split(), **arrays)
 
 
 def times(factor):
@@ -137,8 +131,6 @@ def save(folder, model):
 
 def onnx_times(factor):
     """The bytes of an ONNX model that multiplies by `factor`."""
-    from onnx import TensorProto, helper
-
     x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, ["batch", "n"]) for n in "xy")
     weight = helper.make_tensor("factor", TensorProto.FLOAT, [1], [factor])
     node = helper.make_node("Mul", ["x", "factor"], ["y"])

@@ -12,7 +12,8 @@ from tritonclient.utils import InferenceServerException
 from primserve.server.access import Access
 from primserve.server.errors import RequestError
 from primserve.server.settings import Settings
-from tests.server.harness import Server, network, onnx_times, op, refusal, save, times
+from tests.server.harness import Server, network, onnx_times, refusal, save, times
+from tests.support import op
 
 
 def bearer(key):

@@ -17,11 +17,11 @@ from tests.server.harness import (
     eventually,
     network,
     onnx_times,
-    op,
     refusal,
     save,
     times,
 )
+from tests.support import op
 
 
 def factor_of(server, model="m"):

@@ -9,17 +9,8 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from primserve.server.settings import Settings
-from tests.server.harness import (
-    HEAVY,
-    Server,
-    eventually,
-    identity,
-    network,
-    op,
-    refusal,
-    save,
-    times,
-)
+from tests.server.harness import HEAVY, Server, eventually, identity, network, refusal, save, times
+from tests.support import op
 
 LIMITS = {
     "PRIMSERVE_MAX_BODY_SIZE": "100kB",

@@ -5,7 +5,8 @@ import pytest
 import safetensors.numpy
 
 import primserve
-from tests.server.harness import DIGITS, network, onnx_times, op, refusal, times
+from tests.server.harness import network, onnx_times, refusal, times
+from tests.support import DIGITS, op
 
 
 def test_the_sample_request_shows_a_two(server):

@@ -17,7 +17,7 @@ from primserve.server.settings import Settings
 class Bench:
     def __init__(self, repository):
         self._repository = repository
-        self.gate, self.runs = threading.Event(), []
+        self.gate, self.runs, self.threads = threading.Event(), [], set()
 
     async def start(self, *names, **settings):
         """The first model waits at the gate, and the shape of each of its runs is noted."""
@@ -28,6 +28,7 @@ class Bench:
 
         def gated(inputs):
             self.runs.append(next(iter(inputs.values())).shape)
+            self.threads.add(threading.current_thread())
             assert self.gate.wait(30)
             return run(inputs)
 
@@ -194,3 +195,19 @@ async def test_accepted_requests_outlive_an_unload(bench):
     await bench.core.repository.unload("double")
     (outputs,) = await bench.finish([waiting])
     np.testing.assert_array_equal(outputs["y"], 2 * rows(1))
+
+
+@in_a_loop
+async def test_quick_requests_that_come_together_share_a_run_on_the_event_loop(bench):
+    await bench.start("double")
+    bench.gate.set()
+    bench.served.cost(((1, 2),)).seconds = 0
+    # As JSON gives them: a double is rounded with its batch, and one may be too large for that.
+    inputs = [np.float64([[0.1, 1]]), rows(1), np.float64([[1e39, 1]]), np.float64([[3, 4]])]
+    calls = [bench.infer("double", {"x": x}) for x in inputs]
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    assert bench.runs[0] == (4, 2)
+    assert bench.threads == {threading.current_thread()}
+    assert "got 1e+39 at [0, 0]" in str(results.pop(2))
+    for x, outputs in zip(inputs[:2] + inputs[3:], results, strict=True):
+        np.testing.assert_array_equal(outputs["y"], 2 * np.float32(x), strict=True)

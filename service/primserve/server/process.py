@@ -1,15 +1,18 @@
 """The server as a process: its sockets, its start and its end."""
 
 import asyncio
+import gc
 import ipaddress
 import signal
 import socket
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
+from typing import cast
 
 import uvicorn
 import uvloop
@@ -18,7 +21,7 @@ import primserve
 from primserve.errors import Error
 from primserve.server import logs
 from primserve.server.core import Core
-from primserve.server.http.connection import Connection
+from primserve.server.http.connection import Connection, Turns
 from primserve.server.http.front import Front
 from primserve.server.settings import Settings
 
@@ -28,13 +31,17 @@ _HEAD_START_SECONDS = 2
 # How long a model's thread may wait for the interpreter. Python's 5 ms would exceed many runs.
 _SWITCH_SECONDS = 0.0005
 
+# libuv accepts one connection per listening descriptor in each round of the loop. With just one, a
+# probe that connects behind a burst would wait for as many busy rounds as the burst has clients.
+_ACCEPTS_PER_ROUND = 32
+
 
 class _HttpServer(uvicorn.Server):
     def __init__(self, core: Core) -> None:
         settings = core.settings
         config = uvicorn.Config(
             Front(core),
-            http=Connection,
+            http=cast(type[Connection], partial(Connection, Turns())),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -91,6 +98,7 @@ async def _serve(paths: Sequence[Path], settings: Settings) -> None:
         core = Core(paths, settings, ipaddress.ip_address(address).is_loopback)
         http = _HttpServer(core)
         stack.enter_context(http.capture_signals())
+        gc.freeze()  # so that no collection stops the loop to walk through all that was imported
 
         tasks = [asyncio.create_task(core.repository.load_all())]
         await asyncio.wait(tasks, timeout=_HEAD_START_SECONDS)
@@ -107,7 +115,7 @@ async def _serve(paths: Sequence[Path], settings: Settings) -> None:
             threads=core.engine.threads,
             models=list(core.repository.entries),
         )
-        await http.serve([listener])
+        await http.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1))])
     logs.log("stopped")
 
 

@@ -1,6 +1,7 @@
 """Reads request bodies within the limits on size and time."""
 
 import asyncio
+import io
 from collections.abc import AsyncGenerator, Callable
 
 from starlette.types import Receive
@@ -30,14 +31,14 @@ def too_slow() -> RequestError:
 
 async def read_body(receive: Receive, limit: int, hold: Callable[[int], None]) -> bytes:
     """Tells `hold` how much has come so far. The caller keeps the time."""
-    chunks, size, more = [], 0, True
+    body, more = io.BytesIO(), True  # unlike a list of chunks, it gives its bytes up with no copy
     while more:
         chunk, more = await _next_chunk(receive)
-        if (size := size + len(chunk)) > limit:
+        if (size := body.tell() + len(chunk)) > limit:
             raise too_large("the body", None, limit, "max-body-size")
         hold(size)
-        chunks.append(chunk)
-    return b"".join(chunks)
+        body.write(chunk)
+    return body.getvalue()
 
 
 async def stream_upload(
