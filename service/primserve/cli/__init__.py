@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import primserve
+from primserve.cli.bench import bench
 from primserve.cli.models import import_model, inspect, run
 from primserve.cli.serve import serve
 
@@ -13,6 +14,7 @@ app.command()(serve)
 app.command()(run)
 app.command("import")(import_model)
 app.command()(inspect)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:
