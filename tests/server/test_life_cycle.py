@@ -62,6 +62,19 @@ def test_with_nowhere_to_write_the_reply_says_so(tmp_path):
     assert [path.name for path in tmp_path.rglob("*")] == ["m", "model.json"]
 
 
+def test_an_upload_never_gives_one_name_to_two_models_on_disk(tmp_path):
+    (first := tmp_path / "first").mkdir()
+    (second := tmp_path / "second").mkdir()
+    with Server(save(tmp_path / "named", times(2)), first, second) as server:
+        save(second / "late", times(2))
+        for name in ("named", "named", "late"):
+            assert server.http.put(f"/models/{name}", json=times(3)).json()["persisted"] == (
+                name == "late"
+            )
+    assert not list(first.iterdir())
+    assert (second / "late" / "2" / "model.json").exists()
+
+
 def test_a_broken_model_stops_no_other_and_readiness_says_why(tmp_path):
     save(tmp_path / "m", times(2))
     save(tmp_path / "broken", network([op("Rellu", "x", "y")]))

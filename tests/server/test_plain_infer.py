@@ -4,9 +4,12 @@ import math
 import zipfile
 
 import numpy as np
+import onnxruntime
 import pytest
 
-from tests.server.harness import refusal
+from tests.architectures import tokens, transformer
+from tests.server.harness import Server, refusal
+from tests.support import assert_close
 
 
 def post(server, model, content, **headers):
@@ -150,3 +153,13 @@ def test_an_npz_file_must_be_one_that_numpy_would_write(server):
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_BZIP2) as archive:
         archive.writestr("x.npy", saved(np.save, [[1.0]]))
     assert "stored or deflated" in refusal(post(server, "double", file.getvalue()), 400)
+
+
+def test_padding_is_skipped_on_request(tmp_path):
+    path, inputs = transformer(tmp_path), tokens(1, 12)
+    inputs["mask"][:] = np.arange(12) < 7
+    (expected,) = onnxruntime.InferenceSession(path).run(None, inputs)
+    expected[:, 7:] = 0
+    with Server(path, "--skip-padding") as server:
+        reply = server.infer(tmp_path.name, **{n: array.tolist() for n, array in inputs.items()})
+    assert_close(np.float32(*reply.json()["outputs"].values()), expected, 2e-5)

@@ -206,8 +206,8 @@ def test_upload_statistics_unload_and_reload(client):
     assert states() == [("7", "READY")]
     for _ in range(3):
         np.testing.assert_array_equal(client.infer(name, {"x": X}).as_numpy("y"), 7 * X)
-    with client.fails(400, "INVALID_ARGUMENT", "no input"):
-        client.infer(name, {"z": X})
+    with client.fails(400, "INVALID_ARGUMENT", "expected shape"):
+        client.infer(name, {"x": X[0]})
 
     (counted,) = client.get("get_inference_statistics", name)["model_stats"]
     assert (counted["version"], counted["inference_count"], counted["execution_count"]) == (
@@ -216,9 +216,10 @@ def test_upload_statistics_unload_and_reload(client):
         3,
     )
     durations = counted["inference_stats"]
-    assert [durations[key]["count"] for key in ("success", "fail", "queue")] == [3, 1, 3]
+    stages = "success", "queue", "compute_input", "compute_infer", "compute_output"
+    assert ({durations[key]["count"] for key in stages}, durations["fail"]["count"]) == ({3}, 1)
     assert durations["success"]["ns"] > durations["compute_infer"]["ns"] > 0
-    assert {"compute_input", "compute_output", "cache_hit", "cache_miss"} < set(durations)
+    assert {"cache_hit", "cache_miss"} < set(durations)
     assert [(b["batch_size"], b["compute_infer"]["count"]) for b in counted["batch_stats"]] == [
         (2, 3)
     ]

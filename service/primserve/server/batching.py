@@ -17,6 +17,9 @@ from primserve.server.served import Cost, Tensors
 # there is nothing more to gain, and its first request only waits longer.
 BATCH_MEMORY = 16 * 2**20
 
+# A request's outputs, the seconds that it waited, and the seconds of its run.
+Answer = tuple[Tensors, float, float]
+
 
 @dataclass(eq=False, slots=True)
 class Job:
@@ -24,7 +27,7 @@ class Job:
     cost: Cost
     priority: float
     queued_at: float
-    answer: "asyncio.Future[Tensors]"
+    answer: "asyncio.Future[Answer]"
 
 
 class Run(NamedTuple):

@@ -112,7 +112,7 @@ class Inference:
             request = await self._core.aside(decode, self.served, *arguments)
         else:
             request = decode(self.served, *arguments)
-        self.served.statistics.decode.add(time.perf_counter() - started)
+        self._decoding = time.perf_counter() - started
         self.hold(_size(request.inputs))
         return request
 
@@ -120,7 +120,9 @@ class Inference:
         self, request: _Request, encode: Callable[[ServedModel, _Request, Tensors], _Result]
     ) -> _Result:
         deadline = self._arrived + min(request.timeout, self._core.settings.request_timeout)
-        outputs = await self._core.scheduler.submit(self.served, request, deadline)
+        outputs, waited, computed = await self._core.scheduler.submit(
+            self.served, request, deadline
+        )
         started, size = time.perf_counter(), _size(outputs)
         if size > _INLINE_BYTES:
             # It is too late to refuse this request, but its outputs can keep others out.
@@ -128,7 +130,8 @@ class Inference:
             reply = await self._core.aside(encode, self.served, request, outputs)
         else:
             reply = encode(self.served, request, outputs)
-        self.served.statistics.encode.add(time.perf_counter() - started)
+        encoding = time.perf_counter() - started
+        self.served.statistics.add_stages(self._decoding, waited, computed, encoding)
         return reply
 
     def _resize(self, size: int) -> None:

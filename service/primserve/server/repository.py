@@ -3,9 +3,9 @@
 import asyncio
 import ctypes
 import gc
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -126,20 +126,20 @@ class Repository:
                 raise
             return await self._swap(name, source, built)
 
-    @contextmanager
-    def stage(self, name: str) -> Iterator[Upload]:
+    @asynccontextmanager
+    async def stage(self, name: str) -> AsyncIterator[Upload]:
         """An empty upload, to be filled and then passed to `install`."""
         layout.check_name(name)
-        source = self.entries[name].source if name in self.entries else None
+        source = (await asyncio.to_thread(layout.find_models, self._paths)).get(name)
         folder = source.parent if source else next(iter(self._folders), None)
-        # A model that was named on the command line would hide the upload after a restart.
+        # A model that was named on the command line would clash with its upload after a restart.
         upload = Upload(name, folder / name if folder and folder in self._folders else None)
         try:
             yield upload
         except OSError as error:
             raise RequestError(507, f"cannot store the model: {error.strerror}") from error
         finally:
-            upload.discard()
+            await asyncio.to_thread(upload.discard)
 
     async def install(self, upload: Upload, replace: bool) -> Entry:
         """The upload is the model's next version or, with `replace`, its whole folder."""

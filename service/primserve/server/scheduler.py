@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from primserve.server.batching import BATCH_MEMORY, Job, Run, choose_batch, run_batch
+from primserve.server.batching import BATCH_MEMORY, Answer, Job, Run, choose_batch, run_batch
 from primserve.server.errors import RequestError
 from primserve.server.served import ServedModel, Tensors
 from primserve.server.settings import Settings
@@ -55,18 +55,15 @@ def _run_and_time(served: ServedModel, batch: list[Job]) -> list[Run]:
 
 
 def _deliver(served: ServedModel, runs: list[Run]) -> None:
-    statistics = served.statistics
     for jobs, results, started, seconds in runs:
         if isinstance(results, Exception):
             if not jobs[0].answer.done():
                 jobs[0].answer.set_exception(results)
             continue
-        statistics.add_run(sum([job.cost.rows for job in jobs]), seconds)
+        served.statistics.add_run(sum([job.cost.rows for job in jobs]), seconds)
         for job, outputs in zip(jobs, results, strict=True):
-            statistics.queue.add(started - job.queued_at)
-            statistics.compute.add(seconds)
             if not job.answer.done():
-                job.answer.set_result(outputs)
+                job.answer.set_result((outputs, started - job.queued_at, seconds))
 
 
 class Scheduler:
@@ -82,7 +79,7 @@ class Scheduler:
         self._quick: dict[ServedModel, _Queue] = {}
         self._slow: dict[ServedModel, _Queue] = {}
 
-    def submit(self, served: ServedModel, request: Request, deadline: float) -> Awaitable[Tensors]:
+    def submit(self, served: ServedModel, request: Request, deadline: float) -> Awaitable[Answer]:
         """Cancelling the wait drops the request, unless it has begun to run."""
         cost = served.cost(tuple([array.shape for array in request.inputs.values()]))
         if (now := time.perf_counter()) > deadline:
@@ -102,7 +99,7 @@ class Scheduler:
         while queue and (batch := self._take_batch(served, queue)):
             _deliver(served, run_batch(served.model, batch))
 
-    async def _wait_for_thread(self, served: ServedModel, job: Job, seconds: float) -> Tensors:
+    async def _wait_for_thread(self, served: ServedModel, job: Job, seconds: float) -> Answer:
         if served not in self._slow:
             self._slow[served] = {}
             self._tasks.add(task := self._loop.create_task(self._work_off_on_thread(served)))

@@ -74,7 +74,7 @@ class ServedModel:
         self.name, self.version = name, str(version)
         self.format = "onnx" if file.suffix.lower() == ".onnx" else "network"
         self.labels = _labels(file.parent, folder)
-        self.model = model = Model(graph, settings.threads)
+        self.model = model = Model(graph, settings.threads, skip_padding=settings.skip_padding)
         self.inputs = {info.name: info for info in model.inputs}
         self.outputs = {info.name: info for info in model.outputs}
         # What clients call a batching model. Whether we may merge its requests is another matter.

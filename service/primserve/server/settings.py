@@ -22,6 +22,7 @@ class Settings:
     port: int = _setting(8000, "The HTTP port. 0 picks a free one.", min=0, max=65535)
     grpc_port: int | None = _setting(None, "Also serve gRPC, on this port.", min=0, max=65535)
     threads: int | None = _setting(None, "Default: all the cores that we may use.", min=1)
+    skip_padding: bool = _setting(False, "Give zeros for masked tokens, and spend no time on them.")
 
     all_versions: bool = _setting(False, "Serve every version of a model, not just the highest.")
     poll: float = _setting(0, "Seconds between looks for changed models. 0: never.", min=0)

@@ -48,6 +48,13 @@ class Statistics:
         self.batch_size = Histogram(_ROWS)
         self.runs_by_size: defaultdict[int, Tally] = defaultdict(Tally)
 
+    def add_stages(self, decode: float, queue: float, compute: float, encode: float) -> None:
+        """All at once, since perf_analyzer aborts if it ever sees their counts differ."""
+        self.decode.add(decode)
+        self.queue.add(queue)
+        self.compute.add(compute)
+        self.encode.add(encode)
+
     def add_run(self, rows: int, seconds: float) -> None:
         self.batch_size.add(rows)
         if rows <= MAX_BATCH_SIZE:

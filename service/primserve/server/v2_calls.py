@@ -146,7 +146,7 @@ async def load_model(core: Core, headers: Headers, name: str, parameters: Docume
     if not files:
         return await core.repository.load(name)
     core.access.check_change(headers)
-    with core.repository.stage(name) as upload:
+    async with core.repository.stage(name) as upload:
         await asyncio.to_thread(_write, upload, files)
         return await core.repository.install(upload, replace=True)
 

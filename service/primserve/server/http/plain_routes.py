@@ -141,7 +141,7 @@ async def load(core: TheCore, name: UploadName, request: Request) -> ModelStatus
     if (first := await anext(chunks, None)) is None:
         return _status(await core.repository.load(name))
     core.access.check_change(request.headers)
-    with core.repository.stage(name) as upload:
+    async with core.repository.stage(name) as upload:
         await save_body(upload, request.headers, first, chunks)
         return _status(await core.repository.install(upload, replace=False))
 
