@@ -58,6 +58,11 @@ def test_text_stands_for_the_floats_that_json_lacks(tmp_path):
     assert_close(model.run({"x": ["NaN", "-Infinity", -2]})["y"], [np.nan, np.inf, 2])
 
 
+def test_a_large_integer_beside_a_float_stays_exact(tmp_path):
+    model = load_network(tmp_path, network({"x": ("s64", [2])}, op("Reorder", "x")))
+    assert model.run({"x": [2**60 + 1, 2.0]})["y"].tolist() == [2**60 + 1, 2]
+
+
 def test_a_float_too_large_for_f32_is_refused():
     with pytest.raises(primserve.InputError, match=r"got 1e\+300"):
         primserve.load(DIGITS).run({"image": np.full((1, 1, 8, 8), 1e300)})

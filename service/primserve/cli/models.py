@@ -1,11 +1,9 @@
 """The commands that work on one model file."""
 
 import json
-import zipfile
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 import primserve
@@ -13,6 +11,7 @@ from primserve import formats
 from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, Threads, parse_sizes, read_inputs
 from primserve.cli.tables import describe_shapes, print_table
 from primserve.formats.values import to_json
+from primserve.server.codecs.numpy_files import write_npz
 
 
 def run(
@@ -28,11 +27,7 @@ def run(
     model = primserve.load(path, threads)
     results = model.run(read_inputs(inputs, model))
     if output and output.suffix.lower() == ".npz":
-        # Not `np.savez`, which would take an output named `file` for its own parameter.
-        with zipfile.ZipFile(output, "w") as archive:
-            for name, array in results.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+        output.write_bytes(write_npz(results))
         return
     text = json.dumps({"outputs": {name: to_json(array) for name, array in results.items()}})
     if output:

@@ -1,15 +1,15 @@
 """Arguments that several commands share."""
 
-import zipfile
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from primserve.errors import InputError
 from primserve.formats.json_text import parse_json
 from primserve.runtime import Model
+from primserve.server.codecs import numpy_files
 
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A .json or .onnx file, or a folder that holds one.")
@@ -38,13 +38,9 @@ def read_inputs(path: Path, model: Model) -> dict[str, Any]:
         if not isinstance(request, dict) or not isinstance(request.get("inputs"), dict):
             raise InputError(f'{path}: expected {{"inputs": {{NAME: VALUES, ...}}}}')
         return dict(request["inputs"])
-    try:
-        with path.open("rb") as file:
-            loaded = np.load(file)
-            if not isinstance(loaded, np.ndarray):
-                return dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is cut off, or is not a NumPy file of numbers") from error
+    data = path.read_bytes()
+    if data.startswith(numpy_files.NPZ_MAGIC):
+        return numpy_files.read_npz(data, sys.maxsize)
     if len(model.inputs) != 1:
         raise InputError(f"{path} holds one array, but the model has {len(model.inputs)} inputs")
-    return {model.inputs[0].name: loaded}
+    return {model.inputs[0].name: numpy_files.read_npy(data)}

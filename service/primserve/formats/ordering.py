@@ -46,4 +46,4 @@ def dependency_order(
 
 def check_op_count(count: int, limit: int | None) -> None:
     if limit is not None and count > limit:
-        raise ModelError(f"the model has {count} ops, and the limit is {limit}")
+        raise ModelError(f"the model has {count} ops, and the limit is {limit} (--max-ops)")

@@ -15,6 +15,8 @@ def to_array(value: Any, dtype: str, failure: type[Exception]) -> Array:
     """An aligned, row-major array of the type. Only floats may lose digits on the way."""
     try:
         array = np.asarray(value)
+        if array.dtype == np.float64 and dtype == "s64" and not isinstance(value, np.ndarray):
+            array = _exact_integers(value, array)
         if array.dtype.kind == "U":
             array = np.array(np.asarray(_from_text(np.asarray(value, object))).tolist())
     except (ValueError, TypeError):
@@ -22,6 +24,12 @@ def to_array(value: Any, dtype: str, failure: type[Exception]) -> Array:
     if array.dtype != DTYPES[dtype]:
         array = _converted(array, dtype, failure)
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _exact_integers(value: Any, doubles: Array) -> Array:
+    """One float in a list turns all of it into doubles, which would round the large integers."""
+    fit = (doubles == np.rint(doubles)) & (np.abs(doubles) < 2**63)
+    return np.asarray(value, object).astype(np.int64) if fit.all() else doubles
 
 
 def _converted(array: Array, dtype: str, failure: type[Exception]) -> Array:

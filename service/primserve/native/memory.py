@@ -24,6 +24,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+_DESC_TYPE = ffi.typeof("ps_memory_desc_t *")
 _HUGE_PAGE = 2 << 20
 
 
@@ -52,7 +53,7 @@ class MemoryDesc:
     """A tensor's type, shape and layout. To the library, a scalar has shape [1]."""
 
     def __init__(self, source: Any = None) -> None:
-        self.pointer = ffi.new("ps_memory_desc_t *", None if source is None else source[0])
+        self.pointer = ffi.new(_DESC_TYPE, None if source is None else source[0])
 
     @classmethod
     def strided(cls, dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> Self:

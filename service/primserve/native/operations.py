@@ -4,6 +4,7 @@ Tensor parameters are named after their roles, and dilations count as in the C A
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from primserve.native.engine import Engine
@@ -17,8 +18,13 @@ _INFERENCE: int = lib.ps_forward_inference
 _ZEROS: int = lib.ps_padding_zero
 
 
+@cache
+def _desc_type(kind: str) -> Any:
+    return ffi.typeof(f"ps_{kind}_desc_t *")
+
+
 def _describe(kind: str, function: Any, *arguments: Any) -> Any:
-    desc = ffi.new(f"ps_{kind}_desc_t *")
+    desc = ffi.new(_desc_type(kind))
     pointers = [
         ffi.NULL if each is None else each.pointer if isinstance(each, MemoryDesc) else each
         for each in arguments

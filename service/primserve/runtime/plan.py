@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property
 
 from primserve import native
 from primserve.compiler.program import Program
 from primserve.errors import InputError
-from primserve.graph import dims
-from primserve.graph.dims import Dim
 from primserve.native import DTYPES, Array, PrimitiveError
-from primserve.runtime.primitives import PrimitiveFactory
+from primserve.runtime.primitives import PrimitiveFactory, Sizes
 
 
 @dataclass(frozen=True)
@@ -43,13 +41,12 @@ class Plan:
         if failure := unmet_requirement(program, sizes):
             raise InputError(failure)
         self._program = program
-        self._evaluate = cache(partial(dims.evaluate, sizes=sizes))
-        # The native plan keeps only what it needs of these.
-        self._make_primitives = partial(factory.primitives, sizes)
-        primitives = self._make_primitives()
+        self._factory, self._sizes = factory, Sizes(sizes)
+        self._evaluate = self._sizes.__getitem__
+        primitives = factory.primitives(self._sizes)
         arena_offsets, self.arena_size = program.arena.plan(self._evaluate)
         self.outputs = [
-            (name, self._concrete(shape), DTYPES[dtype])
+            (name, self._sizes.of(shape), DTYPES[dtype])
             for name, (dtype, shape) in program.outputs.items()
         ]
         bindings = program.bindings([*map(self._evaluate, program.view_offsets)], arena_offsets)
@@ -61,7 +58,7 @@ class Plan:
     def _per_shape(self) -> list[Array]:
         """Made on the first run, so that a plan can be sized up without allocating."""
         buffers = self._program.per_shape
-        return [each.make(*self._concrete(each.arguments)) for each in buffers if each.make]
+        return [each.make(*self._sizes.of(each.arguments)) for each in buffers if each.make]
 
     def run(self, ports: list[Array], workspace: Array, seconds: Array | None = None) -> None:
         """`ports` are the inputs and then the outputs."""
@@ -75,7 +72,7 @@ class Plan:
             raise InputError(f"{step.op} {step.name!r}: {error}") from None
 
     def describe(self, seconds: Array) -> list[StepProfile]:
-        primitives, profiles = self._make_primitives(), []
+        primitives, profiles = self._factory.primitives(self._sizes), []
         for step, time in zip(self._program.steps, seconds.tolist(), strict=True):
             recipe, primitive = self._program.recipes[step.recipe], primitives[step.recipe]
             arguments = {name: primitive.argument(name) for name, _ in recipe.layouts}
@@ -93,6 +90,3 @@ class Plan:
                 )
             )
         return profiles
-
-    def _concrete(self, shape: tuple[Dim, ...]) -> tuple[int, ...]:
-        return tuple(map(self._evaluate, shape))

@@ -1,21 +1,37 @@
 """Makes a program's primitives for given sizes of its free dimensions."""
 
-from collections.abc import Mapping
-from functools import cache, partial
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from primserve.compiler.program import Program, Recipe
 from primserve.errors import InputError
 from primserve.graph import dims
+from primserve.graph.dims import Dim, Expr
 from primserve.graph.view import Layout
 from primserve.native import MemoryDesc, Primitive, PrimitiveError
 
 
-def _free_dimensions(recipe: Recipe) -> set[str]:
-    shapes = [each.shape + each.strides for _, each in recipe.layouts if isinstance(each, Layout)]
-    shapes += [each for _, each in recipe.parameters if type(each) is tuple]
-    own = (dims.free_dimensions(dim) for shape in shapes for dim in shape)
-    return set().union(*own, *map(_free_dimensions, recipe.stages))
+class Sizes(dict[Dim, int]):
+    """The value of any extent, worked out on first use."""
+
+    def __init__(self, free: Mapping[str, int]) -> None:
+        self.free = free
+
+    def __missing__(self, dim: Dim) -> int:
+        value = self[dim] = dims.evaluate(dim, self.free)
+        return value
+
+    def of(self, shape: tuple[Dim, ...]) -> tuple[int, ...]:
+        return tuple(map(self.__getitem__, shape))
+
+
+def _extents(recipe: Recipe) -> Iterator[Any]:
+    for _, each in recipe.layouts:
+        yield from each.shape + each.strides if isinstance(each, Layout) else ()
+    for _, value in recipe.parameters:
+        yield from value if type(value) is tuple else ()
+    for stage in recipe.stages:
+        yield from _extents(stage)
 
 
 class PrimitiveFactory:
@@ -23,41 +39,46 @@ class PrimitiveFactory:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._depends_on = [sorted(_free_dimensions(recipe)) for recipe in program.recipes]
-        self._last: dict[int, tuple[list[int], Primitive]] = {}
+        self._varying = [
+            tuple({each for each in _extents(recipe) if isinstance(each, Expr)})
+            for recipe in program.recipes
+        ]
+        self._last: dict[int, tuple[tuple[int, ...], Primitive]] = {}
 
-    def primitives(self, sizes: Mapping[str, int]) -> list[Primitive]:
+    def primitives(self, sizes: Sizes) -> list[Primitive]:
         """One for each recipe."""
-        engine, evaluate = self._program.engine, cache(partial(dims.evaluate, sizes=sizes))
-
-        def concrete(value: Any) -> Any:
-            return tuple(map(evaluate, value)) if type(value) is tuple else value
-
-        @cache
-        def describe(layout: Layout) -> MemoryDesc:
-            return MemoryDesc.strided(
-                layout.dtype, concrete(layout.shape), concrete(layout.strides)
-            )
-
-        def make(recipe: Recipe) -> Primitive:
-            if recipe.stages:
-                return recipe.operation(engine, stages=[*map(make, recipe.stages)])
-            named = {name: concrete(value) for name, value in recipe.parameters}
-            for name, layout in recipe.layouts:
-                named[name] = describe(layout) if isinstance(layout, Layout) else layout
-            if recipe.post_ops:
-                operands = [named.pop(f"post_op:{i}", None) for i in range(len(recipe.post_ops))]
-                named["post_ops"] = list(zip(recipe.post_ops, operands, strict=True))
-            return recipe.operation(engine, **named)
-
+        descs: dict[Layout, MemoryDesc] = {}
         primitives = []
         for index, recipe in enumerate(self._program.recipes):
-            key, last = [sizes[name] for name in self._depends_on[index]], self._last.get(index)
+            key, last = sizes.of(self._varying[index]), self._last.get(index)
             if last is None or last[0] != key:
                 try:
-                    last = self._last[index] = key, make(recipe)
+                    last = self._last[index] = key, self._make(recipe, sizes, descs)
                 except PrimitiveError as error:
                     step = next(each for each in self._program.steps if each.recipe == index)
                     raise InputError(f"{step.op} {step.name!r}: {error}") from None
             primitives.append(last[1])
         return primitives
+
+    def _make(self, recipe: Recipe, sizes: Sizes, descs: dict[Layout, MemoryDesc]) -> Primitive:
+        engine = self._program.engine
+        if recipe.stages:
+            return recipe.operation(
+                engine, stages=[self._make(s, sizes, descs) for s in recipe.stages]
+            )
+        named: dict[str, Any] = {}
+        for name, value in recipe.parameters:
+            named[name] = sizes.of(value) if type(value) is tuple else value
+        for name, layout in recipe.layouts:
+            if isinstance(layout, MemoryDesc):
+                named[name] = layout
+            elif layout in descs:
+                named[name] = descs[layout]
+            else:
+                shape, strides = sizes.of(layout.shape), sizes.of(layout.strides)
+                named[name] = descs[layout] = MemoryDesc.strided(layout.dtype, shape, strides)
+        if recipe.post_ops:
+            named["post_ops"] = [
+                (op, named.pop(f"post_op:{i}", None)) for i, op in enumerate(recipe.post_ops)
+            ]
+        return recipe.operation(engine, **named)

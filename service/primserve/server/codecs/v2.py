@@ -1,5 +1,6 @@
 """Inference in the Open Inference Protocol: the part that HTTP and gRPC have in common."""
 
+import heapq
 import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -136,19 +137,21 @@ def decode(served: ServedModel, message: InferenceRequest) -> V2Request:
 
 
 def _classes(served: ServedModel, scores: Array, count: int) -> Array:
-    """`value:index` or `value:index:label` for the largest values, largest first."""
+    """`value:index` or `value:index:label` for the largest values, largest first and NaN last."""
     batch = scores.shape[:1] if served.has_batch_axis else ()
     rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
-    order = np.argsort(-rows.astype(np.float64), kind="stable")[:, : min(count, rows.shape[1])]
+    count = min(count, rows.shape[1])
     style, labels = "f" if scores.dtype.kind == "f" else "d", served.labels
 
     def describe(value: float, index: int) -> str:
         label = labels[index] if index < len(labels) else ""
         return f"{value:{style}}:{index}" + (f":{label}" if label else "")
 
-    values = np.take_along_axis(rows, order, axis=1)
-    texts = list(map(describe, values.ravel().tolist(), order.ravel().tolist()))
-    return np.array(texts, object).reshape(*batch, order.shape[1])
+    def best(row: list[float]) -> list[str]:
+        ranked = heapq.nlargest(count, range(len(row)), lambda i: (row[i] == row[i], row[i]))
+        return [describe(row[index], index) for index in ranked]
+
+    return np.array([*map(best, rows.tolist())], object).reshape(*batch, count)
 
 
 def reply(
