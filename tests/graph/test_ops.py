@@ -131,3 +131,16 @@ def test_chains_of_views_follow_numpy(tmp_path, seed):
     model = load_network(tmp_path, network({"t0": ["n", 6, 2, 3]}, *ops, outputs=["t6"]))
     assert_close(model.run({"t0": x})["t6"], y, 0)
     assert not [s for s in model.profile({"t0": x}, 1) if s.implementation.startswith("ref")]
+
+
+@pytest.mark.parametrize(
+    ("auto_pad", "kept"),
+    [("SAME_UPPER", slice(0, -1)), ("SAME_LOWER", slice(1, None)), ("VALID", slice(None))],
+)
+def test_transposed_convolution_scatters_its_weights(tmp_path, auto_pad, kept):
+    x, w = normal(2, 4, 5), normal(3, 6, 5)
+    expected = np.zeros((2, 9, 6))
+    for i in range(4):
+        expected[:, 2 * i : 2 * i + 3] += np.einsum("ni,koi->nko", x[:, i], w)
+    y = run(tmp_path, "ConvTranspose", x, w, strides=[2], auto_pad=auto_pad)
+    assert_close(y, expected[:, kept])
