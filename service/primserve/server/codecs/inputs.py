@@ -19,13 +19,15 @@ _FEW_NUMBERS = 1024
 
 def as_input(value: Any, dtype: str) -> Array:
     """An array of the type, or a few doubles, which the model rounds for a whole batch at once."""
+    if dtype != "f32":
+        return to_array(value, dtype, InputError)  # from the list, so that integers stay exact
     try:
         array = np.asarray(value)
     except ValueError:
         array = None
     if array is None or array.dtype.kind not in "biuf":
         return to_array(value, dtype, InputError)  # which reads "NaN", or says what is wrong
-    if array.dtype is _DOUBLE and dtype == "f32" and array.size <= _FEW_NUMBERS:
+    if array.dtype is _DOUBLE and array.size <= _FEW_NUMBERS:
         return array
     return to_array(array, dtype, InputError)
 

@@ -89,11 +89,16 @@ def _count_regular_arrays(node: simdjson.Array, shape: list[int]) -> int:
 
 
 def _numbers(node: simdjson.Array, first: object) -> Array:
-    """Integers stay exact, unless there are fractions among them."""
+    """Integers stay exact."""
     if type(first) is int:
         with suppress(TypeError, ValueError):
             return np.frombuffer(node.as_buffer(of_type="i"), np.int64)
-    return np.frombuffer(node.as_buffer(of_type="d"), np.float64)
+    doubles = np.frombuffer(node.as_buffer(of_type="d"), np.float64)
+    if max(doubles.max(initial=0), -doubles.min(initial=0)) >= 2**53:
+        magnitudes = np.abs(doubles)
+        if ((magnitudes >= 2**53) & (magnitudes <= 2**63)).any():  # perhaps a rounded integer
+            raise _IrregularError
+    return doubles
 
 
 def _read_quickly(text: bytes, reader: _Reader) -> Any:
