@@ -9,7 +9,6 @@ import typer
 from primserve.errors import InputError
 from primserve.formats.json_text import parse_json
 from primserve.runtime import Model
-from primserve.server.codecs import numpy_files
 
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A .json or .onnx file, or a folder that holds one.")
@@ -38,6 +37,8 @@ def read_inputs(path: Path, model: Model) -> dict[str, Any]:
         if not isinstance(request, dict) or not isinstance(request.get("inputs"), dict):
             raise InputError(f'{path}: expected {{"inputs": {{NAME: VALUES, ...}}}}')
         return dict(request["inputs"])
+    from primserve.server.codecs import numpy_files  # slow to import, and seldom needed
+
     data = path.read_bytes()
     if data.startswith(numpy_files.NPZ_MAGIC):
         return numpy_files.read_npz(data, sys.maxsize)
