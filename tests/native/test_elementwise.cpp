@@ -1,6 +1,5 @@
 // Eltwise and binary.
 #include "harness.h"
-#include "primitives/families.h"
 
 namespace {
 

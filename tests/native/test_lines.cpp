@@ -1,6 +1,5 @@
 // Softmax, reductions and normalisations.
 #include "harness.h"
-#include "primitives/families.h"
 
 namespace {
 

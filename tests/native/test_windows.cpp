@@ -2,7 +2,6 @@
 #include <variant>
 
 #include "harness.h"
-#include "primitives/families.h"
 
 namespace {
 

@@ -1,6 +1,5 @@
 #include "core/cpu.h"
 #include "core/threads.h"
-#include "primitives/families.h"
 
 using namespace primserve;
 
@@ -38,7 +37,7 @@ ps_status_t ps_sgemm(const char* transa, const char* transb, const int* M, const
     }
     require(C && (element_count(op.src_desc) == 0 || (A && B)), "a matrix is NULL");
     ps_engine engine{std::min(default_thread_count(), kMaxThreads)};
-    const auto product = choose_best(Request(kMatmul, &op, &engine, &attr));
+    const auto product = choose_best(Request(family_of(ps_matmul), &op, &engine, &attr));
     void* const data[] = {const_cast<float*>(B), const_cast<float*>(A), C};
     const std::unique_ptr<std::byte[]> scratchpad(new std::byte[product->scratchpad_size()]);
     product->execute(data, scratchpad.get());

@@ -2,7 +2,7 @@
 #include <climits>
 
 #include "api/handles.h"
-#include "primitives/families.h"
+#include "primitives/private_descs.h"
 
 using namespace primserve;
 
@@ -98,7 +98,7 @@ ps_status_t ps_reorder_primitive_desc_create_v2(ps_primitive_desc_t* reorder_pri
                                                 const_ps_primitive_attr_t attr) {
   return guard([&] {
     const ReorderDesc op{memory_desc_of(input), memory_desc_of(output)};
-    const Request request(kReorder, &op, input->engine, attr);
+    const Request request(family_of(ps_reorder), &op, input->engine, attr);
     publish(reorder_primitive_desc, ps_primitive_desc(choose_best(request)));
   });
 }
@@ -110,7 +110,7 @@ ps_status_t ps_concat_primitive_desc_create(ps_primitive_desc_t* concat_primitiv
   return guard([&] {
     require(n > 0 && input_pds, "concat needs at least one input");
     const ConcatDesc op{optional(output_desc), concat_dimension};
-    Request request(kConcat, &op, deref(input_pds[0]).engine, nullptr);
+    Request request(family_of(ps_concat), &op, deref(input_pds[0]).engine, nullptr);
     for (int i = 0; i < n; ++i) request.sources.push_back(memory_desc_of(input_pds[i]));
     publish(concat_primitive_desc, ps_primitive_desc(choose_best(request)));
   });
@@ -120,7 +120,7 @@ ps_status_t ps_chain_primitive_desc_create(ps_primitive_desc_t* chain_primitive_
                                            const_ps_primitive_desc_t* stages) {
   return guard([&] {
     require(n > 0 && n <= INT_MAX / PS_ARG_STAGE && stages, "a chain needs at least one stage");
-    Request request(kChain, &kChain.kind, nullptr, nullptr);
+    Request request(family_of(ps_chain), &family_of(ps_chain).kind, nullptr, nullptr);
     for (int i = 0; i < n; ++i) {
       require(deref(stages[i]).operation != nullptr, "stage ", i, " is a memory");
       request.stages.push_back(stages[i]->operation);

@@ -9,6 +9,11 @@
 namespace primserve {
 namespace {
 
+std::vector<const Family*>& listed_families() {
+  static std::vector<const Family*> all;
+  return all;
+}
+
 std::vector<Candidate> list_candidates(const Family& family) {
   std::vector<Candidate> list;
   const auto is_reference = [](const Implementation& i) {
@@ -65,6 +70,15 @@ Request::Request(const Family& family, const void* op, ps_engine_t engine,
   std::memcpy(op_.data(), op, op_.size());
   if (attributes) attr = *attributes;
 }
+
+Listed::Listed(Family described) : family(std::move(described)) {
+  listed_families().push_back(&family);
+  std::ranges::sort(listed_families(), {}, [](const Family* each) {
+    return std::string_view(ps_prim_kind2str(each->kind));
+  });
+}
+
+const std::vector<const Family*>& families() { return listed_families(); }
 
 const Family& family_of(ps_primitive_kind_t kind) {
   const auto found = std::ranges::find(families(), kind, &Family::kind);

@@ -115,6 +115,13 @@ struct Family {
   std::vector<Implementation> implementations;  // best first
 };
 
+// Each file in primitives/ defines one of these, which adds its family to the library.
+struct Listed {
+  explicit Listed(Family family);
+  const Family family;
+};
+
+// In the order of their names.
 const std::vector<const Family*>& families();
 const Family& family_of(ps_primitive_kind_t kind);
 

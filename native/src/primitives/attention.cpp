@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "primitives/families.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -87,9 +86,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kAttention = {
+const Listed kFamily({
     .kind = ps_attention,
     .op_query = ps_query_attention_d,
     .op_size = sizeof(Op),
@@ -100,8 +97,9 @@ const Family kAttention = {
     .arguments = arguments,
     .describe = describe,
     .implementations = {{"gemm", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_attention_desc_init(ps_attention_desc_t* attention_desc, ps_alg_kind_t softmax_kind,

@@ -1,5 +1,4 @@
 #include "drivers/lines.h"
-#include "primitives/families.h"
 #include "primitives/normalization.h"
 #include "primitives/reference.h"
 
@@ -98,9 +97,7 @@ Runner reference(Request& request, const Kernels&) {
   return std::bind_front(&Normalization::run_reference, view(request), request.threads);
 }
 
-}  // namespace
-
-const Family kBatchNormalization = {
+const Listed kFamily({
     .kind = ps_batch_normalization,
     .op_query = ps_query_batch_normalization_d,
     .op_size = sizeof(Op),
@@ -111,8 +108,9 @@ const Family kBatchNormalization = {
     .arguments = [](const Request& request) { return view(request).arguments(); },
     .describe = [](const Request& request) { return view(request).describe(); },
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_batch_normalization_forward_desc_init(ps_batch_normalization_desc_t* bnrm_desc,

@@ -1,6 +1,5 @@
 #include "drivers/binary.h"
 
-#include "primitives/families.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -69,9 +68,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kBinary = {
+const Listed kFamily({
     .kind = ps_binary,
     .op_query = ps_query_binary_d,
     .op_size = sizeof(Op),
@@ -84,8 +81,9 @@ const Family kBinary = {
     .arguments = arguments,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 using namespace primserve;

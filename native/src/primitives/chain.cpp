@@ -1,5 +1,4 @@
 #include "drivers/bands.h"
-#include "primitives/families.h"
 
 namespace primserve {
 namespace {
@@ -58,9 +57,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kChain = {
+const Listed kFamily({
     .kind = ps_chain,
     .op_query = ps_query_undef,
     .op_size = sizeof(ps_primitive_kind_t),
@@ -71,6 +68,7 @@ const Family kChain = {
     .arguments = arguments,
     .describe = describe,
     .implementations = {{"bands", plan_bands}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve

@@ -1,5 +1,5 @@
 #include "drivers/copy.h"
-#include "primitives/families.h"
+#include "primitives/private_descs.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -82,9 +82,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kConcat = {
+const Listed kFamily({
     .kind = ps_concat,
     .op_query = ps_query_undef,
     .op_size = sizeof(Op),
@@ -98,6 +96,7 @@ const Family kConcat = {
           return describe_copy(r.sources[0], r.op<Op>().dst, r.sources.size());
         },
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve

@@ -1,6 +1,5 @@
 #include "drivers/convolution.h"
 
-#include "primitives/families.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -59,9 +58,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kConvolution = {
+const Listed kFamily({
     .kind = ps_convolution,
     .op_query = ps_query_convolution_d,
     .op_size = sizeof(Op),
@@ -75,8 +72,9 @@ const Family kConvolution = {
                         {"winograd", plan_winograd_convolution},
                         {"gemm", plan_gemm_convolution},
                         {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_convolution_forward_desc_init(

@@ -1,5 +1,4 @@
 #include "drivers/nest.h"
-#include "primitives/families.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -47,9 +46,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kEltwise = {
+const Listed kFamily({
     .kind = ps_eltwise,
     .op_query = ps_query_eltwise_d,
     .op_size = sizeof(Op),
@@ -68,8 +65,9 @@ const Family kEltwise = {
     .arguments = data_arguments<Op>,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_eltwise_forward_desc_init(ps_eltwise_desc_t* eltwise_desc, ps_prop_kind_t prop_kind,

@@ -1,4 +1,3 @@
-#include "primitives/families.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -90,9 +89,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kGather = {
+const Listed kFamily({
     .kind = ps_gather,
     .op_query = ps_query_gather_d,
     .op_size = sizeof(Op),
@@ -103,8 +100,9 @@ const Family kGather = {
     .arguments = arguments,
     .describe = describe,
     .implementations = {{"rows", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_gather_desc_init(ps_gather_desc_t* gather_desc, const ps_memory_desc_t* src_desc,

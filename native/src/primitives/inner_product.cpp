@@ -1,5 +1,4 @@
 #include "drivers/matmul.h"
-#include "primitives/families.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -68,9 +67,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kInnerProduct = {
+const Listed kFamily({
     .kind = ps_inner_product,
     .op_query = ps_query_inner_product_d,
     .op_size = sizeof(Op),
@@ -81,8 +78,9 @@ const Family kInnerProduct = {
     .arguments = weighted_arguments<Op>,
     .describe = describe,
     .implementations = {{"gemm", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_inner_product_forward_desc_init(ps_inner_product_desc_t* ip_desc,

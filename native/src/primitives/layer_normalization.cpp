@@ -1,4 +1,3 @@
-#include "primitives/families.h"
 #include "primitives/normalization.h"
 #include "primitives/reference.h"
 
@@ -49,9 +48,7 @@ Runner reference(Request& request, const Kernels&) {
   return std::bind_front(&Normalization::run_reference, view(request), request.threads);
 }
 
-}  // namespace
-
-const Family kLayerNormalization = {
+const Listed kFamily({
     .kind = ps_layer_normalization,
     .op_query = ps_query_layer_normalization_d,
     .op_size = sizeof(Op),
@@ -62,8 +59,9 @@ const Family kLayerNormalization = {
     .arguments = [](const Request& request) { return view(request).arguments(); },
     .describe = [](const Request& request) { return view(request).describe(); },
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_layer_normalization_forward_desc_init(ps_layer_normalization_desc_t* lnrm_desc,

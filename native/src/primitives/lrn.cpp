@@ -1,4 +1,3 @@
-#include "primitives/families.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -89,9 +88,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kLrn = {
+const Listed kFamily({
     .kind = ps_lrn,
     .op_query = ps_query_lrn_d,
     .op_size = sizeof(Op),
@@ -102,8 +99,9 @@ const Family kLrn = {
     .arguments = data_arguments<Op>,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_lrn_forward_desc_init(ps_lrn_desc_t* lrn_desc, ps_prop_kind_t prop_kind,

@@ -1,6 +1,5 @@
 #include "drivers/matmul.h"
 
-#include "primitives/families.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -59,9 +58,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kMatmul = {
+const Listed kFamily({
     .kind = ps_matmul,
     .op_query = ps_query_matmul_d,
     .op_size = sizeof(Op),
@@ -72,8 +69,9 @@ const Family kMatmul = {
     .arguments = weighted_arguments<Op>,
     .describe = describe,
     .implementations = {{"gemm", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_matmul_desc_init(ps_matmul_desc_t* matmul_desc, const ps_memory_desc_t* src_desc,

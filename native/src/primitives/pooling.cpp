@@ -1,6 +1,5 @@
 #include "drivers/epilogue.h"
 #include "drivers/window.h"
-#include "primitives/families.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -88,9 +87,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kPooling = {
+const Listed kFamily({
     .kind = ps_pooling,
     .op_query = ps_query_pooling_d,
     .op_size = sizeof(Op),
@@ -101,8 +98,9 @@ const Family kPooling = {
     .arguments = arguments,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_pooling_forward_desc_init(ps_pooling_desc_t* pool_desc, ps_prop_kind_t prop_kind,

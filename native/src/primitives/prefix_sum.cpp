@@ -1,5 +1,4 @@
 #include "drivers/lines.h"
-#include "primitives/families.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -64,9 +63,7 @@ Runner reference(Request& request, const Kernels&) {
                          request.threads);
 }
 
-}  // namespace
-
-const Family kPrefixSum = {
+const Listed kFamily({
     .kind = ps_prefix_sum,
     .op_query = ps_query_prefix_sum_d,
     .op_size = sizeof(Op),
@@ -77,8 +74,9 @@ const Family kPrefixSum = {
     .arguments = data_arguments<Op>,
     .describe = describe,
     .implementations = {{"lines", by_lines}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_prefix_sum_desc_init(ps_prefix_sum_desc_t* prefix_sum_desc,

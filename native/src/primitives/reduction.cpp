@@ -1,5 +1,4 @@
 #include "drivers/lines.h"
-#include "primitives/families.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -96,9 +95,7 @@ Runner reference(Request& request, const Kernels&) {
                          request.threads);
 }
 
-}  // namespace
-
-const Family kReduction = {
+const Listed kFamily({
     .kind = ps_reduction,
     .op_query = ps_query_reduction_d,
     .op_size = sizeof(Op),
@@ -110,8 +107,9 @@ const Family kReduction = {
     .arguments = arguments,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_reduction_desc_init(ps_reduction_desc_t* reduction_desc, ps_alg_kind_t alg_kind,

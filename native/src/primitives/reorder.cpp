@@ -1,5 +1,5 @@
 #include "drivers/copy.h"
-#include "primitives/families.h"
+#include "primitives/private_descs.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -38,9 +38,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kReorder = {
+const Listed kFamily({
     .kind = ps_reorder,
     .op_query = ps_query_undef,
     .op_size = sizeof(Op),
@@ -51,6 +49,7 @@ const Family kReorder = {
     .arguments = arguments,
     .describe = [](const Request& r) { return describe_copy(r.op<Op>().src, r.op<Op>().dst, 1); },
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve

@@ -1,5 +1,4 @@
 #include "drivers/lines.h"
-#include "primitives/families.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -55,9 +54,7 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-}  // namespace
-
-const Family kSoftmax = {
+const Listed kFamily({
     .kind = ps_softmax,
     .op_query = ps_query_softmax_d,
     .op_size = sizeof(Op),
@@ -68,8 +65,9 @@ const Family kSoftmax = {
     .arguments = data_arguments<Op>,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
-};
+});
 
+}  // namespace
 }  // namespace primserve
 
 ps_status_t ps_softmax_forward_desc_init(ps_softmax_desc_t* softmax_desc, ps_prop_kind_t prop_kind,

@@ -1,0 +1,45 @@
+"""Arithmetic and indexing on whole arrays."""
+
+from primserve.native.engine import Engine
+from primserve.native.library import constant, lib
+from primserve.native.memory import MemoryDesc
+from primserve.native.operations._describe import describe
+from primserve.native.primitive import PostOps, Primitive
+
+__all__ = ["binary", "gather", "prefix_sum", "reduction"]
+
+
+def binary(
+    engine: Engine,
+    *,
+    algorithm: str,
+    src: MemoryDesc,
+    src_1: MemoryDesc,
+    dst: MemoryDesc,
+    src_2: MemoryDesc | None = None,
+    post_ops: PostOps = (),
+) -> Primitive:
+    if algorithm == "binary_select":
+        desc = describe("binary", lib.ps_select_desc_init, src, src_1, src_2, dst)
+    else:
+        desc = describe("binary", lib.ps_binary_desc_init, constant(algorithm), src, src_1, dst)
+    return Primitive.best(engine, desc, post_ops)
+
+
+def reduction(engine: Engine, *, algorithm: str, src: MemoryDesc, dst: MemoryDesc) -> Primitive:
+    init = lib.ps_reduction_desc_init
+    return Primitive.best(
+        engine, describe("reduction", init, constant(algorithm), src, dst, 0.0, 0.0)
+    )
+
+
+def prefix_sum(engine: Engine, *, src: MemoryDesc, dst: MemoryDesc, axis: int) -> Primitive:
+    return Primitive.best(engine, describe("prefix_sum", lib.ps_prefix_sum_desc_init, src, axis))
+
+
+def gather(
+    engine: Engine, *, src: MemoryDesc, src_1: MemoryDesc, dst: MemoryDesc, axis: int
+) -> Primitive:
+    return Primitive.best(
+        engine, describe("gather", lib.ps_gather_desc_init, src, src_1, dst, axis)
+    )

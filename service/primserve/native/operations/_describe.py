@@ -1,0 +1,31 @@
+"""Fills in operation descriptors."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from primserve.native.library import PrimitiveError, check, ffi, lib
+from primserve.native.memory import MemoryDesc
+
+Extents = Sequence[int]
+
+INFERENCE: int = lib.ps_forward_inference
+ZEROS: int = lib.ps_padding_zero
+
+
+@cache
+def _desc_type(kind: str) -> Any:
+    return ffi.typeof(f"ps_{kind}_desc_t *")
+
+
+def describe(kind: str, function: Any, *arguments: Any) -> Any:
+    desc = ffi.new(_desc_type(kind))
+    pointers = [
+        ffi.NULL if each is None else each.pointer if isinstance(each, MemoryDesc) else each
+        for each in arguments
+    ]
+    try:
+        check(function(desc, *pointers))
+    except OverflowError as error:
+        raise PrimitiveError(f"a {kind} parameter is too large", "invalid_arguments") from error
+    return desc
