@@ -38,7 +38,7 @@ Runner by_lines(Request& request, const Kernels&) {
   settle_row_major({&op.data_desc});
   const auto layout = LineLayout::of(op.data_desc, 1u << op.axis);
   const ps_data_type_t type = op.data_desc.data_type;
-  if (!layout || !std::ranges::count(kPrefixSum.data_types, type)) return {};
+  if (!layout || !std::ranges::count(family_of(ps_prefix_sum).data_types, type)) return {};
   const auto sum = type == ps_f32   ? sum_lines<float>
                    : type == ps_s32 ? sum_lines<int32_t>
                                     : sum_lines<int64_t>;
