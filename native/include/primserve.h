@@ -49,47 +49,37 @@ typedef enum {
 typedef enum { ps_round_nearest = 1, ps_round_down = 2 } ps_round_mode_t;
 
 /* A name lists the dimensions outermost first. A capital is a dimension split into blocks, and
- * the trailing number is the block's size. `dims` stay in logical order whatever the format. */
+ * the trailing pairs of size and letter are the inside of a block. `dims` stay in logical order
+ * whatever the format. In an _s8s8 format, s8 weights are followed by one s32 for each (padded)
+ * output channel, which a reorder sets to -128 times the sum of that channel's weights. */
 typedef enum {
   ps_format_undef = 0,
   ps_any,     /* the primitive descriptor chooses */
   ps_blocked, /* a layout without a name: see the blocking descriptor */
-  ps_x,
-  ps_nc,
-  ps_ncw,
-  ps_nwc,
-  ps_nchw,
-  ps_nhwc,
-  ps_chwn,
-  ps_ncdhw,
-  ps_ndhwc,
-  ps_oi,
-  ps_io,
-  ps_oiw,
-  ps_wio,
-  ps_oihw,
-  ps_hwio,
-  ps_ihwo,
-  ps_iohw,
-  ps_oidhw,
-  ps_dhwio,
-  ps_goiw,
-  ps_goihw,
-  ps_hwigo,
-  ps_giohw,
-  ps_goidhw,
-  ps_ntc,
-  ps_tnc,
-  ps_ldsnc,
-  ps_ldigo,
-  ps_ldgoi,
-  ps_ldgo,
-  ps_nCw8c,
-  ps_nCw16c,
-  ps_nChw8c,
-  ps_nChw16c,
-  ps_nCdhw8c,
-  ps_nCdhw16c
+  /* clang-format off */
+  ps_x, ps_nc, ps_ncw, ps_nwc, ps_nchw, ps_nhwc, ps_chwn, ps_ncdhw, ps_ndhwc, ps_oi, ps_io, ps_oiw,
+  ps_wio, ps_oihw, ps_hwio, ps_ihwo, ps_iohw, ps_oidhw, ps_dhwio, ps_goiw, ps_goihw, ps_hwigo,
+  ps_giohw, ps_goidhw, ps_ntc, ps_tnc, ps_ldsnc, ps_ldigo, ps_ldgoi, ps_ldgo, ps_nCw8c, ps_nCw16c,
+  ps_nChw8c, ps_nChw16c, ps_nCdhw8c, ps_nCdhw16c,
+  ps_Owi8o, ps_OIw8i8o, ps_OIw8o8i, ps_OIw16i16o, ps_OIw16o16i, ps_Oiw16o, ps_Owi16o, ps_OIw8i16o2i,
+  ps_OIw8o16i2o, ps_IOw16o16i, ps_hwio_s8s8, ps_oIhw8i, ps_oIhw16i, ps_OIhw8i8o, ps_OIhw16i16o,
+  ps_OIhw4i16o4i, ps_OIhw4i16o4i_s8s8, ps_OIhw8i16o2i, ps_OIhw8o16i2o, ps_OIhw8o8i, ps_OIhw16o16i,
+  ps_IOhw16o16i, ps_Oihw8o, ps_Oihw16o, ps_Ohwi8o, ps_Ohwi16o, ps_OhIw16o4i, ps_oIdhw8i,
+  ps_oIdhw16i, ps_OIdhw8i8o, ps_OIdhw8o8i, ps_Odhwi8o, ps_OIdhw16i16o, ps_OIdhw16o16i, ps_Oidhw16o,
+  ps_Odhwi16o, ps_OIdhw8i16o2i, ps_gOwi8o, ps_gOIw8o8i, ps_gOIw8i8o, ps_gOIw16i16o, ps_gOIw16o16i,
+  ps_gOiw16o, ps_gOwi16o, ps_gOIw8i16o2i, ps_gOIw8o16i2o, ps_gIOw16o16i, ps_hwigo_s8s8,
+  ps_gOIhw8i8o, ps_gOIhw16i16o, ps_gOIhw4i16o4i, ps_gOIhw4i16o4i_s8s8, ps_gOIhw8i16o2i,
+  ps_gOIhw8o16i2o, ps_gOIhw8o8i, ps_gOIhw16o16i, ps_gIOhw16o16i, ps_gOihw8o, ps_gOihw16o,
+  ps_gOhwi8o, ps_gOhwi16o, ps_Goihw8g, ps_Goihw16g, ps_gOhIw16o4i, ps_gOIdhw8i8o, ps_gOIdhw8o8i,
+  ps_gOdhwi8o, ps_gOIdhw8i16o2i, ps_gOIdhw16i16o, ps_gOIdhw16o16i, ps_gOidhw16o, ps_gOdhwi16o,
+  ps_wino_fmt, ps_rnn_packed, /* opaque in 0.18; no primitive here asks for them */
+  ps_nCw4c, ps_nChw4c, ps_nCdhw4c, ps_Owi4o, ps_Oiw4o, ps_OIw4i4o, ps_OIw4i16o4i,
+  ps_OIw4i16o4i_s8s8, ps_Ohwi4o, ps_Oihw4o, ps_OIhw4i4o, ps_Odhwi4o, ps_Oidhw4o, ps_OIdhw4i4o,
+  ps_gOwi4o, ps_gOiw4o, ps_gOIw4i4o, ps_gOIw4i16o4i, ps_gOIw4i16o4i_s8s8, ps_Goiw16g,
+  ps_Goiw16g_s8s8, ps_gOhwi4o, ps_gOihw4o, ps_gOIhw4i4o, ps_gOIhw4o4i, ps_gOIhw4o4i_s8s8,
+  ps_gOIhw2i8o4i, ps_gOIhw2i8o4i_s8s8, ps_Goihw16g_s8s8, ps_gOdhwi4o, ps_gOidhw4o, ps_gOIdhw4i4o,
+  /* clang-format on */
+  ps_format_last
 } ps_memory_format_t;
 
 typedef enum { ps_padding_zero = 0 } ps_padding_kind_t;
@@ -131,7 +121,9 @@ typedef enum {
   ps_gather,
   ps_attention,
   ps_chain,
-  ps_prefix_sum
+  ps_prefix_sum,
+  ps_prelu,
+  ps_resampling
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -139,6 +131,8 @@ typedef enum {
   ps_convolution_direct = 0x1,
   ps_convolution_winograd = 0x2,
   ps_convolution_auto = 0x3,
+  ps_deconvolution_direct = 0xa,
+  ps_deconvolution_winograd = 0xb,
   ps_eltwise_relu = 0x1f,         /* x > 0 ? x : alpha x */
   ps_eltwise_tanh = 0x2f,         /* tanh x */
   ps_eltwise_elu = 0x3f,          /* x > 0 ? x : alpha (e^x - 1) */
@@ -148,6 +142,7 @@ typedef enum {
   ps_eltwise_linear = 0x7f,       /* alpha x + beta */
   ps_eltwise_bounded_relu = 0x8f, /* x clamped to [0, alpha] */
   ps_eltwise_soft_relu = 0x9f,    /* ln(1 + e^x) */
+  ps_eltwise_soft_relu_v2 = 0xa0, /* ln(1 + e^(alpha x)) / alpha */
   ps_eltwise_hardsigmoid = 0xa1,  /* alpha x + beta, clamped to [0, 1] */
   ps_eltwise_logistic = 0xaf,     /* 1 / (1 + e^-x) */
   ps_eltwise_exp = 0xbf,          /* e^x */
@@ -155,9 +150,11 @@ typedef enum {
   ps_eltwise_swish = 0xdf,        /* x logistic(alpha x) */
   ps_eltwise_log = 0xef,          /* ln x */
   ps_eltwise_clip = 0xff,         /* x clamped to [alpha, beta] */
+  ps_eltwise_clip_v2 = 0x10,      /* as clip, but its gradient at beta is 0 */
   ps_eltwise_pow = 0x20,          /* alpha x^beta */
   ps_eltwise_gelu_erf = 0x30,     /* x (1 + erf(x / sqrt 2)) / 2 */
   ps_eltwise_round = 0x40,        /* nearest integer, ties to even */
+  ps_eltwise_logsigmoid = 0x50,   /* ln logistic(x) */
   ps_eltwise_mish = 0x60,         /* x tanh(ln(1 + e^x)) */
   ps_eltwise_hardswish = 0x70,    /* x clamp(x / 6 + 1 / 2, 0, 1) */
   ps_eltwise_erf = 0x180,         /* erf x */
@@ -165,12 +162,27 @@ typedef enum {
   ps_eltwise_ceil = 0x182,
   ps_eltwise_sin = 0x183,
   ps_eltwise_cos = 0x184,
+  /* The backward pass of these reads dst in place of src. */
+  ps_eltwise_relu_use_dst_for_bwd = 0x100,
+  ps_eltwise_tanh_use_dst_for_bwd,
+  ps_eltwise_elu_use_dst_for_bwd,
+  ps_eltwise_sqrt_use_dst_for_bwd,
+  ps_eltwise_logistic_use_dst_for_bwd,
+  ps_eltwise_exp_use_dst_for_bwd,
+  ps_eltwise_clip_v2_use_dst_for_bwd,
   ps_pooling_max = 0x1ff,
   ps_pooling_avg_include_padding = 0x2ff,
   ps_pooling_avg_exclude_padding = 0x3ff,
   ps_pooling_avg = ps_pooling_avg_exclude_padding,
   ps_lrn_across_channels = 0xaff,
   ps_lrn_within_channel = 0xbff,
+  ps_vanilla_rnn = 0x1fff,
+  ps_vanilla_lstm = 0x2fff,
+  ps_vanilla_gru = 0x3fff,
+  ps_lbr_gru = 0x4fff,
+  ps_gru_linear_before_reset = ps_lbr_gru,
+  ps_vanilla_augru = 0x5fff, /* only a name, as is the next */
+  ps_lbr_augru = 0x6fff,
   ps_binary_add = 0x1fff0,
   ps_binary_mul,
   ps_binary_max,
@@ -183,12 +195,20 @@ typedef enum {
   ps_binary_lt,
   ps_binary_eq,
   ps_binary_ne,
-  ps_binary_select, /* src2 ? src0 : src1 */
+  ps_binary_select,                              /* src2 ? src0 : src1 */
+  ps_resampling_nearest_align_corners = 0x2ffe0, /* the first and last centres coincide */
+  ps_resampling_linear_align_corners,
+  ps_resampling_nearest = 0x2fff0, /* output o lies at input (o + 1 / 2) I / O - 1 / 2 */
+  ps_resampling_linear,
   ps_reduction_max = 0x2fff2,
   ps_reduction_min,
   ps_reduction_sum,
   ps_reduction_mul,
   ps_reduction_mean,
+  ps_reduction_norm_lp_max, /* only a name, as are the next three */
+  ps_reduction_norm_lp_sum,
+  ps_reduction_norm_lp_power_p_max,
+  ps_reduction_norm_lp_power_p_sum,
   ps_softmax_accurate = 0x30000,
   ps_softmax_log,
   ps_softmax_nan_as_zero /* a row that would be NaN, such as one of only -infinity, gives zeros */
@@ -203,7 +223,17 @@ typedef enum {
   ps_use_shift = 0x10 /* a [C] input, PS_ARG_SHIFT */
 } ps_batch_normalization_flag_t;
 
-typedef enum { ps_any_engine = 0, ps_cpu = 1 } ps_engine_kind_t;
+typedef enum { ps_rnn_cell_with_relu = 0x1, ps_rnn_cell_with_clipping = 0x2 } ps_rnn_cell_flags_t;
+
+typedef enum {
+  ps_unidirectional_left2right = 0,
+  ps_unidirectional_right2left,
+  ps_bidirectional_concat,
+  ps_bidirectional_sum,
+  ps_unidirectional = ps_unidirectional_left2right
+} ps_rnn_direction_t;
+
+typedef enum { ps_any_engine = 0, ps_cpu = 1, ps_gpu = 2 /* there is none */ } ps_engine_kind_t;
 
 typedef enum { ps_any_stream = 0, ps_eager = 1, ps_lazy = 2 } ps_stream_kind_t;
 
@@ -238,12 +268,14 @@ typedef enum {
   ps_query_gather_d,
   ps_query_attention_d,
   ps_query_prefix_sum_d,
+  ps_query_prelu_d,
+  ps_query_resampling_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
   ps_query_src_pd,
   ps_query_diff_src_pd,
-  ps_query_weights_pd, /* index 1 is the bias */
+  ps_query_weights_pd, /* the bias follows the weights: index 1, or 2 in an RNN */
   ps_query_diff_weights_pd,
   ps_query_dst_pd,
   ps_query_diff_dst_pd,
@@ -257,13 +289,24 @@ typedef enum {
 #define PS_ARG_FROM 1
 #define PS_ARG_SRC_1 2
 #define PS_ARG_SRC_2 3
+#define PS_ARG_SRC_LAYER 1
+#define PS_ARG_SRC_ITER 2
+#define PS_ARG_SRC_ITER_C 3
 #define PS_ARG_QUERIES 1
 #define PS_ARG_KEYS 2
 #define PS_ARG_VALUES 3
 #define PS_ARG_DST 17
 #define PS_ARG_TO 17
+#define PS_ARG_DST_0 17
+#define PS_ARG_DST_1 18
+#define PS_ARG_DST_2 19
+#define PS_ARG_DST_LAYER 17
+#define PS_ARG_DST_ITER 18
+#define PS_ARG_DST_ITER_C 19
 #define PS_ARG_WEIGHTS 33
 #define PS_ARG_SCALE_SHIFT 33
+#define PS_ARG_WEIGHTS_LAYER 33
+#define PS_ARG_WEIGHTS_ITER 34
 #define PS_ARG_BIAS 41
 #define PS_ARG_MEAN 49
 #define PS_ARG_VARIANCE 50
@@ -274,7 +317,24 @@ typedef enum {
 #define PS_ARG_LIVE_ROWS 58
 #define PS_ARG_WORKSPACE 64
 #define PS_ARG_SCRATCHPAD 80
+#define PS_ARG_DIFF_SRC 129
+#define PS_ARG_DIFF_SRC_LAYER 129
+#define PS_ARG_DIFF_SRC_ITER 130
+#define PS_ARG_DIFF_SRC_ITER_C 131
+#define PS_ARG_DIFF_DST 145
+#define PS_ARG_DIFF_DST_LAYER 145
+#define PS_ARG_DIFF_DST_ITER 146
+#define PS_ARG_DIFF_DST_ITER_C 147
+#define PS_ARG_DIFF_WEIGHTS 161
+#define PS_ARG_DIFF_SCALE_SHIFT 161
+#define PS_ARG_DIFF_WEIGHTS_LAYER 161
+#define PS_ARG_DIFF_WEIGHTS_ITER 162
+#define PS_ARG_DIFF_BIAS 169
+#define PS_ARG_DIFF_SCALE 255
+#define PS_ARG_DIFF_SHIFT 256
+#define PS_ARG_ATTR_OUTPUT_SCALES 513
 #define PS_ARG_MULTIPLE_SRC 1024 /* plus the input's index */
+#define PS_ARG_MULTIPLE_DST 2048 /* plus the output's index */
 #define PS_ARG_POST_OP_SRC 16384 /* plus the index of a binary post-op */
 #define PS_ARG_STAGE 32768       /* times the index of a stage of a chain, plus a role */
 
@@ -307,6 +367,7 @@ typedef struct {
   const char *hash; /* the commit, or "unknown" */
 } ps_version_t;
 
+/* The result is static. */
 const ps_version_t *ps_version(void);
 
 /* Why the calling thread's last failed call failed. Valid until its next failure. */
@@ -315,12 +376,57 @@ const char *ps_last_error(void);
 /* 0 is silent, 1 prints a line per execution, 2 also per creation. Overrides PRIMSERVE_VERBOSE. */
 ps_status_t ps_set_verbose(int level);
 
-/* Static names of enum values. */
+/* If not 0, each new primitive writes the machine code of its kernel to ps_dump_KERNEL.N.bin in
+ * the working directory, for `objdump -b binary`. Overrides PRIMSERVE_JIT_DUMP. */
+ps_status_t ps_set_jit_dump(int dump);
+
+/* Enumerations of oneDNN 2.7 that serve only the functions below. */
+typedef ps_memory_format_t ps_format_tag_t;
+/* clang-format off */
+typedef enum {
+  ps_format_kind_undef, ps_format_kind_any, ps_format_kind_blocked, ps_format_kind_wino,
+  ps_format_kind_rnn_packed
+} ps_format_kind_t;
+typedef enum { ps_rnn_flags_undef } ps_rnn_flags_t;
+typedef enum {
+  ps_fpmath_mode_strict, ps_fpmath_mode_bf16, ps_fpmath_mode_f16, ps_fpmath_mode_any,
+  ps_fpmath_mode_tf32
+} ps_fpmath_mode_t;
+typedef enum { ps_scratchpad_mode_library, ps_scratchpad_mode_user } ps_scratchpad_mode_t;
+typedef enum {
+  ps_cpu_isa_all = 0x0, ps_cpu_isa_sse41 = 0x1, ps_cpu_isa_avx = 0x3, ps_cpu_isa_avx2 = 0x7,
+  ps_cpu_isa_avx512_mic = 0xf, ps_cpu_isa_avx512_mic_4ops = 0x1f, ps_cpu_isa_avx512_core = 0x27,
+  ps_cpu_isa_avx512_core_vnni = 0x67, ps_cpu_isa_avx512_core_bf16 = 0xe7,
+  ps_cpu_isa_avx512_core_fp16 = 0x1e7, ps_cpu_isa_avx512_core_amx = 0x3e7,
+  ps_cpu_isa_avx2_vnni = 0x407
+} ps_cpu_isa_t;
+typedef enum { ps_cpu_isa_no_hints, ps_cpu_isa_prefer_ymm } ps_cpu_isa_hints_t;
+/* clang-format on */
+#define PS_RUNTIME_NONE 0
+#define PS_RUNTIME_SEQ 1
+#define PS_RUNTIME_OMP 2
+#define PS_RUNTIME_TBB 4
+#define PS_RUNTIME_THREADPOOL 8
+#define PS_RUNTIME_OCL 256
+#define PS_RUNTIME_SYCL 512
+
+/* Static names of enum values; "unknown ..." for any other number. A format's tag has a, b, c...
+ * for its logical dimensions: nChw8c is "aBcd8b". */
 const char *ps_status2str(ps_status_t status);
 const char *ps_dt2str(ps_data_type_t data_type);
+const char *ps_fmt_kind2str(ps_format_kind_t kind);
+const char *ps_fmt_tag2str(ps_format_tag_t tag);
 const char *ps_prop_kind2str(ps_prop_kind_t prop_kind);
 const char *ps_prim_kind2str(ps_primitive_kind_t kind);
 const char *ps_alg_kind2str(ps_alg_kind_t alg_kind);
+const char *ps_rnn_flags2str(ps_rnn_flags_t flags);
+const char *ps_rnn_direction2str(ps_rnn_direction_t direction);
+const char *ps_engine_kind2str(ps_engine_kind_t kind);
+const char *ps_fpmath_mode2str(ps_fpmath_mode_t mode);
+const char *ps_scratchpad_mode2str(ps_scratchpad_mode_t mode);
+const char *ps_cpu_isa2str(ps_cpu_isa_t isa);
+const char *ps_cpu_isa_hints2str(ps_cpu_isa_hints_t hints);
+const char *ps_runtime2str(unsigned runtime);
 
 /* ---- Engines --------------------------------------------------------------------------------- */
 
@@ -349,6 +455,8 @@ typedef struct {
   const ps_data_type_t *data_types;
   int nimplementations;
   const char *const *implementations; /* best first */
+  int nprop_kinds;                    /* 0 if the kind has no propagation kind */
+  const ps_prop_kind_t *prop_kinds;
 } ps_primitive_info_t;
 
 /* What the engine can run, one kind per index; NULL past the last. The result is static. */
@@ -384,6 +492,7 @@ typedef struct {
   } layout_desc;
 } ps_memory_desc_t;
 
+/* ndims 0 or format undef gives the absent tensor. */
 ps_status_t ps_memory_desc_init(ps_memory_desc_t *memory_desc, int ndims, const ps_dims_t dims,
                                 ps_data_type_t data_type, ps_memory_format_t format);
 
@@ -396,6 +505,13 @@ ps_status_t ps_memory_desc_init_by_strides(ps_memory_desc_t *memory_desc, int nd
 ps_status_t ps_memory_primitive_desc_create(ps_primitive_desc_t *memory_primitive_desc,
                                             const ps_memory_desc_t *memory_desc,
                                             ps_engine_t engine);
+
+/* A window on a memory, with its strides. Create it with that memory as its one input; it then
+ * stands wherever a memory does. On a blocked dimension it starts on a block, and holds whole
+ * blocks, less than one, or all the rest; anything else is unimplemented. */
+ps_status_t ps_view_primitive_desc_create(ps_primitive_desc_t *view_primitive_desc,
+                                          const_ps_primitive_desc_t memory_primitive_desc,
+                                          const ps_dims_t dims, const ps_dims_t offsets);
 
 /* 1 if both put the same elements at the same places, else 0. */
 int ps_memory_primitive_desc_equal(const_ps_primitive_desc_t lhs, const_ps_primitive_desc_t rhs);
@@ -428,6 +544,13 @@ ps_status_t ps_primitive_attr_set_output_scales(ps_primitive_attr_t attr, int co
 ps_status_t ps_primitive_attr_get_post_ops(const_ps_primitive_attr_t attr,
                                            const_ps_post_ops_t *post_ops);
 ps_status_t ps_primitive_attr_set_post_ops(ps_primitive_attr_t attr, const_ps_post_ops_t post_ops);
+
+/* For an int8 RNN, and the reorders that quantise its tensors. Data: u8 = scale v + shift.
+ * Weights: s8 = scale w, with one scale (mask 0) or one per gate and output channel (3 or 24). */
+ps_status_t ps_primitive_attr_set_rnn_data_qparams(ps_primitive_attr_t attr, float scale,
+                                                   float shift);
+ps_status_t ps_primitive_attr_set_rnn_weights_qparams(ps_primitive_attr_t attr, int count, int mask,
+                                                      const float *weights_scales);
 
 /* For matmul and attention: only some rows of dst are wanted, and the rest may hold anything
  * afterwards. The boolean flags broadcast to dst, with 1 for its last dimension. They are the
@@ -496,6 +619,88 @@ ps_status_t ps_dilated_convolution_forward_desc_init(
     const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
     ps_padding_kind_t padding_kind);
 
+/* diff_dst, weights -> diff_src. */
+ps_status_t ps_convolution_backward_data_desc_init(
+    ps_convolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *diff_src_desc,
+    const ps_memory_desc_t *weights_desc, const ps_memory_desc_t *diff_dst_desc,
+    const ps_dims_t strides, const ps_dims_t padding_l, const ps_dims_t padding_r,
+    ps_padding_kind_t padding_kind);
+ps_status_t ps_dilated_convolution_backward_data_desc_init(
+    ps_convolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *diff_src_desc,
+    const ps_memory_desc_t *weights_desc, const ps_memory_desc_t *diff_dst_desc,
+    const ps_dims_t strides, const ps_dims_t dilates, const ps_dims_t padding_l,
+    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+
+/* src, diff_dst -> diff_weights, optional diff_bias. */
+ps_status_t ps_convolution_backward_weights_desc_init(
+    ps_convolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
+    const ps_memory_desc_t *diff_weights_desc, const ps_memory_desc_t *diff_bias_desc,
+    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t padding_l,
+    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+ps_status_t ps_dilated_convolution_backward_weights_desc_init(
+    ps_convolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
+    const ps_memory_desc_t *diff_weights_desc, const ps_memory_desc_t *diff_bias_desc,
+    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t dilates,
+    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+
+typedef ps_convolution_desc_t ps_deconvolution_desc_t;
+
+/* The transpose of a convolution: src has the extents that a convolution of dst would have. The
+ * weights are still [O, C, ...] or [G, O / G, C / G, ...], with O the channels of dst. */
+ps_status_t ps_deconvolution_forward_desc_init(
+    ps_deconvolution_desc_t *conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
+    const ps_memory_desc_t *src_desc, const ps_memory_desc_t *weights_desc,
+    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
+    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+ps_status_t ps_dilated_deconvolution_forward_desc_init(
+    ps_deconvolution_desc_t *conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
+    const ps_memory_desc_t *src_desc, const ps_memory_desc_t *weights_desc,
+    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
+    const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
+    ps_padding_kind_t padding_kind);
+
+/* diff_dst, weights -> diff_src. */
+ps_status_t ps_deconvolution_backward_data_desc_init(
+    ps_deconvolution_desc_t *conv_desc, ps_alg_kind_t alg_kind,
+    const ps_memory_desc_t *diff_src_desc, const ps_memory_desc_t *weights_desc,
+    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t padding_l,
+    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+ps_status_t ps_dilated_deconvolution_backward_data_desc_init(
+    ps_deconvolution_desc_t *conv_desc, ps_alg_kind_t alg_kind,
+    const ps_memory_desc_t *diff_src_desc, const ps_memory_desc_t *weights_desc,
+    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t dilates,
+    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+
+/* src, diff_dst -> diff_weights, optional diff_bias. */
+ps_status_t ps_deconvolution_backward_weights_desc_init(
+    ps_deconvolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
+    const ps_memory_desc_t *diff_weights_desc, const ps_memory_desc_t *diff_bias_desc,
+    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t padding_l,
+    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+ps_status_t ps_dilated_deconvolution_backward_weights_desc_init(
+    ps_deconvolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
+    const ps_memory_desc_t *diff_weights_desc, const ps_memory_desc_t *diff_bias_desc,
+    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t dilates,
+    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_memory_desc_t data_desc;
+  int axis;
+  int group_size;
+} ps_shuffle_desc_t;
+
+/* src -> dst of the same layout. Transposes the axis, seen as [C / group_size, group_size]. */
+ps_status_t ps_shuffle_forward_desc_init(ps_shuffle_desc_t *shuffle_desc, ps_prop_kind_t prop_kind,
+                                         const ps_memory_desc_t *data_desc, int axis,
+                                         int group_size);
+
+/* diff_dst -> diff_src: the inverse. */
+ps_status_t ps_shuffle_backward_desc_init(ps_shuffle_desc_t *shuffle_desc,
+                                          const ps_memory_desc_t *diff_data_desc, int axis,
+                                          int group_size);
+
 typedef struct {
   ps_primitive_kind_t primitive_kind;
   ps_prop_kind_t prop_kind;
@@ -517,6 +722,19 @@ ps_status_t ps_inner_product_forward_desc_init(ps_inner_product_desc_t *ip_desc,
                                                const ps_memory_desc_t *weights_desc,
                                                const ps_memory_desc_t *bias_desc,
                                                const ps_memory_desc_t *dst_desc);
+
+/* diff_dst, weights -> diff_src. */
+ps_status_t ps_inner_product_backward_data_desc_init(ps_inner_product_desc_t *ip_desc,
+                                                     const ps_memory_desc_t *diff_src_desc,
+                                                     const ps_memory_desc_t *weights_desc,
+                                                     const ps_memory_desc_t *diff_dst_desc);
+
+/* src, diff_dst -> diff_weights, optional diff_bias. */
+ps_status_t ps_inner_product_backward_weights_desc_init(ps_inner_product_desc_t *ip_desc,
+                                                        const ps_memory_desc_t *src_desc,
+                                                        const ps_memory_desc_t *diff_weights_desc,
+                                                        const ps_memory_desc_t *diff_bias_desc,
+                                                        const ps_memory_desc_t *diff_dst_desc);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;
@@ -563,6 +781,19 @@ ps_status_t ps_dilated_pooling_forward_desc_init(
     const ps_dims_t kernel, const ps_dims_t dilates, const ps_dims_t padding_l,
     const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
 
+/* diff_dst, and for a maximum the workspace that forward_training wrote -> diff_src. */
+ps_status_t ps_pooling_backward_desc_init(ps_pooling_desc_t *pool_desc, ps_alg_kind_t alg_kind,
+                                          const ps_memory_desc_t *diff_src_desc,
+                                          const ps_memory_desc_t *diff_dst_desc,
+                                          const ps_dims_t strides, const ps_dims_t kernel,
+                                          const ps_dims_t padding_l, const ps_dims_t padding_r,
+                                          ps_padding_kind_t padding_kind);
+ps_status_t ps_dilated_pooling_backward_desc_init(
+    ps_pooling_desc_t *pool_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *diff_src_desc,
+    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t kernel,
+    const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
+    ps_padding_kind_t padding_kind);
+
 typedef struct {
   ps_primitive_kind_t primitive_kind;
   ps_prop_kind_t prop_kind;
@@ -577,6 +808,57 @@ typedef struct {
 ps_status_t ps_eltwise_forward_desc_init(ps_eltwise_desc_t *eltwise_desc, ps_prop_kind_t prop_kind,
                                          ps_alg_kind_t alg_kind, const ps_memory_desc_t *data_desc,
                                          float alpha, float beta);
+
+/* src (dst for a _use_dst_for_bwd algorithm), diff_dst -> diff_src. */
+ps_status_t ps_eltwise_backward_desc_init(ps_eltwise_desc_t *eltwise_desc, ps_alg_kind_t alg_kind,
+                                          const ps_memory_desc_t *diff_data_desc,
+                                          const ps_memory_desc_t *data_desc, float alpha,
+                                          float beta);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_memory_desc_t data_desc;
+  ps_memory_desc_t weights_desc;
+  ps_memory_desc_t diff_data_desc;
+  ps_memory_desc_t diff_weights_desc;
+} ps_prelu_desc_t;
+
+/* src, weights that broadcast to it -> dst of the same layout: x > 0 ? x : w x. */
+ps_status_t ps_prelu_forward_desc_init(ps_prelu_desc_t *prelu_desc, ps_prop_kind_t prop_kind,
+                                       const ps_memory_desc_t *data_desc,
+                                       const ps_memory_desc_t *weights_desc);
+
+/* src, weights, diff_dst -> diff_src, diff_weights. */
+ps_status_t ps_prelu_backward_desc_init(ps_prelu_desc_t *prelu_desc,
+                                        const ps_memory_desc_t *data_desc,
+                                        const ps_memory_desc_t *weights_desc,
+                                        const ps_memory_desc_t *diff_data_desc,
+                                        const ps_memory_desc_t *diff_weights_desc);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t diff_src_desc;
+  ps_memory_desc_t dst_desc;
+  ps_memory_desc_t diff_dst_desc;
+  float factors[PS_MAX_NDIMS];
+} ps_resampling_desc_t;
+
+/* src [N, C, ...] -> dst, over one to three spatial dimensions. Either dst_desc or the factors,
+ * one per spatial dimension, may be NULL. */
+ps_status_t ps_resampling_forward_desc_init(ps_resampling_desc_t *resampling_desc,
+                                            ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
+                                            const float *factors, const ps_memory_desc_t *src_desc,
+                                            const ps_memory_desc_t *dst_desc);
+
+/* diff_dst -> diff_src. */
+ps_status_t ps_resampling_backward_desc_init(ps_resampling_desc_t *resampling_desc,
+                                             ps_alg_kind_t alg_kind, const float *factors,
+                                             const ps_memory_desc_t *diff_src_desc,
+                                             const ps_memory_desc_t *diff_dst_desc);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;
@@ -614,6 +896,15 @@ ps_status_t ps_softmax_forward_desc_init_v2(ps_softmax_desc_t *softmax_desc,
                                             ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
                                             const ps_memory_desc_t *data_desc, int softmax_axis);
 
+/* dst, diff_dst -> diff_src. */
+ps_status_t ps_softmax_backward_desc_init(ps_softmax_desc_t *softmax_desc,
+                                          const ps_memory_desc_t *diff_desc,
+                                          const ps_memory_desc_t *data_desc, int softmax_axis);
+ps_status_t ps_softmax_backward_desc_init_v2(ps_softmax_desc_t *softmax_desc,
+                                             ps_alg_kind_t alg_kind,
+                                             const ps_memory_desc_t *diff_desc,
+                                             const ps_memory_desc_t *data_desc, int softmax_axis);
+
 typedef struct {
   ps_primitive_kind_t primitive_kind;
   ps_prop_kind_t prop_kind;
@@ -634,6 +925,14 @@ ps_status_t ps_batch_normalization_forward_desc_init(ps_batch_normalization_desc
                                                      const ps_memory_desc_t *data_desc,
                                                      float epsilon, unsigned flags);
 
+/* src, mean, variance, diff_dst, [scaleshift], [workspace, with fuse_bn_relu] -> diff_src, and for
+ * prop_kind backward, unlike backward_data, the gradients of scale and shift. */
+ps_status_t ps_batch_normalization_backward_desc_init(ps_batch_normalization_desc_t *bnrm_desc,
+                                                      ps_prop_kind_t prop_kind,
+                                                      const ps_memory_desc_t *diff_data_desc,
+                                                      const ps_memory_desc_t *data_desc,
+                                                      float epsilon, unsigned flags);
+
 typedef struct {
   ps_primitive_kind_t primitive_kind;
   ps_prop_kind_t prop_kind;
@@ -651,6 +950,14 @@ ps_status_t ps_layer_normalization_forward_desc_init(ps_layer_normalization_desc
                                                      const ps_memory_desc_t *data_desc,
                                                      const ps_memory_desc_t *stat_desc,
                                                      float epsilon, unsigned flags);
+
+/* As the backward pass of batch normalisation. */
+ps_status_t ps_layer_normalization_backward_desc_init(ps_layer_normalization_desc_t *lnrm_desc,
+                                                      ps_prop_kind_t prop_kind,
+                                                      const ps_memory_desc_t *diff_data_desc,
+                                                      const ps_memory_desc_t *data_desc,
+                                                      const ps_memory_desc_t *stat_desc,
+                                                      float epsilon, unsigned flags);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;
@@ -698,6 +1005,74 @@ typedef struct {
 ps_status_t ps_lrn_forward_desc_init(ps_lrn_desc_t *lrn_desc, ps_prop_kind_t prop_kind,
                                      ps_alg_kind_t alg_kind, const ps_memory_desc_t *data_desc,
                                      int local_size, float alpha, float beta, float k);
+
+/* src, diff_dst -> diff_src. */
+ps_status_t ps_lrn_backward_desc_init(ps_lrn_desc_t *lrn_desc, ps_alg_kind_t alg_kind,
+                                      const ps_memory_desc_t *diff_data_desc,
+                                      const ps_memory_desc_t *data_desc, int local_size,
+                                      float alpha, float beta, float k);
+
+typedef struct {
+  ps_alg_kind_t cell_kind;
+  ps_alg_kind_t activation_kind;
+  unsigned flags;
+  float alpha;
+  float clipping;
+} ps_rnn_cell_desc_t;
+
+/* Only a vanilla RNN has an activation f: eltwise relu, tanh or logistic. */
+ps_status_t ps_rnn_cell_desc_init(ps_rnn_cell_desc_t *rnn_cell_desc, ps_alg_kind_t kind,
+                                  ps_alg_kind_t f, unsigned int flags, float alpha, float clipping);
+
+/* 1 and 1 for a vanilla RNN, 4 and 2 for an LSTM, 3 and 1 for a GRU; 0 for anything else. */
+int ps_rnn_cell_get_gates_count(const ps_rnn_cell_desc_t *rnn_cell_desc);
+int ps_rnn_cell_get_states_count(const ps_rnn_cell_desc_t *rnn_cell_desc);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_prop_kind_t prop_kind;
+  ps_rnn_cell_desc_t cell_desc;
+  ps_rnn_direction_t direction;
+  ps_memory_desc_t src_layer_desc;
+  ps_memory_desc_t src_iter_desc;
+  ps_memory_desc_t weights_layer_desc;
+  ps_memory_desc_t weights_iter_desc;
+  ps_memory_desc_t bias_desc;
+  ps_memory_desc_t dst_layer_desc;
+  ps_memory_desc_t dst_iter_desc;
+  ps_memory_desc_t diff_src_layer_desc;
+  ps_memory_desc_t diff_src_iter_desc;
+  ps_memory_desc_t diff_weights_layer_desc;
+  ps_memory_desc_t diff_weights_iter_desc;
+  ps_memory_desc_t diff_bias_desc;
+  ps_memory_desc_t diff_dst_layer_desc;
+  ps_memory_desc_t diff_dst_iter_desc;
+} ps_rnn_desc_t;
+
+/* src_layer [T, N, C], optional src_iter [L, D, S, N, H], weights_layer [L, D, C, G, H],
+ * weights_iter [L, D, H, G, H], optional bias [L, D, G, H] -> dst_layer [T, N, H], optional
+ * dst_iter, and in training a workspace. The gates are input, forget, candidate, output (LSTM) or
+ * update, reset, candidate (GRU); lbr_gru has a fourth bias. Each direction is its own stack of
+ * layers, and the two meet after the last. */
+ps_status_t ps_rnn_forward_desc_init(
+    ps_rnn_desc_t *rnn_desc, ps_prop_kind_t prop_kind, const ps_rnn_cell_desc_t *rnn_cell_desc,
+    ps_rnn_direction_t direction, const ps_memory_desc_t *src_layer_desc,
+    const ps_memory_desc_t *src_iter_desc, const ps_memory_desc_t *weights_layer_desc,
+    const ps_memory_desc_t *weights_iter_desc, const ps_memory_desc_t *bias_desc,
+    const ps_memory_desc_t *dst_layer_desc, const ps_memory_desc_t *dst_iter_desc);
+
+/* The seven forward tensors, diff_dst_layer, [diff_dst_iter], workspace -> diff_src_layer,
+ * [diff_src_iter], and the gradients of weights and bias, which are added to what they hold. */
+ps_status_t ps_rnn_backward_desc_init(
+    ps_rnn_desc_t *rnn_desc, ps_prop_kind_t prop_kind, const ps_rnn_cell_desc_t *rnn_cell_desc,
+    ps_rnn_direction_t direction, const ps_memory_desc_t *src_layer_desc,
+    const ps_memory_desc_t *src_iter_desc, const ps_memory_desc_t *weights_layer_desc,
+    const ps_memory_desc_t *weights_iter_desc, const ps_memory_desc_t *bias_desc,
+    const ps_memory_desc_t *dst_layer_desc, const ps_memory_desc_t *dst_iter_desc,
+    const ps_memory_desc_t *diff_src_layer_desc, const ps_memory_desc_t *diff_src_iter_desc,
+    const ps_memory_desc_t *diff_weights_layer_desc, const ps_memory_desc_t *diff_weights_iter_desc,
+    const ps_memory_desc_t *diff_bias_desc, const ps_memory_desc_t *diff_dst_layer_desc,
+    const ps_memory_desc_t *diff_dst_iter_desc);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;
@@ -775,6 +1150,12 @@ ps_status_t ps_concat_primitive_desc_create(ps_primitive_desc_t *concat_primitiv
                                             const ps_memory_desc_t *output_desc, int n,
                                             int concat_dimension,
                                             const_ps_primitive_desc_t *input_pds);
+
+/* The sum of n inputs of one shape, each times its scale. A NULL or `any` output takes the first
+ * input's layout. The output may be the first input. */
+ps_status_t ps_sum_primitive_desc_create(ps_primitive_desc_t *sum_primitive_desc,
+                                         const ps_memory_desc_t *output_desc, int n,
+                                         const float *scales, const_ps_primitive_desc_t *input_pds);
 
 /* Makes one primitive of n convolutions and poolings, each of which reads the result of the one
  * before. It works on bands of rows, so that those results stay in the cache. PS_ARG_SRC is the
@@ -866,6 +1247,20 @@ ps_status_t ps_plan_destroy(ps_plan_t plan);
 ps_status_t ps_sgemm(const char *transa, const char *transb, const int *M, const int *N,
                      const int *K, const float *alpha, const float *A, const int *lda,
                      const float *B, const int *ldb, const float *beta, float *C, const int *ldc);
+
+/* C = alpha (op(A) + ao) (op(B) + bo) + beta C + co, rounded and saturated. offsetc says whether
+ * co is one value (F), one for each element of a column (C), or of a row (R). If M, N or K is 0,
+ * C is left alone. */
+ps_status_t ps_gemm_s8u8s32(const char *transa, const char *transb, const char *offsetc,
+                            const int *M, const int *N, const int *K, const float *alpha,
+                            const int8_t *A, const int *lda, const int8_t *ao, const uint8_t *B,
+                            const int *ldb, const int8_t *bo, const float *beta, int32_t *C,
+                            const int *ldc, const int32_t *co);
+ps_status_t ps_gemm_s8s8s32(const char *transa, const char *transb, const char *offsetc,
+                            const int *M, const int *N, const int *K, const float *alpha,
+                            const int8_t *A, const int *lda, const int8_t *ao, const int8_t *B,
+                            const int *ldb, const int8_t *bo, const float *beta, int32_t *C,
+                            const int *ldc, const int32_t *co);
 
 #if defined(__GNUC__)
 #pragma GCC visibility pop

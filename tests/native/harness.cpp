@@ -117,6 +117,21 @@ std::vector<ps_primitive_desc> implementations(const Create& create, int threads
   return all;
 }
 
+Create from_op(const_ps_op_desc_t op, const_ps_primitive_attr_t attr = nullptr) {
+  return [=](ps_primitive_desc_t* pd, ps_engine_t engine) {
+    return ps_primitive_desc_create_v2(pd, op, attr, engine, nullptr);
+  };
+}
+
+Tensors inputs_for(const Operation& operation, const Comparison& how) {
+  Tensors tensors = random_tensors(operation, how);
+  if (!how.forward) return tensors;
+  const ps_primitive_desc forward = implementations(from_op(how.forward), 1).back();
+  tensors.merge(random_tensors(*forward.operation, how));
+  for (auto& [role, values] : execute(forward, tensors)) tensors[role] = values;
+  return tensors;
+}
+
 }  // namespace
 
 std::shared_ptr<ps_engine> make_engine(int threads) {
@@ -154,16 +169,21 @@ void compare(const Create& create, const Comparison& how) {
   const Operation& reference = *threaded.back().operation;
   const std::string problem = reference.settled.family->describe(reference.settled);
   CHECK(reference.implementation() == "ref:any" && serial.size() == threaded.size());
-  const Tensors tensors = random_tensors(reference, how);
-  const Tensors expected = execute(threaded.back(), tensors);
+  const Tensors tensors = inputs_for(reference, how);
+  const auto results = [&](const ps_primitive_desc& pd) {
+    Tensors outputs = execute(pd, tensors);
+    for (int role : how.opaque) outputs.erase(role);
+    return outputs;
+  };
+  const Tensors expected = results(threaded.back());
   bool found = expected.empty();
   for (size_t i = 0; i + 1 < threaded.size(); ++i) {
     const std::string& name = threaded[i].operation->implementation();
     found |= name.starts_with(how.expected);
     try {
-      const Tensors outputs = execute(threaded[i], tensors);
+      const Tensors outputs = results(threaded[i]);
       check_close(outputs, expected, how.relative, how.of_largest);
-      check_close(execute(serial[i], tensors), outputs, 0, 0);
+      check_close(results(serial[i]), outputs, 0, 0);
     } catch (const Error& error) {
       fail(ps_runtime_error, name, " on ", problem, ": ", error.what());
     }
@@ -172,9 +192,5 @@ void compare(const Create& create, const Comparison& how) {
 }
 
 void compare(const_ps_op_desc_t op, const Comparison& how, const_ps_primitive_attr_t attr) {
-  compare(
-      [=](ps_primitive_desc_t* pd, ps_engine_t engine) {
-        return ps_primitive_desc_create_v2(pd, op, attr, engine, nullptr);
-      },
-      how);
+  compare(from_op(op, attr), how);
 }

@@ -57,6 +57,8 @@ std::shared_ptr<ps_primitive> make_memory(const Desc& desc, void* data);
 // Ends where a page without access begins.
 std::shared_ptr<std::byte> guarded(size_t bytes);
 
+using Create = std::function<ps_status_t(ps_primitive_desc_t*, ps_engine_t)>;
+
 struct Comparison {
   // A result may differ by this much of itself, plus `of_largest` of the largest result.
   double relative = 0;
@@ -65,12 +67,14 @@ struct Comparison {
   std::map<int, std::function<double()>> values = {};
   // An implementation whose name begins with this must be among those compared.
   std::string expected = "";
+  // The reference of this operation runs first, and its outputs become the inputs of those roles.
+  const_ps_op_desc_t forward = nullptr;
+  // Outputs whose values are not compared.
+  std::vector<int> opaque = {};
 };
 
 // A sum of n rounded terms is off by about sqrt(n) roundings, and the tests' n is below 10,000.
 inline const Comparison kSums = {.of_largest = 1e-5};
-
-using Create = std::function<ps_status_t(ps_primitive_desc_t*, ps_engine_t)>;
 
 // Each implementation must agree with the reference, give the same bits on any number of
 // threads, and touch nothing but its outputs' elements.

@@ -70,6 +70,25 @@ ps_status_t ps_primitive_attr_set_post_ops(ps_primitive_attr_t attr, const_ps_po
   return guard([&] { deref(attr).post_ops = deref(post_ops); });
 }
 
+ps_status_t ps_primitive_attr_set_rnn_data_qparams(ps_primitive_attr_t attr, float scale,
+                                                   float shift) {
+  return guard([&] {
+    require(std::isfinite(scale) && scale != 0 && std::isfinite(shift),
+            "cannot quantise with scale ", scale, " and shift ", shift);
+    deref(attr).rnn_data_scale = scale;
+    attr->rnn_data_shift = shift;
+  });
+}
+
+ps_status_t ps_primitive_attr_set_rnn_weights_qparams(ps_primitive_attr_t attr, int count, int mask,
+                                                      const float* weights_scales) {
+  return guard([&] {
+    require(count > 0 && (mask == 3 || mask == 24 || (mask == 0 && count == 1)),
+            "RNN weights have one scale (mask 0), or one per gate and channel (mask 3 or 24)");
+    deref(attr).rnn_weights_scales = std::vector(&deref(weights_scales), weights_scales + count);
+  });
+}
+
 ps_status_t ps_primitive_attr_set_live_rows(ps_primitive_attr_t attr,
                                             const ps_memory_desc_t* flags_desc) {
   return guard([&] {

@@ -18,7 +18,7 @@ struct Catalogue {
         names.push_back(candidate.name.c_str());
       infos.push_back({family->kind, int(family->algorithms.size()), family->algorithms.data(),
                        int(family->data_types.size()), family->data_types.data(), int(names.size()),
-                       names.data()});
+                       names.data(), int(family->prop_kinds.size()), family->prop_kinds.data()});
     }
   }
   std::deque<std::vector<const char*>> implementations;

@@ -9,9 +9,21 @@ namespace {
 ps_query_t group_of(const Argument& argument) {
   switch (argument.role) {
     case PS_ARG_WEIGHTS:
+    case PS_ARG_WEIGHTS_ITER:
     case PS_ARG_BIAS:
     case PS_ARG_SCALE:
     case PS_ARG_SHIFT: return ps_query_weights_pd;
+    case PS_ARG_DST:
+    case PS_ARG_DST_ITER: return ps_query_dst_pd;
+    case PS_ARG_DIFF_SRC:
+    case PS_ARG_DIFF_SRC_ITER: return ps_query_diff_src_pd;
+    case PS_ARG_DIFF_DST:
+    case PS_ARG_DIFF_DST_ITER: return ps_query_diff_dst_pd;
+    case PS_ARG_DIFF_WEIGHTS:
+    case PS_ARG_DIFF_WEIGHTS_ITER:
+    case PS_ARG_DIFF_BIAS:
+    case PS_ARG_DIFF_SCALE:
+    case PS_ARG_DIFF_SHIFT: return ps_query_diff_weights_pd;
     case PS_ARG_WORKSPACE: return ps_query_workspace_pd;
     default: return argument.is_output ? ps_query_dst_pd : ps_query_src_pd;
   }

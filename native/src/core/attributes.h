@@ -21,8 +21,15 @@ struct ps_primitive_attr {
   std::vector<float> scales = {1.f};
   ps_post_ops post_ops;
   ps_memory_desc_t live_rows = {};
+  float rnn_data_scale = 1;
+  float rnn_data_shift = 0;
+  std::vector<float> rnn_weights_scales = {1.f};  // one, or one per gate and output channel
 
   bool has_scales() const { return scale_mask != 0 || scales[0] != 1; }
+  bool has_rnn_quantization() const {
+    return rnn_data_scale != 1 || rnn_data_shift != 0 || rnn_weights_scales.size() > 1 ||
+           rnn_weights_scales[0] != 1;
+  }
   bool leaves_values() const {
     return round_mode == ps_round_nearest && !has_scales() && post_ops.entries.empty();
   }

@@ -16,7 +16,8 @@ using Shape = std::vector<int64_t>;
 using Index = std::array<int64_t, PS_MAX_NDIMS>;
 using Order = std::vector<int>;  // axes, outermost first
 
-// At most one axis of a layout is split into blocks, which then lie innermost.
+// One axis split into blocks, which then lie innermost. Named formats of weights may split more:
+// block_of gives the first, and only settle and offset_of tell the whole truth.
 struct Block {
   int axis = -1;
   int size = 1;
@@ -59,6 +60,8 @@ int64_t byte_size(const Desc& desc);
 // In elements, from the first one. An axis of extent 1 ignores its index, and so broadcasts.
 int64_t offset_of(const Desc& desc, const Index& index);
 
+// NULL for a number that is no format.
+const char* name_of(ps_memory_format_t format);
 std::string format_name(const Desc& desc);
 std::string shape_text(const Desc& desc);
 

@@ -45,7 +45,7 @@ std::vector<Argument> list_arguments(const Request& request) {
 
 void check_attributes(const Request& request) {
   const std::vector<Argument> arguments = request.family->arguments(request);
-  const Desc& dst = std::ranges::find(arguments, PS_ARG_DST, &Argument::role)->desc;
+  const Desc& dst = std::ranges::find(arguments, true, &Argument::is_output)->desc;
   const Attributes& attr = request.attr;
   require(!present(attr.live_rows) || broadcasts_to(attr.live_rows, dst), "live rows ",
           attr.live_rows, " do not broadcast to dst ", dst);
@@ -114,7 +114,8 @@ std::shared_ptr<const Operation> choose_best(const Request& request) {
   family.check(request);
   const char* kind = ps_prim_kind2str(family.kind);
   const unsigned used = (request.attr.leaves_values() ? 0 : kScalesAndPostOps) |
-                        (present(request.attr.live_rows) ? kLiveRows : 0);
+                        (present(request.attr.live_rows) ? kLiveRows : 0) |
+                        (request.attr.has_rnn_quantization() ? kRnnQuantization : 0);
   if (used) {
     if (used & ~family.attributes) fail(ps_unimplemented, kind, " does not take these attributes");
     check_attributes(request);

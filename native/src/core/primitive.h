@@ -82,6 +82,7 @@ class Request {
   int threads;
   Attributes attr;
   std::vector<Desc> sources;                             // of a primitive with any number of them
+  std::vector<float> source_scales;                      // of a sum
   std::vector<std::shared_ptr<const Operation>> stages;  // of a chain
   int64_t scratch_bytes = 0;
 
@@ -96,7 +97,7 @@ struct Implementation {
   Runner (*create)(Request&, const Kernels&);
 };
 
-constexpr unsigned kScalesAndPostOps = 1, kLiveRows = 2;
+constexpr unsigned kScalesAndPostOps = 1, kLiveRows = 2, kRnnQuantization = 4;
 
 // All that the library knows of one kind of primitive.
 struct Family {
@@ -113,6 +114,7 @@ struct Family {
   // The verbose fields from propagation kind to problem.
   std::string (*describe)(const Request&);
   std::vector<Implementation> implementations;  // best first
+  std::vector<ps_prop_kind_t> prop_kinds = {};  // none if its descriptor has no such field
 };
 
 // Each file in primitives/ defines one of these, which adds its family to the library.
