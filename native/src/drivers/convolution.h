@@ -7,16 +7,28 @@
 
 namespace primserve {
 
-// A convolution's extents, with channels counted per group.
+// The extents of a forward convolution or deconvolution, with channels counted per group.
 struct Convolution {
   explicit Convolution(const ps_convolution_desc_t& op)
-      : grouped(op.weights_desc.ndims > op.src_desc.ndims),
+      : transposed(op.primitive_kind == ps_deconvolution),
+        grouped(op.weights_desc.ndims > op.src_desc.ndims),
         groups(grouped ? op.weights_desc.dims[0] : 1),
         outputs(op.weights_desc.dims[grouped]),
         inputs(op.weights_desc.dims[grouped + 1]),
-        window(op, op.weights_desc.dims + grouped + 2) {}
+        window(transposed ? op.dst_desc : op.src_desc, transposed ? op.src_desc : op.dst_desc,
+               op.weights_desc.dims + grouped + 2, op.strides, op.dilates, op.padding) {}
 
-  bool grouped;  // the weights have a leading axis of groups
+  bool is_depthwise() const { return grouped && inputs == 1 && outputs == 1; }
+
+  bool suits_winograd() const {
+    const auto suits = [](const WindowAxis& a) {
+      return a.kernel == 3 && a.stride == 1 && a.spacing == 1;
+    };
+    return window.rank == 2 && suits(window.axes[1]) && suits(window.axes[2]);
+  }
+
+  bool transposed;  // a deconvolution, whose window slides over dst
+  bool grouped;     // the weights have a leading axis of groups
   int64_t groups;
   int64_t outputs;
   int64_t inputs;

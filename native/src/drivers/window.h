@@ -18,6 +18,12 @@ struct WindowAxis {
   int64_t input_at(int64_t out, int64_t tap) const { return out * stride - pad + tap * spacing; }
   bool contains(int64_t at) const { return uint64_t(at) < uint64_t(input); }
 
+  // The output whose tap falls on an input, or -1.
+  int64_t output_at(int64_t in, int64_t tap) const {
+    const int64_t at = in + pad - tap * spacing;
+    return at >= 0 && at % stride == 0 && at / stride < output ? at / stride : -1;
+  }
+
   // The taps of an output that fall inside the input.
   Range taps_inside(int64_t out) const {
     const int64_t first = input_at(out, 0), last = input_at(out, kernel - 1);
@@ -52,6 +58,13 @@ struct Window {
     visit_taps(3 - rank, out, in, tap, body);
   }
 
+  // The reverse: calls body(output index, tap) for the outputs that read an input element.
+  template <class Body>
+  void for_each_reader(const Index& in, const Body& body) const {
+    Index out = in, tap = {};
+    visit_readers(3 - rank, in, out, tap, body);
+  }
+
   // The verbose form, such as _ih9oh9kh3sh1dh0ph1.
   std::string describe(bool with_dilation) const;
 
@@ -69,6 +82,16 @@ struct Window {
     for (tap[at] = taps.begin; tap[at] < taps.end; ++tap[at]) {
       in[at] = axes[axis].input_at(out[at], tap[at]);
       visit_taps(axis + 1, out, in, tap, body);
+    }
+  }
+
+  template <class Body>
+  void visit_readers(int axis, const Index& in, Index& out, Index& tap, const Body& body) const {
+    if (axis == 3) return body(out, tap);
+    const int at = axis + rank - 1;
+    for (tap[at] = 0; tap[at] < axes[axis].kernel; ++tap[at]) {
+      out[at] = axes[axis].output_at(in[at], tap[at]);
+      if (out[at] >= 0) visit_readers(axis + 1, in, out, tap, body);
     }
   }
 };

@@ -10,8 +10,9 @@ void check_op(const Request& request) {
   for (size_t i = 0; i < stages.size(); ++i) {
     const ps_primitive_kind_t kind = stages[i]->settled.family->kind;
     require((kind == ps_convolution || kind == ps_pooling) &&
-                stages[i]->arguments.size() == stages[i]->input_count + 1,
-            "stage ", i, " is not a convolution or a pooling with one output");
+                stages[i]->arguments.size() == stages[i]->input_count + 1 &&
+                stages[i]->arguments.back().role == PS_ARG_DST,
+            "stage ", i, " is not a forward convolution or a pooling with one output");
     if (i == 0) continue;
     require(same_layout(dst_of(*stages[i - 1]), stages[i]->arguments[0].desc), "stage ", i,
             " does not read what the one before it writes");

@@ -1,3 +1,5 @@
+// Convolution and deconvolution. Each is the other's backward data, so there are three things to
+// compute: either one forward, and a convolution's diff_weights.
 #include "drivers/convolution.h"
 
 #include "primitives/reference.h"
@@ -7,13 +9,42 @@ namespace primserve {
 namespace {
 
 using Op = ps_convolution_desc_t;
+using Planner = Runner (*)(Request&, const Kernels&);
+
+// With the tensors of its pass in the places of the forward ones, and a convolution's algorithm.
+Op as_forward(const Op& op) {
+  const auto [src, weights, bias, dst] = tensors_of(op);
+  Op forward = op;
+  forward.prop_kind = ps_forward_inference;
+  if (op.alg_kind == ps_deconvolution_direct) forward.alg_kind = ps_convolution_direct;
+  if (op.alg_kind == ps_deconvolution_winograd) forward.alg_kind = ps_convolution_winograd;
+  return weighted_op(forward, &src, &weights, &bias, &dst);
+}
+
+// The operation of the other kind that leads from this one's dst to its src.
+Op reversed(Op op) {
+  op.primitive_kind = op.primitive_kind == ps_convolution ? ps_deconvolution : ps_convolution;
+  std::swap(op.src_desc, op.dst_desc);
+  Desc& weights = op.weights_desc;
+  const int outputs = weights.ndims - op.src_desc.ndims;
+  const auto turn = [&](auto* axes) { std::swap(axes[outputs], axes[outputs + 1]); };
+  turn(weights.dims);
+  if (weights.format == ps_any) return op;
+  ps_blocking_desc_t& layout = weights.layout_desc.blocking;
+  weights.format = ps_blocked;
+  turn(layout.block_dims);
+  turn(layout.padding_dims);
+  turn(layout.offset_padding_to_data);
+  turn(layout.strides[0]);
+  turn(layout.strides[1]);
+  return op;
+}
 
 void check_op(const Request& request) {
-  const Op& op = request.op<Op>();
+  check_algorithm(request.family->kind, request.op<Op>().alg_kind);
+  check_tensors<Op>(request);
+  const Op op = as_forward(request.op<Op>());
   const Desc &src = op.src_desc, &weights = op.weights_desc, &dst = op.dst_desc;
-  check_forward(op.prop_kind);
-  check_algorithm(ps_convolution, op.alg_kind);
-  check_tensors(op);
   require(
       (weights.ndims == src.ndims || weights.ndims == src.ndims + 1) && element_count(weights) > 0,
       "weights ", weights, " do not suit src ", src);
@@ -24,18 +55,60 @@ void check_op(const Request& request) {
 }
 
 std::string describe(const Request& request) {
-  const Op& op = request.op<Op>();
+  const Op &asked = request.op<Op>(), op = as_forward(asked);
   const Convolution conv(op);
-  return join(ps_prop_kind2str(op.prop_kind), ",", describe_formats(op),
-              ",alg:", ps_alg_kind2str(op.alg_kind), ",mb", conv.window.batch, "_",
+  Window window = conv.window;
+  for (WindowAxis& axis : window.axes) {
+    if (conv.transposed) std::swap(axis.input, axis.output);
+  }
+  return join(ps_prop_kind2str(asked.prop_kind), ",", describe_formats(op),
+              ",alg:", ps_alg_kind2str(asked.alg_kind), ",mb", window.batch, "_",
               conv.grouped ? join("g", conv.groups) : "", "ic", op.src_desc.dims[1], "oc",
-              op.dst_desc.dims[1], conv.window.describe(true));
+              op.dst_desc.dims[1], window.describe(true));
 }
 
-Runner reference(Request& request, const Kernels&) {
+// Plans any pass of either kind. `data` gets a forward operation. `weights` gets the forward
+// convolution whose weights' gradient it writes to PS_ARG_WEIGHTS, given that of PS_ARG_DST.
+Runner plan_pass(Request& request, const Kernels& kernels, Planner data, Planner weights) {
   Op& op = request.op<Op>();
-  if (op.alg_kind == ps_convolution_auto) op.alg_kind = ps_convolution_direct;
+  const Op asked = op;
+  const bool is_convolution = op.primitive_kind == ps_convolution;
+  const bool to_src = op.prop_kind == ps_backward_data,
+             to_weights = op.prop_kind == ps_backward_weights;
+  if (is_convolution && !to_src && !to_weights) return data(request, kernels);
+  const bool reverses = to_src || (to_weights && !is_convolution);
+  op = reverses ? reversed(as_forward(asked)) : as_forward(asked);
+  if (op.alg_kind == ps_convolution_winograd && !Convolution(op).suits_winograd()) return {};
+  const Planner planner = to_weights ? weights : data;
+  const Runner run = planner ? planner(request, kernels) : Runner{};
+
+  const Op settled = reverses ? reversed(op) : op;
+  op = asked;
+  if (is_convolution) op.alg_kind = settled.alg_kind;
+  const auto from = tensors_of(settled);
+  const auto to = tensors_of(op);
+  const auto adopt = [](Desc& desc, const Desc& chosen) {
+    if (desc.format == ps_any) desc = chosen;
+  };
+  adopt(to.src, from.src);
+  adopt(to.weights, from.weights);
+  adopt(to.dst, from.dst);
+  settle(to.bias, {0});
+  if (to_src) return with_roles(run, PS_ARG_DIFF_DST, PS_ARG_WEIGHTS, PS_ARG_DIFF_SRC);
+  if (!to_weights) return run;
+  return reverses ? with_roles(run, PS_ARG_DIFF_DST, PS_ARG_DIFF_WEIGHTS, PS_ARG_SRC)
+                  : with_roles(run, PS_ARG_SRC, PS_ARG_DIFF_WEIGHTS, PS_ARG_DIFF_DST);
+}
+
+Op& settle_plainly(Request& request) {
+  Op& op = request.op<Op>();
+  settle_algorithm(op, ps_convolution_direct);
   settle_row_major({&op.src_desc, &op.weights_desc, &op.bias_desc, &op.dst_desc});
+  return op;
+}
+
+Runner reference_data(Request& request, const Kernels&) {
+  const Op& op = settle_plainly(request);
   return [op, conv = Convolution(op), attr = request.attr,
           threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.src_desc), w(args, PS_ARG_WEIGHTS, op.weights_desc);
@@ -43,7 +116,7 @@ Runner reference(Request& request, const Kernels&) {
     write_results(args, attr, threads, op.dst_desc, [&](const Index& out) {
       const int64_t group = out[1] / conv.outputs;
       double sum = present(op.bias_desc) ? bias.at({out[1]}) : 0;
-      conv.window.for_each_tap(out, [&](Index in, const Index& tap) {
+      const auto add = [&](Index in, const Index& tap) {
         Index weight = {group};
         std::copy_n(tap.begin() + 2, 3, weight.begin() + 2 + conv.grouped);
         weight[conv.grouped] = out[1] % conv.outputs;
@@ -52,54 +125,72 @@ Runner reference(Request& request, const Kernels&) {
           weight[conv.grouped + 1] = channel;
           sum += x.at(in) * w.at(weight);
         }
-      });
+      };
+      conv.transposed ? conv.window.for_each_reader(out, add) : conv.window.for_each_tap(out, add);
       return sum;
     });
   };
 }
 
-const Listed kFamily({
-    .kind = ps_convolution,
-    .op_query = ps_query_convolution_d,
-    .op_size = sizeof(Op),
-    .algorithms = {ps_convolution_direct, ps_convolution_winograd, ps_convolution_auto},
-    .data_types = {ps_f32},
-    .attributes = kScalesAndPostOps,
-    .check = check_op,
-    .arguments = weighted_arguments<Op>,
-    .describe = describe,
-    .implementations = {{"depthwise", plan_depthwise_convolution},
-                        {"winograd", plan_winograd_convolution},
-                        {"gemm", plan_gemm_convolution},
-                        {"ref", reference}},
-});
+Runner reference_weights(Request& request, const Kernels&) {
+  const Op& op = settle_plainly(request);
+  return [op, conv = Convolution(op), threads = request.threads](const Args& args) {
+    const Tensor x(args, PS_ARG_SRC, op.src_desc), dy(args, PS_ARG_DST, op.dst_desc);
+    const Tensor dw(args, PS_ARG_WEIGHTS, op.weights_desc);
+    for_each_index(threads, op.weights_desc, [&](const Index& weight) {
+      const int64_t group = conv.grouped ? weight[0] : 0, *filter = &weight[conv.grouped];
+      double sum = 0;
+      for_each_index(1, collapsed(op.dst_desc, 1), [&](Index out) {
+        Index in = {out[0], group * conv.inputs + filter[1]};
+        out[1] = group * conv.outputs + filter[0];
+        for (int at = 2; at < op.src_desc.ndims; ++at) {
+          const WindowAxis& axis = conv.window.axes[at + 1 - conv.window.rank];
+          in[at] = axis.input_at(out[at], filter[at]);
+          if (!axis.contains(in[at])) return;
+        }
+        sum += x.at(in) * dy.at(out);
+      });
+      dw.set(weight, sum);
+    });
+  };
+}
+
+Runner reference(Request& request, const Kernels& kernels) {
+  const Runner run = plan_pass(request, kernels, reference_data, reference_weights);
+  const Op& op = request.op<Op>();
+  if (op.prop_kind != ps_backward_weights) return run;
+  return with_reference_bias(run, op.diff_bias_desc, op.diff_dst_desc);
+}
+
+template <Planner data, Planner weights = nullptr>
+Runner vectorised(Request& request, const Kernels& kernels) {
+  const Op& op = request.op<Op>();
+  if (op.primitive_kind != ps_convolution || op.prop_kind >= ps_backward) return {};
+  return plan_pass(request, kernels, data, weights);
+}
+
+Family family(ps_primitive_kind_t kind, ps_query_t query, std::vector<ps_alg_kind_t> algorithms) {
+  return {.kind = kind,
+          .op_query = query,
+          .op_size = sizeof(Op),
+          .algorithms = algorithms,
+          .data_types = kWeightedTypes,
+          .attributes = kScalesAndPostOps,
+          .check = check_op,
+          .arguments = weighted_arguments<Op>,
+          .describe = describe,
+          .implementations = {{"depthwise", vectorised<plan_depthwise_convolution>},
+                              {"winograd", vectorised<plan_winograd_convolution>},
+                              {"gemm", vectorised<plan_gemm_convolution>},
+                              {"ref", reference}},
+          .prop_kinds = kWeightedPasses};
+}
+
+const Listed kConvolution(family(ps_convolution, ps_query_convolution_d,
+                                 {ps_convolution_direct, ps_convolution_winograd,
+                                  ps_convolution_auto}));
+const Listed kDeconvolution(family(ps_deconvolution, ps_query_deconvolution_d,
+                                   {ps_deconvolution_direct, ps_deconvolution_winograd}));
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_convolution_forward_desc_init(
-    ps_convolution_desc_t* conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
-    const ps_memory_desc_t* src_desc, const ps_memory_desc_t* weights_desc,
-    const ps_memory_desc_t* bias_desc, const ps_memory_desc_t* dst_desc, const ps_dims_t strides,
-    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind) {
-  return ps_dilated_convolution_forward_desc_init(conv_desc, prop_kind, alg_kind, src_desc,
-                                                  weights_desc, bias_desc, dst_desc, strides,
-                                                  nullptr, padding_l, padding_r, padding_kind);
-}
-
-ps_status_t ps_dilated_convolution_forward_desc_init(
-    ps_convolution_desc_t* conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
-    const ps_memory_desc_t* src_desc, const ps_memory_desc_t* weights_desc,
-    const ps_memory_desc_t* bias_desc, const ps_memory_desc_t* dst_desc, const ps_dims_t strides,
-    const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
-    ps_padding_kind_t padding_kind) {
-  using namespace primserve;
-  return guard([&] {
-    Op op = weighted_op<Op>(ps_convolution, src_desc, weights_desc, bias_desc, dst_desc);
-    op.prop_kind = prop_kind;
-    op.alg_kind = alg_kind;
-    op.padding_kind = padding_kind;
-    set_window(op, strides, dilates, padding_l, padding_r);
-    init_op(conv_desc, op);
-  });
-}

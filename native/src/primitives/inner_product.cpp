@@ -8,26 +8,26 @@ namespace {
 using Op = ps_inner_product_desc_t;
 
 void check_op(const Request& request) {
-  const Op& op = request.op<Op>();
-  const Desc &src = op.src_desc, &weights = op.weights_desc, &dst = op.dst_desc;
-  check_forward(op.prop_kind);
-  check_tensors(op);
+  check_tensors<Op>(request);
+  const auto [src, weights, bias, dst] = tensors_of(request.op<Op>());
   require(src.ndims >= 2 && weights.ndims == src.ndims && element_count(weights) > 0 &&
               std::equal(src.dims + 1, src.dims + src.ndims, weights.dims + 1) &&
               shape(dst) == Shape{src.dims[0], weights.dims[0]},
           "src ", src, " and weights ", weights, " do not give dst ", dst);
-  check_channel_bias(op.bias_desc, dst);
+  check_channel_bias(bias, dst);
 }
 
 std::string describe(const Request& request) {
   const Op& op = request.op<Op>();
-  return join(ps_prop_kind2str(op.prop_kind), ",", describe_formats(op), ",,mb",
-              op.src_desc.dims[0], "ic", element_count(op.src_desc, 1), "oc", op.dst_desc.dims[1]);
+  const auto [src, weights, bias, dst] = tensors_of(op);
+  return join(ps_prop_kind2str(op.prop_kind), ",", describe_formats(op), ",,mb", src.dims[0], "ic",
+              element_count(src, 1), "oc", dst.dims[1]);
 }
 
 // A matmul, if each sample and each filter is dense in the same order.
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
+  if (op.prop_kind >= ps_backward) return {};
   settle_row_major({&op.src_desc, &op.bias_desc, &op.dst_desc});
   Order order = order_of(op.src_desc);
   std::erase(order, 0);
@@ -48,9 +48,33 @@ Runner vectorised(Request& request, const Kernels& kernels) {
   return all_f32({&op.weights_desc}) ? plan_matmul(request, kernels, product) : Runner{};
 }
 
+// diff_src sums over the outputs, and diff_weights over the batch.
+Runner reference_backward(const Request& request) {
+  const Op& op = request.op<Op>();
+  const bool to_src = op.prop_kind == ps_backward_data;
+  const Runner run = [op, to_src, threads = request.threads](const Args& args) {
+    const auto [src, weights, bias, dst] = tensors_of(op);
+    const Tensor dy(args, PS_ARG_DIFF_DST, dst);
+    const Tensor given(args, to_src ? PS_ARG_WEIGHTS : PS_ARG_SRC, to_src ? weights : src);
+    const Desc& wanted = to_src ? src : weights;
+    const Tensor result(args, to_src ? PS_ARG_DIFF_SRC : PS_ARG_DIFF_WEIGHTS, wanted);
+    const int64_t terms = dst.dims[to_src];
+    for_each_index(threads, wanted, [&](const Index& out) {
+      double sum = 0;
+      Index in = out;
+      for (in[0] = 0; in[0] < terms; ++in[0])
+        sum += given.at(in) * (to_src ? dy.at({out[0], in[0]}) : dy.at({in[0], out[0]}));
+      result.set(out, sum);
+    });
+  };
+  return with_reference_bias(run, tensors_of(op).bias, op.diff_dst_desc);
+}
+
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc, &op.weights_desc, &op.bias_desc, &op.dst_desc});
+  const auto all = tensors_of(op);
+  settle_row_major({&all.src, &all.weights, &all.bias, &all.dst});
+  if (op.prop_kind >= ps_backward) return reference_backward(request);
   return [op, attr = request.attr, threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.src_desc), w(args, PS_ARG_WEIGHTS, op.weights_desc);
     const Tensor bias(args, PS_ARG_BIAS, op.bias_desc);
@@ -72,27 +96,45 @@ const Listed kFamily({
     .op_query = ps_query_inner_product_d,
     .op_size = sizeof(Op),
     .algorithms = {},
-    .data_types = {ps_f32},
+    .data_types = kWeightedTypes,
     .attributes = kScalesAndPostOps,
     .check = check_op,
     .arguments = weighted_arguments<Op>,
     .describe = describe,
     .implementations = {{"gemm", vectorised}, {"ref", reference}},
+    .prop_kinds = kWeightedPasses,
 });
+
+void init(Op* desc, ps_prop_kind_t prop_kind, const Desc* src, const Desc* weights,
+          const Desc* bias, const Desc* dst) {
+  Op op = {};
+  op.primitive_kind = ps_inner_product;
+  op.prop_kind = prop_kind;
+  init_op(desc, weighted_op(op, src, weights, bias, dst));
+}
 
 }  // namespace
 }  // namespace primserve
 
-ps_status_t ps_inner_product_forward_desc_init(ps_inner_product_desc_t* ip_desc,
-                                               ps_prop_kind_t prop_kind,
-                                               const ps_memory_desc_t* src_desc,
-                                               const ps_memory_desc_t* weights_desc,
-                                               const ps_memory_desc_t* bias_desc,
-                                               const ps_memory_desc_t* dst_desc) {
-  using namespace primserve;
+using namespace primserve;
+
+ps_status_t ps_inner_product_forward_desc_init(Op* desc, ps_prop_kind_t prop_kind, const Desc* src,
+                                               const Desc* weights, const Desc* bias,
+                                               const Desc* dst) {
   return guard([&] {
-    Op op = weighted_op<Op>(ps_inner_product, src_desc, weights_desc, bias_desc, dst_desc);
-    op.prop_kind = prop_kind;
-    init_op(ip_desc, op);
+    check_forward(prop_kind);
+    init(desc, prop_kind, src, weights, bias, dst);
   });
+}
+
+ps_status_t ps_inner_product_backward_data_desc_init(Op* desc, const Desc* diff_src,
+                                                     const Desc* weights, const Desc* diff_dst) {
+  return guard([&] { init(desc, ps_backward_data, diff_src, weights, nullptr, diff_dst); });
+}
+
+ps_status_t ps_inner_product_backward_weights_desc_init(Op* desc, const Desc* src,
+                                                        const Desc* diff_weights,
+                                                        const Desc* diff_bias,
+                                                        const Desc* diff_dst) {
+  return guard([&] { init(desc, ps_backward_weights, src, diff_weights, diff_bias, diff_dst); });
 }

@@ -11,7 +11,7 @@ using Op = ps_matmul_desc_t;
 void check_op(const Request& request) {
   const Op& op = request.op<Op>();
   const Desc &a = op.src_desc, &b = op.weights_desc, &c = op.dst_desc;
-  check_tensors(op);
+  check_tensors<Op>(request);
   const int cols = c.ndims - 1, rows = cols - 1;
   bool agree = c.ndims >= 2 && a.ndims == c.ndims && b.ndims == c.ndims &&
                a.dims[rows] == c.dims[rows] && a.dims[cols] == b.dims[rows] &&
@@ -80,6 +80,8 @@ ps_status_t ps_matmul_desc_init(ps_matmul_desc_t* matmul_desc, const ps_memory_d
                                 const ps_memory_desc_t* dst_desc) {
   using namespace primserve;
   return guard([&] {
-    init_op(matmul_desc, weighted_op<Op>(ps_matmul, src_desc, weights_desc, bias_desc, dst_desc));
+    Op op = {};
+    op.primitive_kind = ps_matmul;
+    init_op(matmul_desc, weighted_op(op, src_desc, weights_desc, bias_desc, dst_desc));
   });
 }

@@ -1,6 +1,7 @@
 """Operations that come down to matrix products."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from primserve.native.engine import Engine
 from primserve.native.library import constant, create, lib
@@ -8,7 +9,32 @@ from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import INFERENCE, ZEROS, Extents, describe
 from primserve.native.primitive import PostOps, Primitive
 
-__all__ = ["attention", "chain", "convolution", "inner_product", "matmul"]
+__all__ = [
+    "attention",
+    "chain",
+    "convolution",
+    "convolution_backward_data",
+    "convolution_backward_weights",
+    "deconvolution",
+    "deconvolution_backward_data",
+    "deconvolution_backward_weights",
+    "inner_product",
+    "inner_product_backward_data",
+    "inner_product_backward_weights",
+    "matmul",
+]
+
+
+def _windowed(
+    kind: str,
+    direction: str,
+    algorithm: str,
+    tensors: Sequence[MemoryDesc | None],
+    window: Sequence[Extents],
+) -> Any:
+    init = getattr(lib, f"ps_dilated_{kind}_{direction}_desc_init")
+    forward = [INFERENCE] if direction == "forward" else []
+    return describe(kind, init, *forward, constant(algorithm), *tensors, *window, ZEROS)
 
 
 def convolution(
@@ -23,13 +49,107 @@ def convolution(
     pads_begin: Extents,
     pads_end: Extents,
     post_ops: PostOps = (),
+    algorithm: str = "convolution_auto",
 ) -> Primitive:
-    init = lib.ps_dilated_convolution_forward_desc_init
     tensors, window = (src, weights, bias, dst), (strides, dilations, pads_begin, pads_end)
-    desc = describe(
-        "convolution", init, INFERENCE, lib.ps_convolution_auto, *tensors, *window, ZEROS
-    )
+    desc = _windowed("convolution", "forward", algorithm, tensors, window)
     return Primitive.best(engine, desc, post_ops)
+
+
+def convolution_backward_data(
+    engine: Engine,
+    *,
+    diff_src: MemoryDesc,
+    weights: MemoryDesc,
+    diff_dst: MemoryDesc,
+    strides: Extents,
+    dilations: Extents,
+    pads_begin: Extents,
+    pads_end: Extents,
+    algorithm: str = "convolution_auto",
+) -> Primitive:
+    tensors, window = (diff_src, weights, diff_dst), (strides, dilations, pads_begin, pads_end)
+    desc = _windowed("convolution", "backward_data", algorithm, tensors, window)
+    return Primitive.best(engine, desc)
+
+
+def convolution_backward_weights(
+    engine: Engine,
+    *,
+    src: MemoryDesc,
+    diff_weights: MemoryDesc,
+    diff_dst: MemoryDesc,
+    diff_bias: MemoryDesc | None = None,
+    strides: Extents,
+    dilations: Extents,
+    pads_begin: Extents,
+    pads_end: Extents,
+    algorithm: str = "convolution_auto",
+) -> Primitive:
+    tensors, window = (
+        (src, diff_weights, diff_bias, diff_dst),
+        (strides, dilations, pads_begin, pads_end),
+    )
+    desc = _windowed("convolution", "backward_weights", algorithm, tensors, window)
+    return Primitive.best(engine, desc)
+
+
+def deconvolution(
+    engine: Engine,
+    *,
+    src: MemoryDesc,
+    weights: MemoryDesc,
+    dst: MemoryDesc,
+    bias: MemoryDesc | None = None,
+    strides: Extents,
+    dilations: Extents,
+    pads_begin: Extents,
+    pads_end: Extents,
+    post_ops: PostOps = (),
+    algorithm: str = "deconvolution_direct",
+) -> Primitive:
+    """Weights are [groups,] outputs, inputs, kernel. Pads are cut from dst."""
+    tensors, window = (src, weights, bias, dst), (strides, dilations, pads_begin, pads_end)
+    desc = _windowed("deconvolution", "forward", algorithm, tensors, window)
+    return Primitive.best(engine, desc, post_ops)
+
+
+def deconvolution_backward_data(
+    engine: Engine,
+    *,
+    diff_src: MemoryDesc,
+    weights: MemoryDesc,
+    diff_dst: MemoryDesc,
+    strides: Extents,
+    dilations: Extents,
+    pads_begin: Extents,
+    pads_end: Extents,
+    algorithm: str = "deconvolution_direct",
+) -> Primitive:
+    tensors, window = (diff_src, weights, diff_dst), (strides, dilations, pads_begin, pads_end)
+    desc = _windowed("deconvolution", "backward_data", algorithm, tensors, window)
+    return Primitive.best(engine, desc)
+
+
+def deconvolution_backward_weights(
+    engine: Engine,
+    *,
+    src: MemoryDesc,
+    diff_weights: MemoryDesc,
+    diff_dst: MemoryDesc,
+    diff_bias: MemoryDesc | None = None,
+    strides: Extents,
+    dilations: Extents,
+    pads_begin: Extents,
+    pads_end: Extents,
+    algorithm: str = "deconvolution_direct",
+) -> Primitive:
+    tensors, window = (
+        (src, diff_weights, diff_bias, diff_dst),
+        (strides, dilations, pads_begin, pads_end),
+    )
+    desc = _windowed("deconvolution", "backward_weights", algorithm, tensors, window)
+    return Primitive.best(engine, desc)
 
 
 def inner_product(
@@ -39,11 +159,36 @@ def inner_product(
     weights: MemoryDesc,
     dst: MemoryDesc,
     bias: MemoryDesc | None = None,
+    post_ops: PostOps = (),
 ) -> Primitive:
     init = lib.ps_inner_product_forward_desc_init
-    return Primitive.best(
-        engine, describe("inner_product", init, INFERENCE, src, weights, bias, dst)
-    )
+    desc = describe("inner_product", init, INFERENCE, src, weights, bias, dst)
+    return Primitive.best(engine, desc, post_ops)
+
+
+def inner_product_backward_data(
+    engine: Engine,
+    *,
+    diff_src: MemoryDesc,
+    weights: MemoryDesc,
+    diff_dst: MemoryDesc,
+) -> Primitive:
+    init = lib.ps_inner_product_backward_data_desc_init
+    desc = describe("inner_product", init, diff_src, weights, diff_dst)
+    return Primitive.best(engine, desc)
+
+
+def inner_product_backward_weights(
+    engine: Engine,
+    *,
+    src: MemoryDesc,
+    diff_weights: MemoryDesc,
+    diff_dst: MemoryDesc,
+    diff_bias: MemoryDesc | None = None,
+) -> Primitive:
+    init = lib.ps_inner_product_backward_weights_desc_init
+    desc = describe("inner_product", init, src, diff_weights, diff_bias, diff_dst)
+    return Primitive.best(engine, desc)
 
 
 def matmul(

@@ -1,0 +1,114 @@
+"""Convolution, deconvolution and inner product, in every direction, against PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from primserve.native import Engine, MemoryDesc, PrimitiveError, operations
+from tests.support import assert_close, normal
+
+ENGINE = Engine()
+
+
+def check(name, expected, given, **window):
+    """Runs the reference, and the best implementation of the same layouts."""
+    found = {role: np.empty_like(value) for role, value in expected.items()}
+    descs = {role: MemoryDesc.of(array) for role, array in {**given, **found}.items()}
+    best = getattr(operations, name)(ENGINE, **descs, **window)
+    *_, reference = best.implementations()
+    assert reference.implementation == "ref:any"
+    for primitive in best, reference:
+        for array in found.values():
+            array.fill(99)
+        primitive.execute(**given, **found)
+        for role, value in expected.items():
+            assert_close(found[role], value)
+
+
+def check_all_passes(name, oracle, src, weights, bias, **window):
+    leaves = [
+        torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (src, weights, bias)
+    ]
+    result = oracle(*leaves)
+    dy = normal(*result.shape, seed=1)
+    gradients = torch.autograd.grad(result, leaves, torch.tensor(dy).double())
+    y, dx, dw, db = (each.detach().float().contiguous().numpy() for each in (result, *gradients))
+    check(name, {"dst": y}, {"src": src, "weights": weights, "bias": bias}, **window)
+    check(f"{name}_backward_data", {"diff_src": dx}, {"weights": weights, "diff_dst": dy}, **window)
+    wanted = {"diff_weights": dw, "diff_bias": db}
+    check(f"{name}_backward_weights", wanted, {"src": src, "diff_dst": dy}, **window)
+
+
+def random_case(name, seed):
+    """The shapes of src, weights and bias, our window, and the same operation in PyTorch."""
+    random, rank, groups = np.random.default_rng(seed), seed % 3 + 1, seed % 4 // 2 * 2 + 1
+    inputs, outputs = random.integers(1, 5, 2).tolist()
+    kernel, strides, spacing, begin, small = random.integers(1, 4, (5, rank))
+    begin, small = begin - 1, small + 4
+    end = random.integers(1 - strides, 2)
+    reach = (small - 1) * strides + (kernel - 1) * spacing + 1
+    large = reach - begin - end + random.integers(0, strides)
+    window = {"strides": strides, "dilations": spacing - 1, "pads_begin": begin, "pads_end": end}
+    theirs = {"stride": strides.tolist(), "dilation": spacing.tolist(), "groups": groups}
+    filters = (groups, outputs, inputs, *kernel)
+
+    def pad(x, before, after):
+        return functional.pad(x, np.stack([before, after], 1)[::-1].ravel().tolist())
+
+    def convolution(x, w, bias):
+        w = w.reshape(filters).flatten(0, 1)
+        return getattr(functional, f"conv{rank}d")(pad(x, begin, end), w, bias, **theirs)
+
+    def deconvolution(x, w, bias):
+        w = w.reshape(filters).transpose(1, 2).flatten(0, 1)
+        y = getattr(functional, f"conv_transpose{rank}d")(x, w, **theirs)
+        return pad(y, -begin, large + begin - reach) + bias.reshape(-1, *[1] * rank)
+
+    oracle, extents = (convolution, large) if name == "convolution" else (deconvolution, small)
+    shapes = (2, groups * inputs, *extents), filters[groups == 1 :], (groups * outputs,)
+    return shapes, {key: value.tolist() for key, value in window.items()}, oracle
+
+
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("name", ["convolution", "deconvolution"])
+def test_windowed_passes(name, seed):
+    shapes, window, oracle = random_case(name, seed)
+    check_all_passes(name, oracle, *(normal(*shape, seed=seed) for shape in shapes), **window)
+
+
+def linear(x, w, bias):
+    return functional.linear(x.flatten(1), w.flatten(1), bias)
+
+
+@pytest.mark.parametrize("sample", [(1,), (37,), (3, 4, 2), (2, 3, 1, 4)])
+def test_inner_product_passes(sample):
+    check_all_passes("inner_product", linear, normal(5, *sample), normal(19, *sample), normal(19))
+
+
+def integers(shape, dtype):
+    bounds = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(bounds.min, bounds.max, shape, dtype, True)
+
+
+@pytest.mark.parametrize("name", ["convolution", "deconvolution", "inner_product"])
+@pytest.mark.parametrize("src_type", ["u1", "i1"])
+@pytest.mark.parametrize(("bias_type", "dst_type"), [("i1", "i4"), ("i1", "u1"), ("u1", "i1")])
+def test_int8_is_exact_and_saturates(name, src_type, bias_type, dst_type):
+    dense = ((3, 50), (7, 50), (7,)), {}, linear
+    shapes, window, oracle = dense if name == "inner_product" else random_case(name, 7)
+    x, w, bias = map(integers, shapes, (src_type, "i1", bias_type))
+    exact = oracle(*(torch.tensor(each).double() for each in (x, w, bias))).contiguous().numpy()
+    y = exact.clip(np.iinfo(dst_type).min, np.iinfo(dst_type).max).astype(dst_type)
+    check(name, {"dst": y}, {"src": x, "weights": w, "bias": bias}, **window)
+
+
+def test_winograd_is_unimplemented_for_other_kernels():
+    image, weights = MemoryDesc.of(normal(1, 2, 5, 5)), MemoryDesc.of(normal(2, 2, 5, 5))
+    window = {"strides": [1, 1], "dilations": [0, 0], "pads_begin": [2, 2], "pads_end": [2, 2]}
+    tensors = {"diff_src": image, "weights": weights, "diff_dst": image}
+    with pytest.raises(PrimitiveError) as error:
+        operations.convolution_backward_data(
+            ENGINE, **tensors, **window, algorithm="convolution_winograd"
+        )
+    assert error.value.status == "unimplemented"
