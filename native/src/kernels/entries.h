@@ -14,6 +14,8 @@ PS_ENTRY(spin);
 PS_ENTRY(winograd_input);
 PS_ENTRY(winograd_weights);
 PS_ENTRY(winograd_output);
+PS_ENTRY(cells_forward);
+PS_ENTRY(cells_backward);
 PS_ENTRY(depthwise);
 PS_ENTRY(pool_max);
 PS_ENTRY(pool_sum);

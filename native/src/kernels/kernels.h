@@ -96,6 +96,24 @@ struct Planes {
   int64_t count;
 };
 
+// One step of a recurrent layer, for a block of samples and channels. Each sample has a record:
+// its gates, `channels` apart, then what the cell keeps at `kept`, then its output at `hidden`.
+// A record of gradients has the same layout.
+struct Cells {
+  ps_alg_kind_t kind;
+  ps_alg_kind_t activation;
+  bool reset_only;  // a GRU's reset gate is a stage of its own, with a product before the rest
+  int64_t rows;
+  int64_t cols;
+  int64_t stride;  // from one sample's record to the next one's
+  int64_t step;    // from a sample's previous record to this one
+  int64_t channels;
+  int64_t kept;
+  int64_t hidden;
+  float scale;  // unless 0, outputs are rounded to values that a u8 with these parameters can hold
+  float shift;
+};
+
 // `count` values, `stride` apart, in each of `cols` adjacent columns. A stride of 1 is one row.
 struct Lines {
   int64_t count;
@@ -120,6 +138,10 @@ struct Kernels {
   void (*winograd_weights)(const float* taps, int64_t tap_stride, int row, Planes out);
   // Writes the tile's first rows x cols pixels, in an image that is `width` pixels wide.
   void (*winograd_output)(Planes in, const Output& out, int64_t width, int rows, int cols);
+  // Turns the sums in the gates into their activations, and makes the new states.
+  void (*cells_forward)(const Cells& cells, float* records);
+  // Turns the new states' gradients into those of the sums, and of the old states.
+  void (*cells_backward)(const Cells& cells, const float* records, float* gradients);
   void (*depthwise)(const WindowRun& run);
   void (*pool_max)(const WindowRun& run);
   void (*pool_sum)(const WindowRun& run);
