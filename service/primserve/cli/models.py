@@ -10,6 +10,7 @@ import primserve
 from primserve import formats
 from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, Threads, parse_sizes, read_inputs
 from primserve.cli.tables import describe_shapes, print_table
+from primserve.formats.numpy_files import write_npz
 from primserve.formats.values import to_json
 
 
@@ -26,8 +27,6 @@ def run(
     model = primserve.load(path, threads)
     results = model.run(read_inputs(inputs, model))
     if output and output.suffix.lower() == ".npz":
-        from primserve.server.codecs.numpy_files import write_npz  # slow to import
-
         output.write_bytes(write_npz(results))
         return
     text = json.dumps({"outputs": {name: to_json(array) for name, array in results.items()}})

@@ -1,12 +1,12 @@
 """Arguments that several commands share."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from primserve.errors import InputError
+from primserve.formats import numpy_files
 from primserve.formats.json_text import parse_json
 from primserve.runtime import Model
 
@@ -37,11 +37,9 @@ def read_inputs(path: Path, model: Model) -> dict[str, Any]:
         if not isinstance(request, dict) or not isinstance(request.get("inputs"), dict):
             raise InputError(f'{path}: expected {{"inputs": {{NAME: VALUES, ...}}}}')
         return dict(request["inputs"])
-    from primserve.server.codecs import numpy_files  # slow to import, and seldom needed
-
     data = path.read_bytes()
     if data.startswith(numpy_files.NPZ_MAGIC):
-        return numpy_files.read_npz(data, sys.maxsize)
+        return numpy_files.read_npz(data)
     if len(model.inputs) != 1:
         raise InputError(f"{path} holds one array, but the model has {len(model.inputs)} inputs")
     return {model.inputs[0].name: numpy_files.read_npy(data)}

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from primserve.errors import InputError
+from primserve.formats import numpy_files
 from primserve.server.access import Headers
-from primserve.server.codecs import json_tensors, numpy_files
+from primserve.server.codecs import json_tensors
 from primserve.server.codecs.inputs import model_inputs
-from primserve.server.errors import RequestError
+from primserve.server.errors import RequestError, too_large
 from primserve.server.scheduler import Request
 from primserve.server.served import ServedModel, Tensors
 from primserve.server.settings import Settings
@@ -35,6 +36,14 @@ def _json_inputs(served: ServedModel, body: bytes, max_depth: int) -> Tensors:
     return inputs
 
 
+def _npz_inputs(served: ServedModel, body: bytes, limit: int) -> Tensors:
+    def check_size(size: int) -> None:
+        if size > limit:
+            raise too_large("the unpacked .npz file", size, limit, "max-body-size")
+
+    return model_inputs(served, numpy_files.read_npz(body, check_size))
+
+
 def decode(served: ServedModel, body: bytes, headers: Headers, settings: Settings) -> PlainRequest:
     """The body says what it is, whatever its Content-Type does."""
     accepted = headers.get("accept", "")
@@ -46,7 +55,7 @@ def decode(served: ServedModel, body: bytes, headers: Headers, settings: Setting
             raise InputError(f"a .npy file holds one array, but the model has {count} inputs")
         inputs = model_inputs(served, dict.fromkeys(served.inputs, numpy_files.read_npy(body)))
     elif body.startswith(numpy_files.NPZ_MAGIC):
-        inputs = model_inputs(served, numpy_files.read_npz(body, settings.max_body_size))
+        inputs = _npz_inputs(served, body, settings.max_body_size)
     else:
         inputs = _json_inputs(served, body, settings.max_json_depth)
     return PlainRequest(inputs, reply_type=reply_type)

@@ -4,6 +4,7 @@ import io
 import math
 import zipfile
 import zlib
+from collections.abc import Callable, Mapping
 from tokenize import TokenError
 
 import numpy as np
@@ -11,8 +12,6 @@ from numpy.lib import format as npy
 
 from primserve.errors import InputError
 from primserve.native import Array
-from primserve.server.errors import too_large
-from primserve.server.served import Tensors
 
 NPY_MAGIC, NPZ_MAGIC = npy.MAGIC_PREFIX, b"PK"
 
@@ -36,13 +35,14 @@ def read_npy(data: bytes) -> Array:
         raise InputError(f"the .npy file is cut off or malformed: {error}") from None
 
 
-def read_npz(data: bytes, limit: int) -> Tensors:
+def read_npz(data: bytes, check_size: Callable[[int], None] | None = None) -> dict[str, Array]:
+    """`check_size` is told the unpacked size first, and may refuse it."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = archive.infolist()
-            if (size := sum(member.file_size for member in members)) > limit:
-                raise too_large("the unpacked .npz file", size, limit, "max-body-size")
-            arrays: Tensors = {}
+            if check_size:
+                check_size(sum(member.file_size for member in members))
+            arrays: dict[str, Array] = {}
             for member in members:
                 name = member.filename.removesuffix(".npy")
                 if name in arrays:
@@ -62,7 +62,7 @@ def write_npy(array: Array) -> bytes:
     return file.getvalue()
 
 
-def write_npz(arrays: Tensors) -> bytes:
+def write_npz(arrays: Mapping[str, Array]) -> bytes:
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name, array in arrays.items():
             archive.writestr(f"{name}.npy", write_npy(array))
