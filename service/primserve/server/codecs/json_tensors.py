@@ -19,6 +19,10 @@ _MOST_KEYS = 1000
 # Up to here, orjson's object per number costs less than setting up simdjson and its buffers.
 _SHORT_TEXT = 4096
 
+# orjson makes a double of an integer beyond 64 bits. Only those just below -2**63 would then pass
+# for one that fits, and they all begin like this.
+_NEAR_LEAST_INTEGER = b"-922337203685477"
+
 _ARRAYS = (simdjson.Array, list)
 _CONTAINERS = {simdjson.Object, dict, *_ARRAYS}
 
@@ -105,7 +109,7 @@ def _read_quickly(text: bytes, reader: _Reader) -> Any:
     if len(text) <= _SHORT_TEXT:
         document = reader.value(orjson.loads(text))
         # Of two equal keys orjson keeps the last, which only a colon to spare betrays.
-        is_whole = reader.keys == text.count(b":")
+        is_whole = reader.keys == text.count(b":") and _NEAR_LEAST_INTEGER not in text
     else:
         document = reader.value(simdjson.Parser().parse(text))
         # A buffer flattens whatever is nested in a row, which only a bracket to spare betrays.
