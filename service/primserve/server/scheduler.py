@@ -88,8 +88,9 @@ class Scheduler:
         if cost.seconds > _INLINE_SECONDS:
             return self._wait_for_thread(served, job, deadline - now)
         if served not in self._quick:
-            # By then, the loop has decoded all the requests that came with this one.
-            self._loop.call_soon(self._work_off_inline, served)
+            # In two rounds, neither of which sleeps, the loop has decoded the requests that came
+            # with this one, and those that came while it was decoding them.
+            self._loop.call_soon(self._loop.call_soon, self._work_off_inline, served)
             self._quick[served] = {}
         self._quick[served][job] = None
         return job.answer
