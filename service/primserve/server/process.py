@@ -21,8 +21,9 @@ import primserve
 from primserve.errors import Error
 from primserve.server import logs
 from primserve.server.core import Core
-from primserve.server.http.connection import Connection, Turns
+from primserve.server.http.connection import Connection
 from primserve.server.http.front import Front
+from primserve.server.http.transport import Turns
 from primserve.server.settings import Settings
 
 # Small models are ready by the time the port answers. Large ones load behind a live server.

@@ -37,6 +37,8 @@ async def read_body(receive: Receive, limit: int, hold: Callable[[int], None]) -
         if (size := body.tell() + len(chunk)) > limit:
             raise too_large("the body", None, limit, "max-body-size")
         hold(size)
+        if not more and size == len(chunk):
+            return chunk
         body.write(chunk)
     return body.getvalue()
 

@@ -1,101 +1,125 @@
-"""uvicorn's HTTP connection, with fewer writes, and with reads that take turns."""
+"""uvicorn's HTTP connection, with less to set up for each request.
+
+A task, a timer and an ASGI cycle for each would cost more than a small model's run.
+"""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
+import time
 from typing import Any, cast
+from urllib.parse import unquote
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from primserve.server.http.exchange import Exchange
+from primserve.server.http.front import failure
+from primserve.server.http.transport import Transport, Turns
 
 # A read of this size is part of a large body. uvloop's reads stop at 256 kB.
 _LARGE_READ = 64 * 1024
 
-# So that a round of the event loop copies 2 MB at most, however many large bodies are arriving.
-_LARGE_READS_PER_ROUND = 8
-
-
-class Turns:
-    """Makes the calls that it is given in order, a few in each round of the event loop."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._waiting: deque[Callable[[], None]] = deque()
-
-    def add(self, call: Callable[[], None]) -> None:
-        if not self._waiting:
-            self._loop.call_soon(self._round)
-        self._waiting.append(call)
-
-    def _round(self) -> None:
-        count = min(len(self._waiting), _LARGE_READS_PER_ROUND)
-        calls = [self._waiting.popleft() for _ in range(count)]
-        if self._waiting:
-            self._loop.call_soon(self._round)
-        for call in calls:
-            call()
-
-
-class _Transport:
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self._transport, self._loop = transport, loop
-        self._pieces: list[bytes] = []
-        self._paused = self._awaits_turn = False
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        """uvicorn writes a head and its body apart, which would cost two packets and wake-ups."""
-        if not self._pieces:
-            self._loop.call_soon(self._flush)
-        self._pieces.append(data)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def pause_reading(self) -> None:
-        self._paused = True
-        self._apply_pauses()
-
-    def resume_reading(self) -> None:
-        self._paused = False
-        self._apply_pauses()
-
-    def await_turn(self, turns: Turns) -> None:
-        self._awaits_turn = True
-        self._apply_pauses()
-        turns.add(self._take_turn)
-
-    def _take_turn(self) -> None:
-        self._awaits_turn = False
-        self._apply_pauses()
-
-    def _apply_pauses(self) -> None:
-        if self.is_closing():
-            return
-        if self._paused or self._awaits_turn:
-            self._transport.pause_reading()
-        else:
-            self._transport.resume_reading()
-
-    def _flush(self) -> None:
-        pieces, self._pieces = self._pieces, []
-        if pieces and not self.is_closing():
-            self._transport.write(b"".join(pieces))
-
 
 class Connection(HttpToolsProtocol):
+    """Its app is a `Front`."""
+
+    app: Any
+    cycle: Any  # the latest `Exchange`
+    _idle_since: float | None = None
+    _idle_timer: asyncio.TimerHandle | None = None
+
     def __init__(self, turns: Turns, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._turns = turns
+        self.headers = []  # where uvicorn would look for an upgrade
+        self._turns, self._news = turns, asyncio.Event()
+        # The request to answer next, or None once the connection is lost.
+        self._next: asyncio.Future[Exchange | None] = self.loop.create_future()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._wrapped = _Transport(transport, self.loop)
+        self._wrapped = Transport(transport, self.loop)
         super().connection_made(cast(asyncio.Transport, self._wrapped))
+        self.tasks.add(task := self.loop.create_task(self._answer_all()))
+        task.add_done_callback(self.tasks.discard)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if not self._next.done():
+            self._next.set_result(None)
 
     def data_received(self, data: bytes) -> None:
+        self._idle_since = None
         super().data_received(data)
         if len(data) >= _LARGE_READ:
             self._wrapped.await_turn(self._turns)
+
+    def on_message_begin(self) -> None:
+        self.url, self._arriving = b"", Exchange(self._wrapped, self.flow, self._news)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._arriving is not self.cycle:  # or else it is a trailer, after a chunked body
+            self._arriving.headers[name.decode().lower()] = value.decode("latin-1").rstrip(" \t")
+
+    def on_headers_complete(self) -> None:
+        parser, exchange = self.parser, self._arriving
+        exchange.method = parser.get_method().decode()
+        exchange.url = url = httptools.parse_url(self.url)
+        exchange.path = unquote(url.path.decode("ascii"))
+        exchange.awaits_continue = exchange.headers.get("expect", "").lower() == "100-continue"
+        exchange.keep_alive = (
+            parser.should_keep_alive()
+            and parser.get_http_version() != "1.0"
+            and time.monotonic() < self.deadline  # which a shutdown brings forward
+        )
+        earlier, self.cycle = self.cycle, exchange
+        if earlier is None or earlier.response_complete:
+            self._next.set_result(self.cycle)
+        else:
+            self.flow.pause_reading()
+            self.pipeline.appendleft((self.cycle, self.app))
+
+    def on_body(self, body: bytes) -> None:
+        self.cycle.add_body(body)
+
+    def on_message_complete(self) -> None:
+        self.cycle.end_body()
+
+    def on_response_complete(self) -> None:
+        self.flow.resume_reading()
+        if self.pipeline:
+            self._next.set_result(cast(Exchange, self.pipeline.pop()[0]))
+            return
+        self._idle_since = self.loop.time()
+        if not self._idle_timer:
+            self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        self._idle_timer = None
+        if self._idle_since is None:
+            return
+        if (left := self._idle_since + self.timeout_keep_alive - self.loop.time()) > 0:
+            self._idle_timer = self.loop.call_later(left, self._close_if_idle)
+        else:
+            self.timeout_keep_alive_handler()
+
+    async def _answer_all(self) -> None:
+        while exchange := await self._next:
+            self._next = self.loop.create_future()
+            await self._answer(exchange)
+            if self._wrapped.is_closing():
+                return
+            self.on_response_complete()
+            if self._next.done():
+                await asyncio.sleep(0)  # so that a long pipeline keeps no other client waiting
+
+    async def _answer(self, exchange: Exchange) -> None:
+        try:
+            status, (body, described) = await self.app(exchange)
+            if self.flow.write_paused:
+                await self.flow.drain()
+        except (Exception, asyncio.CancelledError) as error:  # as when --shutdown-timeout is over
+            self.logger.exception("a request was cut short")
+            status, (body, described) = 500, failure(500, error)
+            described.append((b"content-length", b"%d" % len(body)))
+            exchange.keep_alive = False
+        exchange.reply(status, self.server_state.default_headers + described, body)

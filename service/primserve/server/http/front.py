@@ -3,12 +3,13 @@
 from time import perf_counter
 
 import orjson
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope
 
 from primserve.server.codecs.plain import Reply
 from primserve.server.core import Core
 from primserve.server.errors import message_of, status_of
 from primserve.server.http.app import make_app
+from primserve.server.http.exchange import Exchange
 from primserve.server.http.infer import ROUTE, infer
 from primserve.server.http.watch import Watcher
 from primserve.server.logs import choose_request_id, log_request
@@ -19,7 +20,7 @@ _OPEN_PATHS = {"/v2/health/live", "/v2/health/ready", "/", "/docs", "/openapi.js
 _HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 
 
-def _failure(status: int, error: Exception) -> Reply:
+def failure(status: int, error: BaseException) -> Reply:
     described = [(b"content-type", b"application/json"), *_HEADERS_BY_STATUS.get(status, ())]
     return orjson.dumps({"error": message_of(error)}), described
 
@@ -29,9 +30,10 @@ class Front:
         self._core, self._app = core, make_app(core)
         self._watcher = Watcher(core.settings.request_timeout)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        core, method, path, started = self._core, scope["method"], scope["path"], perf_counter()
-        headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
+    async def __call__(self, exchange: Exchange) -> tuple[int, Reply]:
+        """Unlike an ASGI app, it returns its reply, which `Connection` writes."""
+        core, method, path, started = self._core, exchange.method, exchange.path, perf_counter()
+        headers, receive = exchange.headers, exchange.receive
         request_id = choose_request_id(headers.get("x-request-id"))
         try:
             if path not in _OPEN_PATHS:
@@ -40,17 +42,16 @@ class Front:
                 status = 200
                 body, described = await infer(core, self._watcher, route, headers, receive)
             else:
-                status, (body, described) = await self._ask_app(scope, receive)
+                status, (body, described) = await self._ask_app(exchange.scope(), receive)
         except Exception as error:
             status = status_of(error)
-            body, described = _failure(status, error)
+            body, described = failure(status, error)
             log_request(request_id, f"{method} {path}", status, started, error)
         else:
             if core.settings.access_log:
                 log_request(request_id, f"{method} {path}", status, started)
         described += (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id.encode())
-        await send({"type": "http.response.start", "status": status, "headers": described})
-        await send({"type": "http.response.body", "body": body})
+        return status, (body, described)
 
     async def _ask_app(self, scope: Scope, receive: Receive) -> tuple[int, Reply]:
         messages: list[Message] = []

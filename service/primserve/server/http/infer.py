@@ -1,4 +1,4 @@
-"""The infer routes, straight on ASGI: a framework would cost more than a small model's run."""
+"""The infer routes, with no framework, which would cost more than a small model's run."""
 
 import re
 from collections.abc import Callable
