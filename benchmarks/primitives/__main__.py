@@ -1,0 +1,111 @@
+"""The C library against oneDNN, with the same threads.
+
+    python -m benchmarks.primitives ONEDNN_PREFIX [--turns N] [--seconds S] [WORD...]
+
+Prints Markdown tables. Words pick the suites or cases whose names contain one. It needs Linux and a
+C++ compiler. Run nothing else meanwhile.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
+from statistics import geometric_mean, median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from benchmarks.primitives import products
+from primserve.native import Engine
+
+SUITES = [*products.SUITES]
+HERE = Path(__file__).parent
+TOLERANCE = 2e-4
+
+
+class Contestant:
+    """A program built on contestant.h. It is stopped between questions, since idle workers spin."""
+
+    def __init__(self, stack: ExitStack, program: str, flags: list[str]) -> None:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        self.results_file = folder / "results"
+        source, binary = HERE / f"{program}.cpp", folder / program
+        subprocess.run(["c++", "-std=c++20", "-O1", source, "-o", binary, *flags], check=True)
+        pipe = subprocess.PIPE
+        self.process = stack.enter_context(
+            subprocess.Popen([binary, self.results_file], stdin=pipe, stdout=pipe, text=True)
+        )
+        stack.callback(self.process.kill)
+
+    def ask(self, question: str) -> str:
+        assert self.process.stdout
+        self.process.send_signal(signal.SIGCONT)
+        print(question, file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            raise SystemExit(f"no answer to {question!r}")
+        self.process.send_signal(signal.SIGSTOP)
+        return answer.strip()
+
+
+def _flags(library: str, headers: Path, folder: Path) -> list[str]:
+    return [f"-I{headers}", f"-L{folder}", f"-Wl,-rpath,{folder}", f"-l{library}"]
+
+
+def _race(case: str, contestants: list[Contestant], turns: int, seconds: float) -> float:
+    """Prints the case's row, and returns its ratio."""
+    names = [each.ask(f"case {case}") for each in contestants]
+    ours, theirs = (np.fromfile(each.results_file, np.float32) for each in contestants)
+    if not (difference := np.abs(ours - theirs).max() / np.abs(theirs).max()) <= TOLERANCE:
+        raise SystemExit(f"{case}: the results differ by {difference} of the largest")
+    times = [[float(each.ask(f"time {seconds}")) for each in contestants] for _ in range(turns)]
+    # The machine's speed drifts, so only neighbouring turns are compared.
+    ratio = median(peer / own for own, peer in times)
+    cells = [
+        f"{ms:.3f} | {name}" for ms, name in zip(np.median(times, 0) * 1e3, names, strict=True)
+    ]
+    print(f"| {case} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+    return ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("onednn", type=Path, help="the folder with oneDNN's include/ and lib/")
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.05)
+    parser.add_argument("--threads", type=int, default=Engine().threads)
+    options = parser.parse_intermixed_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
+    os.environ["OMP_NUM_THREADS"] = str(options.threads)
+    # Unbound, a woken OpenMP team may start on one core and spin against itself.
+    os.environ["OMP_PROC_BIND"] = "true"
+    # The build installs the library beside this module.
+    ours = Path(str(import_module("primserve.native._declarations").__file__)).parent
+    peer = options.onednn.resolve()
+    builds = [
+        _flags("primserve", HERE.parents[1] / "native/include", ours),
+        ["-DONEDNN", *_flags("dnnl", peer / "include", peer / "lib")],
+    ]
+
+    summary = []
+    for name, program, cases, target in SUITES:
+        chosen = [c for c in cases if any(word in f"{name} {c}" for word in options.words or [""])]
+        if not chosen:
+            continue
+        print(f"\n| {name} | primserve, ms | | oneDNN, ms | | Ratio |\n{'| --- ' * 6}|")
+        with ExitStack() as stack:
+            contestants = [Contestant(stack, program, flags) for flags in builds]
+            ratios = [_race(c, contestants, options.turns, options.seconds) for c in chosen]
+        figures = " | ".join(f"{each(ratios):.2f}" for each in (geometric_mean, min, max))
+        summary.append(f"| {name} | {len(ratios)} | {figures} | {target or ''} |")
+    if not summary:
+        parser.error(f"the suites are: {'; '.join(suite.name for suite in SUITES)}")
+    print(f"\n| Suite | Cases | Ratio | Lowest | Highest | Target |\n{'| --- ' * 6}|")
+    print(*summary, f"\n{options.threads} threads", sep="\n")
+
+
+if __name__ == "__main__":
+    main()
