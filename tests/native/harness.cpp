@@ -179,7 +179,8 @@ void compare(const Create& create, const Comparison& how) {
   bool found = expected.empty();
   for (size_t i = 0; i + 1 < threaded.size(); ++i) {
     const std::string& name = threaded[i].operation->implementation();
-    found |= name.starts_with(how.expected);
+    found |= name.starts_with(how.expected) &&
+             name.starts_with("reordered") == (how.expected == "reordered");
     try {
       const Tensors outputs = results(threaded[i]);
       check_close(outputs, expected, how.relative, how.of_largest);

@@ -5,24 +5,32 @@
 
 #include "core/primitive.h"
 
-// Describes a memory, or else an operation.
+// Describes a memory, a view, or an operation.
 struct ps_primitive_desc {
   explicit ps_primitive_desc(std::shared_ptr<const primserve::Operation> operation);
-  ps_primitive_desc(const ps_memory_desc_t& memory, ps_engine_t engine);
+  ps_primitive_desc(const ps_memory_desc_t& memory, ps_engine_t engine, int threads)
+      : engine(engine), threads(threads), memory(memory) {}
 
-  ps_primitive_kind_t kind() const { return operation ? operation->asked.family->kind : ps_memory; }
+  // A memory on the same engine.
+  ps_primitive_desc beside(const ps_memory_desc_t& desc) const { return {desc, engine, threads}; }
+
+  ps_primitive_kind_t kind() const {
+    return operation ? operation->asked.family->kind : arguments.empty() ? ps_memory : ps_view;
+  }
 
   ps_engine_t engine;
+  int threads;
   ps_memory_desc_t memory = {};
   std::shared_ptr<const primserve::Operation> operation;
-  // One for each of the operation's arguments, for queries to lend out.
+  // For queries to lend out: one for each of the operation's arguments, and then any workspace
+  // that is only offered. Of a view: the whole memory, and the window.
   std::vector<ps_primitive_desc> arguments;
 };
 
 struct ps_primitive {
   ps_primitive_desc desc;
   void* data = nullptr;  // of a memory
-  // Bound at creation, for streams.
+  // Bound at creation, for streams. A view's one input is its memory.
   std::vector<ps_primitive_at_t> inputs = {};
   std::vector<const_ps_primitive_t> outputs = {};
 };
@@ -31,6 +39,9 @@ namespace primserve {
 
 const Desc& memory_desc_of(const_ps_primitive_desc_t primitive_desc);
 const Operation& operation_of(const_ps_primitive_t primitive);
+
+// The data handle of a memory, or of the memory behind a view.
+void* handle_of(const ps_primitive& memory);
 
 // Runs a primitive on the memories that were bound at its creation.
 void execute_bound(const ps_primitive& primitive);

@@ -1,4 +1,5 @@
 #include "api/handles.h"
+#include "core/layout.h"
 #include "drivers/copy.h"
 
 using namespace primserve;
@@ -15,7 +16,7 @@ Shape read_array(int count, const T* values) {
 }  // namespace
 
 const Desc& primserve::memory_desc_of(const_ps_primitive_desc_t primitive_desc) {
-  require(deref(primitive_desc).kind() == ps_memory, "expected a memory, got a ",
+  require(!deref(primitive_desc).operation, "expected a memory, got a ",
           ps_prim_kind2str(primitive_desc->kind()));
   return primitive_desc->memory;
 }
@@ -44,7 +45,30 @@ ps_status_t ps_memory_primitive_desc_create(ps_primitive_desc_t* memory_primitiv
   return guard([&] {
     if (present(deref(memory_desc))) check(*memory_desc, "the memory");
     require(memory_desc->format != ps_any, "a memory needs a layout, not `any`");
-    publish(memory_primitive_desc, {*memory_desc, &deref(engine)});
+    publish(memory_primitive_desc, {*memory_desc, engine, deref(engine).threads});
+  });
+}
+
+ps_status_t ps_view_primitive_desc_create(ps_primitive_desc_t* view_primitive_desc,
+                                          const_ps_primitive_desc_t memory_primitive_desc,
+                                          const ps_dims_t dims, const ps_dims_t offsets) {
+  return guard([&] {
+    const Desc& whole = memory_desc_of(memory_primitive_desc);
+    check(whole, "the memory");
+    const Shape extents = read_array(whole.ndims, dims), origin = read_array(whole.ndims, offsets);
+    bool fits_blocks = true;
+    for (int axis = 0; axis < whole.ndims; ++axis) {
+      const int64_t end = origin[axis] + extents[axis], block = blocking(whole).block_dims[axis];
+      require(origin[axis] >= 0 && extents[axis] >= 0 && end <= whole.dims[axis], "indices ",
+              origin[axis], " to ", end, " do not lie within axis ", axis, " of ", whole);
+      fits_blocks &= extents[axis] % block == 0 || extents[axis] < block || end == whole.dims[axis];
+    }
+    const auto window = window_of(whole, extents, origin);
+    if (!window || !fits_blocks)
+      fail(ps_unimplemented, "the view cuts blocks of ", format_name(whole));
+    ps_primitive_desc view = memory_primitive_desc->beside(*window);
+    view.arguments = {view.beside(whole), view.beside(*window)};
+    publish(view_primitive_desc, std::move(view));
   });
 }
 
@@ -63,14 +87,15 @@ size_t ps_memory_primitive_desc_get_size(const_ps_primitive_desc_t memory_primit
 ps_status_t ps_memory_get_data_handle(const_ps_primitive_t memory, void** handle) {
   return guard([&] {
     memory_desc_of(&deref(memory).desc);
-    deref(handle) = memory->data;
+    deref(handle) = handle_of(*memory);
   });
 }
 
 ps_status_t ps_memory_set_data_handle(ps_primitive_t memory, void* handle) {
   return guard([&] {
     const Desc& desc = memory_desc_of(&deref(memory).desc);
+    require(memory->inputs.empty(), "a view has the data handle of its memory");
+    if (handle && has_padding(desc)) Padding(desc).clear(first_element(desc, handle));
     memory->data = handle;
-    if (handle && present(desc)) clear_padding(desc, first_element(desc, handle));
   });
 }

@@ -9,16 +9,32 @@ namespace {
 
 const_ps_primitive_t memory_at(ps_primitive_at_t at) {
   const ps_primitive& source = deref(at.primitive);
-  const bool is_memory = source.desc.kind() == ps_memory;
+  const bool is_memory = !source.desc.operation;
   require(at.output_index < (is_memory ? 1 : source.outputs.size()), "a primitive has no output ",
           at.output_index);
   return is_memory ? &source : source.outputs[at.output_index];
 }
 
-void check_layout(const Argument& argument, const_ps_primitive_t memory) {
+// Programs for 0.18 bind a whole memory where a view of it was described, and bind row-major data
+// under another rank.
+bool stands_for(const Desc& given, const Desc& wanted) {
+  if (given.data_type != wanted.data_type || byte_size(given) < byte_size(wanted)) return false;
+  if (given.ndims != wanted.ndims) {
+    return same_layout(given, row_major_desc(shape(given), given.data_type)) &&
+           same_layout(wanted, row_major_desc(shape(wanted), wanted.data_type)) &&
+           element_count(given) == element_count(wanted);
+  }
+  for (int axis = 0; axis < given.ndims; ++axis) {
+    if (given.dims[axis] < wanted.dims[axis] || stride(given, axis) != stride(wanted, axis))
+      return false;
+  }
+  return given.format == wanted.format && blocking(given).offset_padding == 0;
+}
+
+void check_layout(const Argument& argument, const_ps_primitive_t memory, bool is_bound) {
   require(memory != nullptr, "argument ", argument.role, " is missing");
   const Desc& given = memory_desc_of(&memory->desc);
-  if (same_layout(given, argument.desc)) return;
+  if (same_layout(given, argument.desc) || (is_bound && stands_for(given, argument.desc))) return;
   fail(ps_invalid_arguments, "argument ", argument.role, " should be ", argument.desc,
        " in layout ", format_name(argument.desc), ", but is ", given, " in layout ",
        format_name(given));
@@ -29,10 +45,10 @@ void execute(const Operation& operation, const std::vector<const_ps_primitive_t>
   std::vector<void*> data;
   for (const Argument& argument : operation.arguments) {
     const const_ps_primitive_t memory = memories[data.size()];
-    check_layout(argument, memory);
-    require(memory->data || element_count(argument.desc) == 0, "argument ", argument.role,
+    void* const handle = handle_of(*memory);
+    require(handle || element_count(argument.desc) == 0, "argument ", argument.role,
             " has no data handle");
-    data.push_back(memory->data ? first_element(argument.desc, memory->data) : nullptr);
+    data.push_back(handle ? first_element(argument.desc, handle) : nullptr);
   }
   const int64_t needed = operation.scratchpad_size();
   if (scratchpad && needed) {
@@ -48,14 +64,18 @@ void bind(ps_primitive& primitive, const ps_primitive_at_t* inputs, const_ps_pri
   require(inputs && outputs, "a primitive takes both its inputs and its outputs, or neither");
   for (const Argument& argument : primitive.desc.operation->arguments) {
     if (argument.is_output) {
-      check_layout(argument, primitive.outputs.emplace_back(*outputs++));
+      check_layout(argument, primitive.outputs.emplace_back(*outputs++), true);
     } else {
-      check_layout(argument, memory_at(primitive.inputs.emplace_back(*inputs++)));
+      check_layout(argument, memory_at(primitive.inputs.emplace_back(*inputs++)), true);
     }
   }
 }
 
 }  // namespace
+
+void* primserve::handle_of(const ps_primitive& memory) {
+  return memory.inputs.empty() ? memory.data : handle_of(*memory_at(memory.inputs[0]));
+}
 
 const Operation& primserve::operation_of(const_ps_primitive_t primitive) {
   require(deref(primitive).desc.operation != nullptr, "a memory cannot be executed");
@@ -63,7 +83,7 @@ const Operation& primserve::operation_of(const_ps_primitive_t primitive) {
 }
 
 void primserve::execute_bound(const ps_primitive& primitive) {
-  if (primitive.desc.kind() == ps_memory) return;
+  if (!primitive.desc.operation) return;
   require(!primitive.outputs.empty(), "the primitive was created without inputs and outputs");
   std::vector<const_ps_primitive_t> memories;
   for (const ps_primitive_at_t& input : primitive.inputs) memories.push_back(memory_at(input));
@@ -85,7 +105,8 @@ void primserve::execute_listed(const ps_primitive& primitive, int count,
   };
   const Operation& operation = operation_of(&primitive);
   std::vector<const_ps_primitive_t> memories;
-  for (const Argument& argument : operation.arguments) memories.push_back(find(argument.role));
+  for (const Argument& argument : operation.arguments)
+    check_layout(argument, memories.emplace_back(find(argument.role)), false);
   execute(operation, memories, find(PS_ARG_SCRATCHPAD));
 }
 
@@ -100,6 +121,9 @@ ps_status_t ps_primitive_create(ps_primitive_t* primitive, const_ps_primitive_de
     if (created.desc.operation) {
       const Trace trace(2, "create", *created.desc.operation);
       if (inputs || outputs) bind(created, inputs, outputs);
+    } else if (created.desc.kind() == ps_view) {
+      const Argument whole{PS_ARG_SRC, created.desc.arguments[0].memory};
+      check_layout(whole, memory_at(created.inputs.emplace_back(deref(inputs))), false);
     }
     publish(primitive, std::move(created));
   });

@@ -11,14 +11,13 @@ struct ps_primitive_desc_iterator {
 };
 
 ps_primitive_desc::ps_primitive_desc(std::shared_ptr<const Operation> chosen)
-    : engine(chosen->asked.engine), operation(std::move(chosen)) {
-  arguments.reserve(operation->arguments.size());
-  for (const Argument& argument : operation->arguments)
-    arguments.emplace_back(argument.desc, engine);
+    : engine(chosen->asked.engine), threads(chosen->asked.threads), operation(std::move(chosen)) {
+  arguments.reserve(operation->arguments.size() + 1);
+  for (const Argument& argument : operation->arguments) arguments.push_back(beside(argument.desc));
+  // Programs for 0.18 take it for granted that an LRN in training offers a workspace.
+  if (kind() == ps_lrn && operation->asked.op<ps_lrn_desc_t>().prop_kind != ps_forward_inference)
+    arguments.push_back(beside(named_desc({1}, ps_f32, ps_x)));
 }
-
-ps_primitive_desc::ps_primitive_desc(const Desc& memory, ps_engine_t engine)
-    : engine(engine), memory(memory) {}
 
 namespace {
 
@@ -28,6 +27,22 @@ std::shared_ptr<const Operation> best_for(const_ps_op_desc_t op_desc,
   require(family.op_query != ps_query_undef, ps_prim_kind2str(family.kind),
           " has no operation descriptor");
   return choose_best(Request(family, op_desc, &deref(engine), attr));
+}
+
+// The engine may be gone by now, so the descriptor has kept its number of threads.
+Request on_engine_of(const ps_primitive_desc& desc, Request request) {
+  request.engine = desc.engine;
+  request.threads = desc.threads;
+  return request;
+}
+
+Request join_request(ps_primitive_kind_t kind, const JoinDesc& op, int n,
+                     const_ps_primitive_desc_t* inputs) {
+  constexpr int kMost = PS_ARG_POST_OP_SRC - PS_ARG_MULTIPLE_SRC;
+  require(n > 0 && n <= kMost && inputs, ps_prim_kind2str(kind), " takes 1 to ", kMost, " inputs");
+  Request request(family_of(kind), &op, nullptr, nullptr);
+  for (int i = 0; i < n; ++i) request.sources.push_back(memory_desc_of(inputs[i]));
+  return on_engine_of(*inputs[0], std::move(request));
 }
 
 }  // namespace
@@ -98,7 +113,7 @@ ps_status_t ps_reorder_primitive_desc_create_v2(ps_primitive_desc_t* reorder_pri
                                                 const_ps_primitive_attr_t attr) {
   return guard([&] {
     const ReorderDesc op{memory_desc_of(input), memory_desc_of(output)};
-    const Request request(family_of(ps_reorder), &op, input->engine, attr);
+    const Request request = on_engine_of(*input, {family_of(ps_reorder), &op, nullptr, attr});
     publish(reorder_primitive_desc, ps_primitive_desc(choose_best(request)));
   });
 }
@@ -108,11 +123,21 @@ ps_status_t ps_concat_primitive_desc_create(ps_primitive_desc_t* concat_primitiv
                                             int concat_dimension,
                                             const_ps_primitive_desc_t* input_pds) {
   return guard([&] {
-    require(n > 0 && input_pds, "concat needs at least one input");
-    const ConcatDesc op{optional(output_desc), concat_dimension};
-    Request request(family_of(ps_concat), &op, deref(input_pds[0]).engine, nullptr);
-    for (int i = 0; i < n; ++i) request.sources.push_back(memory_desc_of(input_pds[i]));
+    const Request request =
+        join_request(ps_concat, {optional(output_desc), concat_dimension}, n, input_pds);
     publish(concat_primitive_desc, ps_primitive_desc(choose_best(request)));
+  });
+}
+
+ps_status_t ps_sum_primitive_desc_create(ps_primitive_desc_t* sum_primitive_desc,
+                                         const ps_memory_desc_t* output_desc, int n,
+                                         const float* scales,
+                                         const_ps_primitive_desc_t* input_pds) {
+  return guard([&] {
+    Request request = join_request(ps_sum, {optional(output_desc), 0}, n, input_pds);
+    const float* const first = &deref(scales);
+    request.source_scales.assign(first, first + n);
+    publish(sum_primitive_desc, ps_primitive_desc(choose_best(request)));
   });
 }
 
@@ -125,9 +150,8 @@ ps_status_t ps_chain_primitive_desc_create(ps_primitive_desc_t* chain_primitive_
       require(deref(stages[i]).operation != nullptr, "stage ", i, " is a memory");
       request.stages.push_back(stages[i]->operation);
     }
-    request.engine = stages[0]->engine;
-    request.threads = request.stages[0]->asked.threads;
-    publish(chain_primitive_desc, ps_primitive_desc(choose_best(request)));
+    publish(chain_primitive_desc,
+            ps_primitive_desc(choose_best(on_engine_of(*stages[0], request))));
   });
 }
 

@@ -30,11 +30,16 @@ ps_query_t group_of(const Argument& argument) {
 }
 
 const_ps_primitive_desc_t find_argument(const ps_primitive_desc& desc, ps_query_t what, int index) {
-  if (!desc.operation && index == 0 && (what == ps_query_output_pd || what == ps_query_dst_pd)) {
-    return &desc;
+  const bool is_view = desc.kind() == ps_view;
+  if (!desc.operation && index == 0) {
+    if (what == ps_query_output_pd || what == ps_query_dst_pd)
+      return is_view ? &desc.arguments[1] : &desc;
+    if (is_view && (what == ps_query_input_pd || what == ps_query_src_pd))
+      return &desc.arguments[0];
   }
+  const size_t count = desc.operation ? desc.operation->arguments.size() : 0;
   int seen = 0;
-  for (size_t i = 0; i < desc.arguments.size(); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     const Argument& argument = desc.operation->arguments[i];
     const ps_query_t direction = argument.is_output ? ps_query_output_pd : ps_query_input_pd;
     const bool found = what == ps_query_exec_arg_pd
@@ -42,6 +47,8 @@ const_ps_primitive_desc_t find_argument(const ps_primitive_desc& desc, ps_query_
                            : (what == direction || what == group_of(argument)) && seen++ == index;
     if (found) return &desc.arguments[i];
   }
+  if (what == ps_query_workspace_pd && index == 0 && count && desc.arguments.size() > count)
+    return &desc.arguments.back();
   fail(ps_not_required, "the primitive has no such tensor");
 }
 
@@ -56,17 +63,19 @@ void query(const ps_primitive_desc& desc, ps_query_t what, int index, void* resu
   switch (what) {
     case ps_query_engine: return answer(result, desc.engine);
     case ps_query_primitive_kind: return answer(result, desc.kind());
-    case ps_query_num_of_inputs_s32: return answer<int>(result, op ? op->input_count : 0);
+    case ps_query_num_of_inputs_s32:
+      return answer<int>(result, op ? op->input_count : desc.kind() == ps_view);
     case ps_query_num_of_outputs_s32:
       return answer<int>(result, op ? op->arguments.size() - op->input_count : 0);
     case ps_query_memory_consumption_s64:
       return answer<ptrdiff_t>(result, op ? op->scratchpad_size() : 0);
     case ps_query_impl_info_str:
-      return answer(result, op ? op->implementation().c_str() : "memory");
+      return answer(result, op ? op->implementation().c_str() : ps_prim_kind2str(desc.kind()));
     case ps_query_memory_d: return answer(result, &memory_desc_of(&desc));
     default: break;
   }
-  if (what > ps_query_some_pd) return answer(result, find_argument(desc, what, index));
+  if ((what > ps_query_some_pd && what <= ps_query_workspace_pd) || what == ps_query_exec_arg_pd)
+    return answer(result, find_argument(desc, what, index));
   const ps_query_t own = op ? op->asked.family->op_query : ps_query_undef;
   if (own != ps_query_undef && (what == own || what == ps_query_op_d)) {
     return answer(result, &op->settled.op<std::byte>());

@@ -2,46 +2,15 @@
 
 #include <climits>
 #include <numeric>
-#include <string_view>
+
+#include "core/formats.h"
+#include "core/layout.h"
 
 namespace primserve {
 namespace {
 
 // Far beyond any machine, yet sums of a few such sizes cannot overflow.
 constexpr double kMaxElements = 0x1p52;
-
-// Letters are logical axes, outermost first.
-struct Format {
-  ps_memory_format_t format;
-  std::string_view name;
-  std::string_view axes;
-  Block block = {};
-};
-
-#define FORMAT(name, ...) {ps_##name, #name, __VA_ARGS__}
-// clang-format off
-constexpr Format kFormats[] = {
-    FORMAT(x, "a"),           FORMAT(nc, "ab"),         FORMAT(ncw, "abc"),
-    FORMAT(nwc, "acb"),       FORMAT(nchw, "abcd"),     FORMAT(nhwc, "acdb"),
-    FORMAT(chwn, "bcda"),     FORMAT(ncdhw, "abcde"),   FORMAT(ndhwc, "acdeb"),
-    FORMAT(oi, "ab"),         FORMAT(io, "ba"),         FORMAT(oiw, "abc"),
-    FORMAT(wio, "cba"),       FORMAT(oihw, "abcd"),     FORMAT(hwio, "cdba"),
-    FORMAT(ihwo, "bcda"),     FORMAT(iohw, "bacd"),     FORMAT(oidhw, "abcde"),
-    FORMAT(dhwio, "cdeba"),   FORMAT(goiw, "abcd"),     FORMAT(goihw, "abcde"),
-    FORMAT(hwigo, "decab"),   FORMAT(giohw, "acbde"),   FORMAT(goidhw, "abcdef"),
-    FORMAT(ntc, "bac"),       FORMAT(tnc, "abc"),       FORMAT(ldsnc, "abcde"),
-    FORMAT(ldigo, "abcde"),   FORMAT(ldgoi, "abdec"),   FORMAT(ldgo, "abcd"),
-    FORMAT(nCw8c, "abc", {1, 8}),       FORMAT(nCw16c, "abc", {1, 16}),
-    FORMAT(nChw8c, "abcd", {1, 8}),     FORMAT(nChw16c, "abcd", {1, 16}),
-    FORMAT(nCdhw8c, "abcde", {1, 8}),   FORMAT(nCdhw16c, "abcde", {1, 16}),
-};
-// clang-format on
-#undef FORMAT
-
-const Format* find_format(ps_memory_format_t format) {
-  const auto found = std::ranges::find(kFormats, format, &Format::format);
-  return found == std::end(kFormats) ? nullptr : found;
-}
 
 Desc without_layout(const Shape& shape, ps_data_type_t type, ps_memory_format_t format) {
   require(shape.size() <= PS_MAX_NDIMS, "a tensor has at most ", PS_MAX_NDIMS, " dimensions");
@@ -66,13 +35,36 @@ void check_layout(const Desc& desc) {
   require(layout.offset_padding >= 0, "a layout's offset is negative");
   for (int axis = 0; axis < desc.ndims; ++axis) {
     const int block = layout.block_dims[axis];
-    require(block >= 1 && layout.padding_dims[axis] == round_up(desc.dims[axis], block) &&
-                (block == 1 || (layout.strides[1][axis] == 1 && ++blocked_axes == 1)),
+    const int extent = desc.dims[axis], padded = layout.padding_dims[axis];
+    // Loops over a tensor nest at most two deeper than the highest rank.
+    require(block >= 1 && padded >= extent && padded <= round_up(extent, block) &&
+                (block == 1 || desc.ndims + ++blocked_axes <= PS_MAX_NDIMS + 2),
             "a layout's blocks are inconsistent");
-    require(stride(desc, axis) >= 0, "a stride is negative");
-    reach += double(stride(desc, axis)) * (layout.padding_dims[axis] / block);
+    const int64_t inner = block == 1 ? 0 : layout.strides[1][axis];
+    require(stride(desc, axis) >= 0 && inner >= 0, "a stride is negative");
+    reach += double(stride(desc, axis)) * double(ceil_div(std::max(padded, 1), block)) +
+             double(inner) * block;
   }
   require(reach <= kMaxElements * PS_MAX_NDIMS, "a tensor's strides are too large");
+}
+
+Desc laid_out(Desc desc, const Order& order, const std::vector<Block>& blocks) {
+  ps_blocking_desc_t& layout = desc.layout_desc.blocking;
+  std::fill_n(layout.block_dims, desc.ndims, 1);
+  std::fill_n(layout.strides[1], desc.ndims, 1);
+  int64_t step = 1;
+  for (auto block = blocks.rbegin(); block != blocks.rend(); ++block) {
+    if (layout.block_dims[block->axis] == 1) layout.strides[1][block->axis] = step;
+    layout.block_dims[block->axis] *= block->size;
+    step *= block->size;
+  }
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    const int64_t count = ceil_div(desc.dims[*axis], layout.block_dims[*axis]);
+    layout.padding_dims[*axis] = int(count * layout.block_dims[*axis]);
+    layout.strides[0][*axis] = step;
+    step *= std::max<int64_t>(count, 1);
+  }
+  return desc;
 }
 
 }  // namespace
@@ -110,28 +102,14 @@ Desc named_desc(const Shape& shape, ps_data_type_t type, ps_memory_format_t form
   if (format == ps_any) return without_layout(shape, type, format);
   const Format* found = find_format(format);
   require(found != nullptr, "format ", int(format), " does not name a layout");
-  require(found->axes.size() == shape.size(), "format ", found->name, " has ", found->axes.size(),
-          " dimensions, not ", shape.size());
-  Order order;
-  for (char letter : found->axes) order.push_back(letter - 'a');
-  Desc desc = dense_desc(shape, type, order, found->block);
-  desc.format = format;
-  return desc;
+  require(found->order.size() == shape.size(), "format ", name_of(format), " has ",
+          found->order.size(), " dimensions, not ", shape.size());
+  return laid_out(without_layout(shape, type, format), found->order, found->blocks);
 }
 
 Desc dense_desc(const Shape& shape, ps_data_type_t type, const Order& order, Block block) {
-  Desc desc = without_layout(shape, type, ps_blocked);
-  ps_blocking_desc_t& layout = desc.layout_desc.blocking;
-  int64_t step = block.size;
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    const int size = *axis == block.axis ? block.size : 1;
-    layout.block_dims[*axis] = size;
-    layout.padding_dims[*axis] = int(round_up(shape[*axis], size));
-    layout.strides[0][*axis] = step;
-    layout.strides[1][*axis] = 1;
-    step *= std::max<int64_t>(ceil_div(shape[*axis], size), 1);
-  }
-  return desc;
+  return laid_out(without_layout(shape, type, ps_blocked), order,
+                  std::vector(block.axis >= 0, block));
 }
 
 Desc strided_desc(const Shape& shape, ps_data_type_t type, const Shape& strides) {
@@ -145,7 +123,9 @@ void check(const Desc& desc, const char* name) {
   require(desc.ndims > 0 && desc.ndims <= PS_MAX_NDIMS && desc.format != ps_format_undef, name,
           " is not a valid memory descriptor");
   without_layout(shape(desc), desc.data_type, desc.format);
-  if (desc.format != ps_any) check_layout(desc);
+  if (desc.format == ps_any) return;
+  require(desc.format == ps_blocked || find_format(desc.format), name, " has an unknown format");
+  check_layout(desc);
 }
 
 void check_axis(int axis, const Desc& desc) {
@@ -168,8 +148,14 @@ bool same_layout(const Desc& a, const Desc& b) {
     const int block = blocking(a).block_dims[axis];
     if (block != blocking(b).block_dims[axis]) return false;
     if (a.dims[axis] > block && stride(a, axis) != stride(b, axis)) return false;
+    if (block == 1) continue;
+    if (blocking(a).padding_dims[axis] != blocking(b).padding_dims[axis] ||
+        offset_along(a, axis, 1) != offset_along(b, axis, 1) ||
+        offset_along(a, axis, block - 1) != offset_along(b, axis, block - 1))
+      return false;
   }
-  return blocking(a).offset_padding == blocking(b).offset_padding;
+  return compensated_axes(a) == compensated_axes(b) &&
+         blocking(a).offset_padding == blocking(b).offset_padding;
 }
 
 bool is_dense(const Desc& desc) {
@@ -191,31 +177,25 @@ int64_t element_count(const Desc& desc, int first_axis, int last_axis) {
 int64_t byte_size(const Desc& desc) {
   if (!present(desc) || desc.format == ps_any || element_count(desc) == 0) return 0;
   const ps_blocking_desc_t& layout = blocking(desc);
-  int64_t last = layout.offset_padding + block_of(desc).size - 1;
+  int64_t last = layout.offset_padding, sums = compensated_axes(desc) ? 1 : 0;
   for (int axis = 0; axis < desc.ndims; ++axis) {
-    last += (layout.padding_dims[axis] / layout.block_dims[axis] - 1) * stride(desc, axis);
+    last += offset_along(desc, axis, layout.padding_dims[axis] - 1);
+    if (axis < compensated_axes(desc)) sums *= layout.padding_dims[axis];
   }
-  return (last + 1) * size_of(desc.data_type);
-}
-
-int64_t offset_of(const Desc& desc, const Index& index) {
-  int64_t offset = 0;
-  for (int axis = 0; axis < desc.ndims; ++axis) {
-    if (desc.dims[axis] == 1) continue;
-    const int64_t i = index[axis], block = blocking(desc).block_dims[axis];
-    offset += block == 1 ? i * stride(desc, axis) : i / block * stride(desc, axis) + i % block;
-  }
-  return offset;
+  return (last + 1) * size_of(desc.data_type) + sums * size_of(ps_s32);
 }
 
 std::string format_name(const Desc& desc) {
   if (!present(desc)) return "undef";
   if (desc.format == ps_any) return "any";
-  if (const Format* found = find_format(desc.format)) return std::string(found->name);
-  const Block block = block_of(desc);
-  std::string name;
-  for (int axis : order_of(desc)) name += char((axis == block.axis ? 'A' : 'a') + axis);
-  return block.axis < 0 ? name : join(name, block.size, char('a' + block.axis));
+  if (find_format(desc.format)) return name_of(desc.format);
+  std::vector<Block> blocks;
+  for (int axis = 0; axis < desc.ndims; ++axis) {
+    if (const int size = blocking(desc).block_dims[axis]; size > 1) blocks.push_back({axis, size});
+  }
+  std::ranges::sort(blocks, std::greater(),
+                    [&](Block b) { return blocking(desc).strides[1][b.axis]; });
+  return tag_of(order_of(desc), blocks);
 }
 
 std::string shape_text(const Desc& desc) {

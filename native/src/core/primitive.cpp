@@ -3,8 +3,11 @@
 #include <map>
 #include <string_view>
 
+#include "core/candidates.h"
 #include "core/cpu.h"
+#include "core/layout.h"
 #include "core/verbose.h"
+#include "drivers/copy.h"
 
 namespace primserve {
 namespace {
@@ -23,6 +26,12 @@ std::vector<Candidate> list_candidates(const Family& family) {
     for (const Implementation& each : family.implementations) {
       if (!is_reference(each)) list.push_back({join(each.name, ":", kernels->isa), &each, kernels});
     }
+    // Copies around the best kernels beat lesser ones. A gather would copy its whole table.
+    const bool is_copy =
+        family.kind == ps_reorder || family.kind == ps_gather || family.kind == ps_chain;
+    if (kernels == usable_kernels().front() && !list.empty() && !is_copy) {
+      list.push_back({join(kReordered.name, ":", kernels->isa), &kReordered, kernels});
+    }
   }
   for (const Implementation& each : family.implementations) {
     if (is_reference(each)) list.push_back({"ref:any", &each, usable_kernels().back()});
@@ -30,17 +39,14 @@ std::vector<Candidate> list_candidates(const Family& family) {
   return list;
 }
 
-// The attributes' tensors come after the primitive's own inputs.
-std::vector<Argument> list_arguments(const Request& request) {
-  std::vector<Argument> arguments = request.family->arguments(request);
-  int role = PS_ARG_POST_OP_SRC;
-  for (const PostOp& post_op : request.attr.post_ops.entries) {
-    arguments.push_back({role++, post_op.src});
-  }
-  arguments.push_back({PS_ARG_LIVE_ROWS, request.attr.live_rows});
-  std::erase_if(arguments, [](const Argument& argument) { return !present(argument.desc); });
-  std::ranges::stable_partition(arguments, [](const Argument& a) { return !a.is_output; });
-  return arguments;
+// Whatever an implementation does to the padding of an output, it is zero afterwards.
+Runner finishing(Runner run, const Argument& output) {
+  if (!has_padding(output.desc) && !compensated_axes(output.desc)) return run;
+  return [run = std::move(run), output, padding = Padding(output.desc)](const Args& args) {
+    run(args);
+    padding.clear(args.get<void>(output.role));
+    compensate(output.desc, args.get<void>(output.role));
+  };
 }
 
 void check_attributes(const Request& request) {
@@ -95,16 +101,37 @@ const std::vector<Candidate>& candidates(const Family& family) {
   return lists.at(&family);
 }
 
+// The attributes' tensors come after the primitive's own inputs.
+std::vector<Argument> list_arguments(const Request& request) {
+  std::vector<Argument> arguments = request.family->arguments(request);
+  int role = PS_ARG_POST_OP_SRC;
+  for (const PostOp& post_op : request.attr.post_ops.entries) {
+    arguments.push_back({role++, post_op.src});
+  }
+  arguments.push_back({PS_ARG_LIVE_ROWS, request.attr.live_rows});
+  std::erase_if(arguments, [](const Argument& argument) { return !present(argument.desc); });
+  std::ranges::stable_partition(arguments, [](const Argument& a) { return !a.is_output; });
+  return arguments;
+}
+
+std::shared_ptr<const Operation> try_candidate(const Request& request, size_t index) {
+  const Candidate& candidate = candidates(*request.family)[index];
+  Request settled = request;
+  Runner run = candidate.implementation->create(settled, *candidate.kernels);
+  if (!run) return nullptr;
+  std::vector<Argument> arguments = list_arguments(settled);
+  const size_t inputs = std::ranges::count(arguments, false, &Argument::is_output);
+  for (size_t i = inputs; i < arguments.size(); ++i) run = finishing(std::move(run), arguments[i]);
+  return std::make_shared<Operation>(
+      Operation{request, std::move(settled), index, std::move(run), std::move(arguments), inputs});
+}
+
 std::shared_ptr<const Operation> choose(const Request& request, size_t first) {
   const std::vector<Candidate>& list = candidates(*request.family);
   for (size_t index = first; index < list.size(); ++index) {
-    Request settled = request;
-    Runner run = list[index].implementation->create(settled, *list[index].kernels);
-    if (!run) continue;
-    std::vector<Argument> arguments = list_arguments(settled);
-    const size_t inputs = std::ranges::count(arguments, false, &Argument::is_output);
-    return std::make_shared<Operation>(Operation{request, std::move(settled), index, std::move(run),
-                                                 std::move(arguments), inputs});
+    // Past the first candidate, a direct implementation has taken the layouts as they are.
+    if (first > 0 && list[index].implementation == &kReordered) continue;
+    if (auto operation = try_candidate(request, index)) return operation;
   }
   return nullptr;
 }

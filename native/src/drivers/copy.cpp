@@ -1,6 +1,9 @@
 #include "drivers/copy.h"
 
+#include <bit>
 #include <cstring>
+
+#include "core/layout.h"
 
 namespace primserve {
 namespace {
@@ -11,6 +14,23 @@ constexpr int64_t kLongestRun = 4096;
 // Squares of 32 floats use whole cache lines on both sides, and fit L1 whatever the strides.
 constexpr int64_t kTransposedSide = 32;
 
+// As convert, but without its call to nearbyint, which the x86 baseline cannot vectorise.
+template <class To, class From>
+To convert_inline(From value) {
+  if constexpr (std::is_same_v<From, float> && std::is_integral_v<To> && sizeof(To) <= 2) {
+    // Adding this leaves the rounded value in the low bits of the mantissa.
+    constexpr float kRounder = 0x1.8p23f;
+    constexpr int32_t kZero = std::bit_cast<int32_t>(kRounder);
+    constexpr int32_t lowest = std::numeric_limits<To>::min(),
+                      highest = std::numeric_limits<To>::max();
+    const int32_t bits = std::bit_cast<int32_t>(value + kRounder);
+    const int32_t number = -int32_t((bits & INT32_MAX) <= std::bit_cast<int32_t>(float{INFINITY}));
+    return To(std::min(std::max(bits, kZero + lowest), kZero + highest) & number);
+  } else {
+    return convert<To>(value);
+  }
+}
+
 template <class From, class To>
 void convert_row(const void* src, int64_t src_step, void* dst, int64_t dst_step, int64_t count) {
   const From* from = static_cast<const From*>(src);
@@ -19,7 +39,7 @@ void convert_row(const void* src, int64_t src_step, void* dst, int64_t dst_step,
     if (src_step == 1 && dst_step == 1) return void(std::memmove(to, from, count * sizeof(To)));
     if (src_step == 0 && dst_step == 1) return void(std::fill_n(to, count, *from));
   }
-  for (int64_t i = 0; i < count; ++i) to[i * dst_step] = convert<To>(from[i * src_step]);
+  for (int64_t i = 0; i < count; ++i) to[i * dst_step] = convert_inline<To>(from[i * src_step]);
 }
 
 }  // namespace
@@ -30,74 +50,63 @@ RowConverter row_converter(ps_data_type_t from, ps_data_type_t to) {
   });
 }
 
-void clear_padding(const Desc& desc, void* data) {
-  const Block block = block_of(desc);
-  if (block.axis < 0 || element_count(desc) == 0) return;
-  const int64_t extent = desc.dims[block.axis], used = extent % block.size;
-  if (used == 0) return;
-  Desc others = desc;
-  others.dims[block.axis] = 1;
-  const Nest nest = Nest::over({others});
-  const int64_t size = size_of(desc.data_type);
-  const int64_t first = extent / block.size * stride(desc, block.axis) + used;
-  nest.walk({0, nest.size()}, [&](const Offsets& at) {
-    std::memset(static_cast<std::byte*>(data) + (first + at[0]) * size, 0,
-                (block.size - used) * size);
-  });
+Padding::Padding(const Desc& desc) : size_(size_of(desc.data_type)) {
+  for (Box& box : padding_boxes(desc)) {
+    const bool has_runs = !box.nest.loops().empty() && box.nest.loops().back().strides[0] == 1;
+    const int64_t length = has_runs ? box.nest.take_innermost().extent : 1;
+    runs_.emplace_back(std::move(box), length * size_);
+  }
 }
 
-bool Copy::supports(const Desc& src, const Desc& dst) {
-  const Block a = block_of(src), b = block_of(dst);
-  return a.axis < 0 || b.axis < 0 || (a.axis == b.axis && a.size == b.size);
+void Padding::clear(void* data) const {
+  for (const auto& run : runs_) {
+    const Box& box = run.first;
+    box.nest.walk({0, box.nest.size()}, [&](const Offsets& at) {
+      std::memset(static_cast<std::byte*>(data) + (box.origin[0] + at[0]) * size_, 0, run.second);
+    });
+  }
+}
+
+void compensate(const Desc& desc, void* data) {
+  const int axes = compensated_axes(desc);
+  if (!axes || element_count(desc) == 0) return;
+  const int* padded = blocking(desc).padding_dims;
+  const int64_t channels = padded[axes - 1], count = axes == 2 ? padded[0] * channels : channels;
+  int8_t* const weights = static_cast<int8_t*>(data);
+  int8_t* const sums =
+      weights + byte_size(desc) - blocking(desc).offset_padding - count * size_of(ps_s32);
+  for (int64_t channel = 0; channel < count; ++channel) {
+    int64_t first = offset_along(desc, axes - 1, channel % channels), sum = 0;
+    if (axes == 2) first += offset_along(desc, 0, channel / channels);
+    for (int64_t tap = 0, taps = element_count(desc, axes); tap < taps; ++tap) {
+      int64_t offset = first;
+      for (int64_t axis = axes, left = tap; axis < desc.ndims; left /= desc.dims[axis++]) {
+        offset += offset_along(desc, int(axis), left % desc.dims[axis]);
+      }
+      sum += weights[offset];
+    }
+    const int32_t value = convert<int32_t>(-128 * sum);
+    std::memcpy(sums + channel * sizeof value, &value, sizeof value);
+  }
 }
 
 Copy::Copy(const Kernels& kernels, const Desc& src, const Desc& dst)
     : kernels_(&kernels),
-      dst_(dst),
+      padding_(dst),
       convert_(row_converter(src.data_type, dst.data_type)),
       src_size_(size_of(src.data_type)),
-      dst_size_(size_of(dst.data_type)),
-      can_transpose_(src.data_type == dst.data_type && dst_size_ == sizeof(float)) {
-  std::vector<Nest::Loop> loops;
-  for (int axis = 0; axis < dst.ndims; ++axis) {
-    loops.push_back({dst.dims[axis], {stride(dst, axis), stride(src, axis)}});
-  }
-  const Block block = is_plain(dst) ? block_of(src) : block_of(dst);
-  if (block.axis < 0) {
-    add_part({}, loops);
-    return;
-  }
-  // The blocked axis becomes two loops: whole blocks first, then what is left of the last.
-  const int64_t extent = dst.dims[block.axis];
-  Nest::Loop between = loops[block.axis], within = between;
-  for (int side = 0; side < 2; ++side) {
-    if (is_plain(side ? src : dst)) {
-      between.strides[side] *= block.size;
-    } else {
-      within.strides[side] = 1;
+      dst_size_(size_of(dst.data_type)) {
+  const bool can_transpose = src.data_type == dst.data_type && dst_size_ == sizeof(float);
+  for (auto& [origin, outer] : boxes_over({dst, src})) {
+    const Nest::Loop inner = outer.take_innermost();
+    Nest::Loop across;
+    if (can_transpose && inner.strides[0] == 1 && inner.strides[1] > 1) {
+      const auto found =
+          std::ranges::find(outer.loops(), 1, [](auto& loop) { return loop.strides[1]; });
+      if (found != outer.loops().end()) across = outer.take(found - outer.loops().begin());
     }
+    parts_.push_back({origin, std::move(outer), inner, across});
   }
-  between.extent = extent / block.size;
-  Offsets last_block = {};
-  Nest::advance(last_block, between, between.extent);
-  loops[block.axis] = {extent % block.size, within.strides};
-  add_part(last_block, loops);
-  loops[block.axis].extent = block.size;
-  loops.push_back(between);
-  add_part({}, loops);
-}
-
-void Copy::add_part(const Offsets& origin, std::vector<Nest::Loop> loops) {
-  Nest outer(std::move(loops));
-  if (outer.size() == 0) return;
-  const Nest::Loop inner = outer.take_innermost();
-  Nest::Loop across;
-  if (can_transpose_ && inner.strides[0] == 1 && inner.strides[1] > 1) {
-    const auto found =
-        std::ranges::find(outer.loops(), 1, [](auto& loop) { return loop.strides[1]; });
-    if (found != outer.loops().end()) across = outer.take(found - outer.loops().begin());
-  }
-  parts_.push_back({origin, std::move(outer), inner, across});
 }
 
 void Copy::run(int threads, const void* src, void* dst) const {
@@ -125,7 +134,7 @@ void Copy::run(int threads, const void* src, void* dst) const {
           }
         });
   }
-  clear_padding(dst_, dst);
+  padding_.clear(dst);
 }
 
 }  // namespace primserve

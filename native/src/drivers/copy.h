@@ -1,7 +1,7 @@
 // Copies between layouts and types: reorder, concat and the packing of weights.
 #pragma once
 
-#include "drivers/nest.h"
+#include "drivers/boxes.h"
 #include "kernels/kernels.h"
 
 namespace primserve {
@@ -11,8 +11,19 @@ inline void* first_element(const Desc& desc, void* handle) {
   return static_cast<std::byte*>(handle) + blocking(desc).offset_padding * size_of(desc.data_type);
 }
 
-// Zeroes the part of the last block that lies beyond the tensor.
-void clear_padding(const Desc& desc, void* data);
+// The parts of the last blocks that lie beyond a tensor.
+class Padding {
+ public:
+  explicit Padding(const Desc& desc);
+  void clear(void* data) const;
+
+ private:
+  int64_t size_;
+  std::vector<std::pair<Box, int64_t>> runs_;  // with the length of each run, in bytes
+};
+
+// Fills in the sums that follow the weights of an _s8s8 format.
+void compensate(const Desc& desc, void* data);
 
 // Converts `count` elements. Steps count elements too.
 using RowConverter = void (*)(const void* src, int64_t src_step, void* dst, int64_t dst_step,
@@ -21,8 +32,7 @@ RowConverter row_converter(ps_data_type_t from, ps_data_type_t to);
 
 class Copy {
  public:
-  // If both are blocked, they must be blocked alike.
-  static bool supports(const Desc& src, const Desc& dst);
+  static bool supports(const Desc& src, const Desc& dst) { return blocks_agree({dst, src}); }
 
   Copy(const Kernels& kernels, const Desc& src, const Desc& dst);
   void run(int threads, const void* src, void* dst) const;
@@ -36,13 +46,10 @@ class Copy {
     Nest::Loop across;  // src's, when the two are to be transposed; else of extent 1
   };
 
-  void add_part(const Offsets& origin, std::vector<Nest::Loop> loops);
-
   const Kernels* kernels_;
-  Desc dst_;
+  Padding padding_;
   RowConverter convert_;
   int64_t src_size_, dst_size_;
-  bool can_transpose_;
   std::vector<Part> parts_;
 };
 

@@ -1,3 +1,4 @@
+#include "core/layout.h"
 #include "drivers/copy.h"
 #include "primitives/private_descs.h"
 #include "primitives/reference.h"
@@ -5,7 +6,7 @@
 namespace primserve {
 namespace {
 
-using Op = ConcatDesc;
+using Op = JoinDesc;
 
 Shape joined_shape(const Request& request) {
   const int axis = request.op<Op>().axis;
@@ -18,7 +19,6 @@ Shape joined_shape(const Request& request) {
 void check_op(const Request& request) {
   const Op& op = request.op<Op>();
   const Desc& first = request.sources[0];
-  require(request.sources.size() <= PS_ARG_POST_OP_SRC - PS_ARG_MULTIPLE_SRC, "too many inputs");
   check_axis(op.axis, first);
   for (const Desc& source : request.sources) {
     require(source.data_type == first.data_type &&
@@ -30,31 +30,21 @@ void check_op(const Request& request) {
   require(shape(op.dst) == joined_shape(request), "the inputs do not add up to dst ", op.dst);
 }
 
-std::vector<Argument> arguments(const Request& request) {
-  std::vector<Argument> list = {{PS_ARG_DST, request.op<Op>().dst, true}};
-  int role = PS_ARG_MULTIPLE_SRC;
-  for (const Desc& source : request.sources) list.push_back({role++, source});
-  return list;
-}
-
 const Op& settled_op(Request& request) {
-  Op& op = request.op<Op>();
-  const Desc& first = request.sources[0];
-  if (!present(op.dst)) op.dst = named_desc(joined_shape(request), first.data_type, ps_any);
-  settle(op.dst, order_of(first), block_of(first));
-  return op;
+  settle_joined(request, joined_shape(request));
+  return request.op<Op>();
 }
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   const Op& op = settled_op(request);
-  if (!is_plain(op.dst)) return {};
   std::vector<std::pair<Copy, int64_t>> copies;  // with each one's byte offset in dst
-  int64_t offset = 0;
+  Shape origin(op.dst.ndims);
   for (const Desc& source : request.sources) {
-    Desc part = op.dst;
-    part.dims[op.axis] = source.dims[op.axis];
-    copies.emplace_back(Copy(kernels, source, part), offset);
-    offset += source.dims[op.axis] * stride(op.dst, op.axis) * size_of(op.dst.data_type);
+    const auto part = window_of(op.dst, shape(source), origin);
+    if (!part || !Copy::supports(source, *part)) return {};
+    const int64_t offset = offset_along(op.dst, op.axis, origin[op.axis]);
+    copies.emplace_back(Copy(kernels, source, *part), offset * size_of(op.dst.data_type));
+    origin[op.axis] += source.dims[op.axis];
   }
   return [copies, threads = request.threads](const Args& args) {
     int role = PS_ARG_MULTIPLE_SRC;
@@ -90,11 +80,8 @@ const Listed kFamily({
     .data_types = kAllTypes,
     .attributes = 0,
     .check = check_op,
-    .arguments = arguments,
-    .describe =
-        [](const Request& r) {
-          return describe_copy(r.sources[0], r.op<Op>().dst, r.sources.size());
-        },
+    .arguments = joined_arguments,
+    .describe = describe_joined,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
 });
 

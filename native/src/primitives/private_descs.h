@@ -10,9 +10,21 @@ struct ReorderDesc {
   Desc dst;
 };
 
-struct ConcatDesc {
+// Concat and sum, whose inputs are Request::sources.
+struct JoinDesc {
   Desc dst;  // absent, or `any`, to let the library choose
-  int axis;
+  int axis;  // of a concat
 };
+
+std::vector<Argument> joined_arguments(const Request& request);
+std::string describe_joined(const Request& request);
+
+// Gives dst the first input's layout, unless it has one.
+const Desc& settle_joined(Request& request, const Shape& shape);
+
+// Between two of these, arithmetic in f32 would lose digits.
+inline bool is_wide_integer(const Desc& desc) {
+  return desc.data_type == ps_s32 || desc.data_type == ps_s64;
+}
 
 }  // namespace primserve

@@ -1,9 +1,9 @@
 """The CPU engine, and what the library says of itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from primserve.native.library import check, create, fetch, ffi, lib, text
+from primserve.native.library import call, check, create, fetch, ffi, lib, text
 
 
 class Version(NamedTuple):
@@ -21,12 +21,18 @@ def version() -> Version:
     return Version(found.major, found.minor, found.patch, text(found.hash))
 
 
+def set_verbose(level: int) -> None:
+    """0 is silent, 1 prints a line per execution, 2 also per creation."""
+    call(lib.ps_set_verbose, level)
+
+
 @dataclass(frozen=True)
 class PrimitiveInfo:
     kind: str
     algorithms: list[str]
     data_types: list[str]
     implementations: list[str]
+    propagation_kinds: list[str] = field(default_factory=list)
 
 
 class Engine:
@@ -44,6 +50,7 @@ class Engine:
         return float(fetch("double", lib.ps_engine_measure_peak, self.handle))
 
     def primitives(self) -> list[PrimitiveInfo]:
+        """All that the library can run, by kind."""
         found: list[PrimitiveInfo] = []
         while (info := lib.ps_engine_get_primitive_info(self.handle, len(found))) != ffi.NULL:
             found.append(
@@ -55,6 +62,10 @@ class Engine:
                     ],
                     [text(lib.ps_dt2str(info.data_types[i])) for i in range(info.ndata_types)],
                     [text(info.implementations[i]) for i in range(info.nimplementations)],
+                    [
+                        text(lib.ps_prop_kind2str(info.prop_kinds[i]))
+                        for i in range(info.nprop_kinds)
+                    ],
                 )
             )
         return found

@@ -20,12 +20,17 @@ Handle = Any
 
 
 class PrimitiveError(Error):
-    """A call to the native library failed. `step` is the failing step of a plan."""
+    """A call to the native library failed.
+
+    `status` names the C status. `primitive` is the `Primitive` that failed to run, if any, and
+    `step` is its index in a plan.
+    """
 
     def __init__(self, message: str, status: str = "runtime_error", step: int | None = None):
         super().__init__(message)
         self.status = status
         self.step = step
+        self.primitive: Any = None
 
 
 def text(pointer: Any) -> str:
@@ -35,12 +40,22 @@ def text(pointer: Any) -> str:
 @cache
 def constant(name: str) -> int:
     """The value of an enum, by its name without the prefix."""
-    return int(getattr(lib, f"ps_{name}"))
+    value = getattr(lib, f"ps_{name}", None)
+    if not isinstance(value, int):
+        raise PrimitiveError(f"the library knows no {name!r}", "invalid_arguments")
+    return value
 
 
 def check(status: int, step: int | None = None) -> None:
     if status:
         raise PrimitiveError(text(lib.ps_last_error()), text(lib.ps_status2str(status)), step)
+
+
+def call(function: Callable[..., int], *arguments: Any) -> None:
+    try:
+        check(function(*arguments))
+    except OverflowError as error:
+        raise PrimitiveError(f"a number is too large: {error}", "invalid_arguments") from error
 
 
 def fetch(c_type: str, function: Callable[..., int], *arguments: Any) -> Any:
@@ -59,5 +74,5 @@ def create(kind: str, function: Callable[..., int], *arguments: Any) -> Handle:
     """Calls a function whose first argument receives a new object, which the handle then owns."""
     pointer_type, destroy = _handle_type(kind)
     result = ffi.new(pointer_type)
-    check(function(result, *arguments))
+    call(function, result, *arguments)
     return ffi.gc(result[0], destroy)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primserve.native.engine import Engine
-from primserve.native.library import Handle, PrimitiveError, check, constant, create, ffi, lib
+from primserve.native.library import Handle, PrimitiveError, check, constant, create, ffi, lib, text
 
 Array = NDArray[Any]
 
@@ -62,10 +62,12 @@ class MemoryDesc:
 
     @classmethod
     def named(cls, dtype: str, shape: Sequence[int], layout: str = "any") -> Self:
+        """A format of the C API, such as `nchw` or `OIhw8i8o`. With `any`, a primitive chooses."""
         return cls._init(lib.ps_memory_desc_init, dtype, shape, constant(layout))
 
     @classmethod
     def of(cls, array: Array) -> Self:
+        """The type, shape and layout that an array has."""
         strides = [stride // array.itemsize for stride in array.strides]
         return cls.strided(dtype_name(array.dtype), array.shape, strides)
 
@@ -93,13 +95,36 @@ class MemoryDesc:
         return tuple(self.pointer.dims[0 : self.pointer.ndims])
 
     @property
+    def dtype(self) -> str:
+        return text(lib.ps_dt2str(self.pointer.data_type))
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        """In elements. None for a layout that strides alone do not describe."""
+        blocking, rank = self.pointer.layout_desc.blocking, self.pointer.ndims
+        is_plain = list(blocking.block_dims[0:rank]) == [1] * rank and not blocking.offset_padding
+        is_plain &= self.pointer.format not in (lib.ps_hwio_s8s8, lib.ps_hwigo_s8s8)
+        return tuple(blocking.strides[0][0:rank]) if is_plain else None
+
+    @property
+    def is_padded(self) -> bool:
+        padded = self.pointer.layout_desc.blocking.padding_dims
+        return any(padded[axis] > extent for axis, extent in enumerate(self.shape))
+
+    @property
     def layout(self) -> str:
         """The axes as letters, outermost first: `acdb` is channels last, and `Ab16a` blocked."""
         blocking = self.pointer.layout_desc.blocking
         shape, strides, blocks = self.shape, blocking.strides[0], blocking.block_dims
+        if sum(block > 1 for block in blocks) > 1:
+            return text(lib.ps_fmt_tag2str(self.pointer.format))
         order = sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1))
         outer = "".join(chr(ord("A" if blocks[axis] > 1 else "a") + axis) for axis in order)
         return outer + "".join(f"{blocks[a]}{chr(ord('a') + a)}" for a in order if blocks[a] > 1)
+
+    def __repr__(self) -> str:
+        layout = "any" if self.pointer.format == lib.ps_any else self.layout
+        return f"<{self.dtype} {list(self.shape)} {layout}>"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, MemoryDesc) and self._bytes() == other._bytes()

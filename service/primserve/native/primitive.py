@@ -1,12 +1,26 @@
 """Primitives, and their execution on NumPy arrays."""
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from typing import Any, Self
 
+from primserve.native.attributes import Attributes, PostOp, PostOps, attribute_handle
+from primserve.native.binding import Memory
 from primserve.native.engine import Engine
-from primserve.native.library import Handle, check, constant, create, fetch, ffi, lib, text
+from primserve.native.library import (
+    Handle,
+    PrimitiveError,
+    check,
+    constant,
+    create,
+    fetch,
+    ffi,
+    lib,
+    text,
+)
 from primserve.native.memory import Array, MemoryDesc
+
+__all__ = ["Attributes", "PostOp", "PostOps", "Primitive", "role"]
 
 
 @lru_cache(1024)
@@ -18,40 +32,10 @@ def role(name: str) -> int:
     stage, _, name = name.rpartition("/")
     base, _, index = name.partition(":")
     macro = {"input": "MULTIPLE_SRC", "post_op": "POST_OP_SRC"}.get(base) or base.upper()
-    return int(
-        getattr(lib, f"PS_ARG_{macro}") + int(index or 0) + int(stage or 0) * lib.PS_ARG_STAGE
-    )
-
-
-class PostOp(NamedTuple):
-    """`sum`, or an eltwise or binary algorithm. A binary one reads the argument `post_op:INDEX`."""
-
-    algorithm: str
-    alpha: float = 0.0
-    beta: float = 0.0
-
-    @property
-    def is_binary(self) -> bool:
-        return self.algorithm.startswith("binary")
-
-
-PostOps = Sequence[tuple[PostOp, MemoryDesc | None]]
-
-
-def _attributes(post_ops: PostOps, live_rows: MemoryDesc | None) -> Handle:
-    chain = create("post_ops", lib.ps_post_ops_create)
-    for (algorithm, alpha, beta), operand in post_ops:
-        if algorithm == "sum":
-            check(lib.ps_post_ops_append_sum(chain, 1.0))
-        elif operand is None:
-            check(lib.ps_post_ops_append_eltwise(chain, 1.0, constant(algorithm), alpha, beta))
-        else:
-            check(lib.ps_post_ops_append_binary(chain, constant(algorithm), operand.pointer))
-    attributes = create("primitive_attr", lib.ps_primitive_attr_create)
-    check(lib.ps_primitive_attr_set_post_ops(attributes, chain))
-    if live_rows:
-        check(lib.ps_primitive_attr_set_live_rows(attributes, live_rows.pointer))
-    return attributes
+    number = getattr(lib, f"PS_ARG_{macro}", None)
+    if number is None:
+        raise PrimitiveError(f"no argument is called {name!r}", "invalid_arguments")
+    return int(number + int(index or 0) + int(stage or 0) * lib.PS_ARG_STAGE)
 
 
 class Primitive:
@@ -60,6 +44,7 @@ class Primitive:
     def __init__(self, desc: Handle) -> None:
         self.desc = desc
         self.handle = create("primitive", lib.ps_primitive_create, desc, ffi.NULL, ffi.NULL)
+        self._memories: list[Memory] = []  # the handle of a bound primitive does not own them
 
     @classmethod
     def best(
@@ -68,10 +53,12 @@ class Primitive:
         op_desc: Any,
         post_ops: PostOps = (),
         live_rows: MemoryDesc | None = None,
+        attributes: Attributes | None = None,
     ) -> Self:
-        attributes = _attributes(post_ops, live_rows) if post_ops or live_rows else ffi.NULL
+        is_plain = not (post_ops or live_rows or attributes)
+        handle = ffi.NULL if is_plain else attribute_handle(post_ops, live_rows, attributes)
         function = lib.ps_primitive_desc_create_v2
-        return cls(create("primitive_desc", function, op_desc, attributes, engine.handle, ffi.NULL))
+        return cls(create("primitive_desc", function, op_desc, handle, engine.handle, ffi.NULL))
 
     def implementations(self) -> Iterator[Self]:
         """This one, and all that the library ranks below it."""
@@ -90,21 +77,60 @@ class Primitive:
         return text(self._query("const char *", "impl_info_str"))
 
     def argument(self, name: str) -> MemoryDesc:
+        """The layout in which the primitive takes an argument."""
         return MemoryDesc(lib.ps_primitive_desc_query_memory_d(self._memory_desc(name)))
 
-    def execute(self, **arrays: Array) -> None:
-        """Each array must hold its argument in the layout that `argument` gives."""
-        arguments = []
-        for name, array in arrays.items():
-            desc = self._memory_desc(name)
-            memory = create("primitive", lib.ps_primitive_create, desc, ffi.NULL, ffi.NULL)
-            check(lib.ps_memory_set_data_handle(memory, ffi.cast("void *", array.ctypes.data)))
-            arguments.append((role(name), memory))
+    def execute(self, **tensors: Array | Memory) -> None:
+        """Runs at once, without the GIL. `Memory` says which arrays fit an argument."""
         stream = create("stream", lib.ps_stream_create, lib.ps_eager)
-        check(lib.ps_primitive_execute(self.handle, stream, len(arguments), arguments))
+        try:
+            memories = {name: self._memory(name, tensor) for name, tensor in tensors.items()}
+            arguments = [(role(name), memory._handle) for name, memory in memories.items()]
+            check(lib.ps_primitive_execute(self.handle, stream, len(arguments), arguments))
+        except PrimitiveError as error:
+            error.primitive = self
+            raise
+
+    def bind(self, **tensors: Array | Memory) -> Self:
+        """A copy that holds its arguments, for a `Stream`."""
+        memories = {self._memory_desc(name): self._memory(name, t) for name, t in tensors.items()}
+        if missing := [d for d in self._inputs + self._outputs if d not in memories]:
+            desc = MemoryDesc(lib.ps_primitive_desc_query_memory_d(missing[0]))
+            raise PrimitiveError(f"{self.kind} also needs a tensor {desc}", "invalid_arguments")
+        inputs = [(memories[desc]._handle, 0) for desc in self._inputs]
+        outputs = [memories[desc]._handle for desc in self._outputs]
+        bound = type(self)(self.desc)
+        bound.handle = create("primitive", lib.ps_primitive_create, self.desc, inputs, outputs)
+        bound._memories = list(memories.values())
+        return bound
+
+    @cached_property
+    def _inputs(self) -> list[Handle]:
+        return self._side("input")
+
+    @cached_property
+    def _outputs(self) -> list[Handle]:
+        return self._side("output")
+
+    def _side(self, side: str) -> list[Handle]:
+        count = self._query("int", f"num_of_{side}s_s32")
+        return [self._query("const_ps_primitive_desc_t", f"{side}_pd", i) for i in range(count)]
+
+    def _memory(self, name: str, tensor: Array | Memory) -> Memory:
+        desc = self._memory_desc(name)
+        is_output = desc in self._outputs
+        if not isinstance(tensor, Memory):
+            return Memory._over(desc, tensor, name, is_output=is_output)
+        if is_output and not tensor.array.flags.writeable:
+            raise PrimitiveError(f"{name} is read-only", "invalid_arguments")
+        tensor._is_output |= is_output
+        return tensor
 
     def _memory_desc(self, name: str) -> Handle:
-        return self._query("const_ps_primitive_desc_t", "exec_arg_pd", role(name))
+        desc = lib.ps_primitive_desc_query_pd(self.desc, lib.ps_query_exec_arg_pd, role(name))
+        if desc == ffi.NULL:
+            raise PrimitiveError(f"this {self.kind} has no argument {name!r}", "not_required")
+        return desc
 
     def _query(self, c_type: str, what: str, index: int = 0) -> Any:
         question = constant(f"query_{what}")
