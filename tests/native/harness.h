@@ -6,7 +6,7 @@
 #include <memory>
 #include <random>
 
-#include "core/memory.h"
+#include "core/primitive.h"
 
 using namespace primserve;
 

@@ -19,14 +19,14 @@ void compare_eltwise(ps_alg_kind_t alg, const Desc& data, const Comparison& how)
 }  // namespace
 
 TEST(eltwise, 6) {
-  for (ps_alg_kind_t alg : kEltwise.algorithms) {
+  for (ps_alg_kind_t alg : family_of(ps_eltwise).algorithms) {
     compare_eltwise(alg, dense_desc(random_shape(3), ps_f32, random_order(3)), {2e-6, 3e-7});
   }
   compare_eltwise(ps_eltwise_tanh, with_gaps({3, 19}, ps_f32, {0, 1}), {2e-6});
 }
 
 TEST(eltwise_on_special_values, 8) {
-  for (ps_alg_kind_t alg : kEltwise.algorithms) {
+  for (ps_alg_kind_t alg : family_of(ps_eltwise).algorithms) {
     compare_eltwise(alg, row_major_desc({61}), {2e-6, 3e-7, {{PS_ARG_SRC, special_value}}});
   }
 }
@@ -48,7 +48,7 @@ TEST(sine_and_cosine_of_large_angles, 1) {
 
 TEST(binary, 200) {
   const Shape shape = random_shape(pick(1, 4));
-  const auto alg = pick(kBinary.algorithms);
+  const auto alg = pick(family_of(ps_binary).algorithms);
   const auto type = one_in(2) ? ps_f32 : pick(kAllTypes);
   const bool compares = alg >= ps_binary_ge && alg != ps_binary_select;
   const Desc a = random_layout(with_some_ones(shape), type),

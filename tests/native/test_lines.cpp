@@ -24,8 +24,8 @@ TEST(softmax, 80) {
   const int rank = pick(1, 4);
   const Desc data = dense_desc(random_shape(rank), ps_f32, random_order(rank));
   ps_softmax_desc_t op;
-  OK(ps_softmax_forward_desc_init_v2(&op, ps_forward_inference, pick(kSoftmax.algorithms), &data,
-                                     pick(0, rank - 1)));
+  OK(ps_softmax_forward_desc_init_v2(
+      &op, ps_forward_inference, pick(family_of(ps_softmax).algorithms), &data, pick(0, rank - 1)));
   const float centre = pick<float>({0, 1000, -1000});
   const int masked = pick<int>({2, 1000});
   const auto logit = [=] {
@@ -42,7 +42,7 @@ TEST(reduction, 100) {
   for (int i = first; i < last; ++i) reduced[order[i]] = 1;
   const Desc dst = any_layout(reduced);
   ps_reduction_desc_t op;
-  OK(ps_reduction_desc_init(&op, pick(kReduction.algorithms), &src, &dst, 0, 0));
+  OK(ps_reduction_desc_init(&op, pick(family_of(ps_reduction).algorithms), &src, &dst, 0, 0));
   compare(&op,
           {2e-5, 0, {{PS_ARG_SRC, [] { return one_in(5000) ? NAN : pick_real(0.99f, 1.01f); }}}});
 }
@@ -68,7 +68,8 @@ TEST(layer_normalization, 60) {
 
 TEST(prefix_sum, 30) {
   const int rank = pick(1, 4);
-  const Desc data = dense_desc(random_shape(rank), pick(kPrefixSum.data_types), random_order(rank));
+  const Desc data =
+      dense_desc(random_shape(rank), pick(family_of(ps_prefix_sum).data_types), random_order(rank));
   ps_prefix_sum_desc_t op;
   OK(ps_prefix_sum_desc_init(&op, &data, pick(0, rank - 1)));
   compare(&op, {.values = {{PS_ARG_SRC, [] { return pick(-9, 9); }}}});

@@ -1,6 +1,5 @@
 // Reorder, concat, sum, shuffle and gather.
 #include "core/formats.h"
-#include "core/primitive.h"
 #include "harness.h"
 
 namespace {
@@ -137,7 +136,7 @@ TEST(convolution_on_named_layouts, 40) {
                                       &dst, ones, zeros, zeros, ps_padding_zero));
   Comparison how = kSums;
   how.expected = "reordered";
-  compare(&op, how, random_attributes(shape(dst), row_major(4)).get());
+  compare(&op, how, random_attributes(shape(dst), channels_last(4)).get());
 }
 
 TEST(concat, 50) {

@@ -56,9 +56,9 @@ ps_convolution_desc_t convolution_op(const Geometry& g, const Desc& src, const D
 
 ps_pooling_desc_t pooling_op(const Geometry& g, const Desc& src, const Desc& dst) {
   ps_pooling_desc_t op;
-  OK(ps_dilated_pooling_forward_desc_init(&op, ps_forward_inference, pick(kPooling.algorithms),
-                                          &src, &dst, g.strides, g.kernel, g.dilates, g.begin,
-                                          g.end, ps_padding_zero));
+  OK(ps_dilated_pooling_forward_desc_init(
+      &op, ps_forward_inference, pick(family_of(ps_pooling).algorithms), &src, &dst, g.strides,
+      g.kernel, g.dilates, g.begin, g.end, ps_padding_zero));
   return op;
 }
 
