@@ -120,6 +120,10 @@ ELTWISE = {
     "ceil": np.ceil,
     "sin": np.sin,
     "cos": np.cos,
+    "soft_relu_v2": lambda x: np.logaddexp(0, ALPHA * x) / ALPHA,
+    "logsigmoid": lambda x: -np.logaddexp(0, -x),
+    "clip_v2": lambda x: x.clip(ALPHA, BETA),
+    "sqrt_use_dst_for_bwd": np.sqrt,
 }
 BINARY = {
     "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "div": np.divide,
@@ -139,7 +143,9 @@ def algorithms(kind):
 def test_eltwise(name):
     x = np.arange(-7, 4, 0.25, np.float32)
     with np.errstate(all="ignore"):
-        expected = ELTWISE[name](x.astype(float))
+        expected = (ELTWISE.get(name) or ELTWISE[name.removesuffix("_use_dst_for_bwd")])(
+            x.astype(float)
+        )
     check_reference(
         operations.eltwise, expected, function=PostOp(f"eltwise_{name}", ALPHA, BETA), src=x
     )

@@ -17,13 +17,17 @@ PS_ENTRY(winograd_output);
 PS_ENTRY(cells_forward);
 PS_ENTRY(cells_backward);
 PS_ENTRY(depthwise);
+PS_ENTRY(blend);
 PS_ENTRY(pool_max);
 PS_ENTRY(pool_sum);
+PS_ENTRY(pool_winners);
 PS_ENTRY(eltwise);
+PS_ENTRY(eltwise_backward);
 PS_ENTRY(binary);
 PS_ENTRY(standardize);
 PS_ENTRY(reduce);
 PS_ENTRY(softmax);
+PS_ENTRY(softmax_backward);
 PS_ENTRY(transpose);
 
 #undef PS_ENTRY

@@ -143,15 +143,25 @@ struct Kernels {
   // Turns the new states' gradients into those of the sums, and of the old states.
   void (*cells_backward)(const Cells& cells, const float* records, float* gradients);
   void (*depthwise)(const WindowRun& run);
+  // As depthwise, but each tap has one weight for all channels.
+  void (*blend)(const WindowRun& run);
   void (*pool_max)(const WindowRun& run);
   void (*pool_sum)(const WindowRun& run);
+  // pool_max of one pixel, without an epilogue. `winners` get the weight of the first tap that won.
+  void (*pool_winners)(const WindowRun& run, float* winners);
   void (*eltwise)(const Step& step, const float* src, float* dst, int64_t count);
+  // `saved` is src or dst, as the algorithm says. A step with an operand is a ReLU of those slopes.
+  void (*eltwise_backward)(const Step& step, const float* saved, const float* diff_dst,
+                           float* diff_src, int64_t count);
+  // Also takes ps_eltwise_relu, whose slopes are then b.
   void (*binary)(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count);
   // dst = (src - mean) * factor * scale + shift
   void (*standardize)(const float* src, Operand mean, float factor, Operand scale, Operand shift,
                       float* dst, int64_t count);
   void (*reduce)(Fold fold, const float* src, float* dst, Lines lines);
   void (*softmax)(ps_alg_kind_t alg, const float* src, float* dst, Lines lines);
+  void (*softmax_backward)(ps_alg_kind_t alg, const float* dst, const float* diff_dst,
+                           float* diff_src, Lines lines);
   // dst[c][r] = src[r][c], for any type of four bytes.
   void (*transpose)(const float* src, int64_t src_stride, float* dst, int64_t dst_stride,
                     int64_t rows, int64_t cols);

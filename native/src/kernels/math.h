@@ -118,6 +118,12 @@ PS_INLINE Vec logistic(Vec x) {
   return (x > 0.f ? splat(1) : e) / (e + 1.f);
 }
 
+// logistic(x) (1 - logistic(x)), without the cancellation.
+PS_INLINE Vec logistic_slope(Vec x) {
+  const Vec e = bounded_exp(-abs(x));
+  return e / ((e + 1.f) * (e + 1.f));
+}
+
 PS_INLINE Vec softplus(Vec x) {
   const Vec e = bounded_exp(-abs(x));
   return max(Vec{}, x) + log_ratio(e / (e + 2.f));

@@ -134,4 +134,20 @@ void softmax(ps_alg_kind_t alg, const float* src, float* dst, Lines lines) {
                 [=](auto line, int64_t col) { softmax_line(alg, line, src + col, dst + col); });
 }
 
+void softmax_backward(ps_alg_kind_t alg, const float* dst, const float* diff_dst, float* diff_src,
+                      Lines lines) {
+  const bool is_log = alg == ps_softmax_log;
+  for_each_line(lines, [=](auto line, int64_t col) {
+    const auto y = [=](int64_t at, int lanes) { return load(dst + col + at, lanes); };
+    const auto dy = [=](int64_t at, int lanes) { return load(diff_dst + col + at, lanes); };
+    const Vec sum = fold_line(line, 0, kAdd, [=](int64_t at, int lanes) {
+      return is_log ? dy(at, lanes) : dy(at, lanes) * y(at, lanes);
+    });
+    map_line(line, diff_src + col, [=](int64_t at, int lanes) {
+      return is_log ? dy(at, lanes) - exp(y(at, lanes)) * sum
+                    : y(at, lanes) * (dy(at, lanes) - sum);
+    });
+  });
+}
+
 }  // namespace primserve::PS_ISA

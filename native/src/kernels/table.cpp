@@ -15,13 +15,17 @@ extern const Kernels kernels = {
     .cells_forward = cells_forward,
     .cells_backward = cells_backward,
     .depthwise = depthwise,
+    .blend = blend,
     .pool_max = pool_max,
     .pool_sum = pool_sum,
+    .pool_winners = pool_winners,
     .eltwise = eltwise,
+    .eltwise_backward = eltwise_backward,
     .binary = binary,
     .standardize = standardize,
     .reduce = reduce,
     .softmax = softmax,
+    .softmax_backward = softmax_backward,
     .transpose = transpose,
 };
 

@@ -1,11 +1,11 @@
-// Windows over single channels: depthwise convolution and pooling.
+// Windows over single channels: depthwise convolution, pooling and resampling.
 #include "kernels/epilogue.h"
 #include "kernels/math.h"
 
 namespace primserve::PS_ISA {
 namespace {
 
-enum class Window { kWeightedSum, kSum, kMax };
+enum class Window { kWeightedSum, kBlend, kSum, kMax };
 
 template <Window kind, int Pixels, int Vectors>
 PS_INLINE void window_tile(const WindowRun& run, int64_t pixel, int64_t channel, int last_lanes) {
@@ -17,6 +17,8 @@ PS_INLINE void window_tile(const WindowRun& run, int64_t pixel, int64_t channel,
       const Vec value = load(tap->src + origin + row * step + col, lanes);
       if constexpr (kind == Window::kWeightedSum) {
         x = fma(value, load(tap->weights + channel + col, lanes), x);
+      } else if constexpr (kind == Window::kBlend) {
+        x = fma(value, splat(*tap->weights), x);
       } else {
         x = kind == Window::kSum ? x + value : maximum(x, value);
       }
@@ -48,7 +50,22 @@ void window(const WindowRun& run) {
 }  // namespace
 
 void depthwise(const WindowRun& run) { window<Window::kWeightedSum>(run); }
+void blend(const WindowRun& run) { window<Window::kBlend>(run); }
 void pool_sum(const WindowRun& run) { window<Window::kSum>(run); }
 void pool_max(const WindowRun& run) { window<Window::kMax>(run); }
+
+void pool_winners(const WindowRun& run, float* winners) {
+  for_each_vector(run.channels, [&](int64_t channel, int lanes) {
+    Vec best = splat(-kInfinity), winner = run.tap_count ? splat(*run.taps->weights) : Vec{};
+    for (const Tap* tap = run.taps; tap != run.taps + run.tap_count; ++tap) {
+      const Vec value = load(tap->src + channel, lanes);
+      const auto stays = (value <= best) | (best != best);
+      winner = stays ? winner : splat(*tap->weights);
+      best = stays ? best : value;
+    }
+    store(run.out.data + channel, best, lanes);
+    store(winners + channel, winner, lanes);
+  });
+}
 
 }  // namespace primserve::PS_ISA

@@ -1,6 +1,6 @@
 #include "drivers/lines.h"
+#include "drivers/unbroadcast.h"
 #include "primitives/normalization.h"
-#include "primitives/reference.h"
 
 namespace primserve {
 namespace {
@@ -9,7 +9,8 @@ using Op = ps_batch_normalization_desc_t;
 
 Normalization view(const Request& request) {
   const Op& op = request.op<Op>();
-  return {op.prop_kind, op.data_desc, op.mean_desc, 1, true, op.batch_norm_epsilon, op.flags};
+  return {op.prop_kind, op.data_desc,          op.diff_data_desc, op.mean_desc, 1,
+          true,         op.batch_norm_epsilon, op.flags};
 }
 
 // The tensor is [outer][channels][inner] in memory.
@@ -40,6 +41,7 @@ struct BatchNorm {
   void operator()(const Args& args) const {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
+    uint8_t* mask = args.get<uint8_t>(PS_ARG_WORKSPACE);
     float* factors = args.scratch(scratch);
     float* means = n.has_statistics() ? args.get(PS_ARG_MEAN) : factors + channels;
     float* variances = n.has_statistics() ? args.get(PS_ARG_VARIANCE) : factors + 2 * channels;
@@ -63,6 +65,9 @@ struct BatchNorm {
         kernels->standardize(src + row * length, {means + c, across}, 1, {factors + c, across},
                              {shift.data + shift.varies * c, across && shift.varies}, result,
                              length);
+        if (mask)
+          std::transform(result, result + length, mask + row * length,
+                         [](float y) { return y > 0; });
         if (n.flags & ps_fuse_bn_relu)
           kernels->eltwise({ps_eltwise_relu, 0, 0, 1, {}, 0}, result, result, length);
       }
@@ -76,13 +81,81 @@ struct BatchNorm {
   int64_t scratch;
 };
 
+// One pass sums over each channel, and a second makes dx = gain (dy + slope (x - mean) + offset).
+class BatchNormBackward {
+ public:
+  BatchNormBackward(Request& request, const Kernels& kernels, const Normalization& n)
+      : kernels_(&kernels),
+        threads_(request.threads),
+        n_(n),
+        sums_(request, kernels, n.data, n.channel_desc(), 2),
+        outer_(Nest::over({n.data, n.channel_desc()})),
+        inner_(outer_.take_innermost()),
+        scratch_(request.reserve_scratch(3 * n.channels())) {}
+
+  void operator()(const Args& args) const {
+    const float *x = args.get(PS_ARG_SRC), *diff_dst = args.get(PS_ARG_DIFF_DST),
+                *means = args.get(PS_ARG_MEAN), *variances = args.get(PS_ARG_VARIANCE);
+    const uint8_t* mask = args.get<uint8_t>(PS_ARG_WORKSPACE);
+    const auto dy = [=](int64_t at, int64_t count, float* spare) -> const float* {
+      if (!mask) return diff_dst + at;
+      std::transform(diff_dst + at, diff_dst + at + count, mask + at, spare,
+                     [](float value, uint8_t passes) { return passes ? value : 0; });
+      return spare;
+    };
+    const int64_t channels = n_.channels();
+    const bool varies = sums_.varies(), given = n_.flags & ps_use_global_stats;
+    float *gains = args.scratch(scratch_), *slopes = gains + channels, *offsets = slopes + channels;
+    const auto terms = [&](int64_t at, int64_t c, int64_t count, Unbroadcast::Buffers& spare) {
+      const float* gradient = dy(at, count, spare[1]);
+      kernels_->binary(ps_binary_sub, {x + at, true}, {means + c, varies}, spare[0], count);
+      kernels_->binary(ps_binary_mul, {spare[0], true}, {gradient, true}, spare[0], count);
+      return Unbroadcast::Terms{spare[0], gradient};
+    };
+    if (!given || n_.has_weight_gradients()) sums_.run(args, {slopes, offsets}, std::cref(terms));
+    const Operand scale = n_.scale(args);
+    float *diff_scale = n_.diff_scale(args), *diff_shift = n_.diff_shift(args);
+    const float members = float(element_count(n_.data) / channels);
+    for (int64_t c = 0; c < channels; ++c) {
+      const float factor = 1 / std::sqrt(variances[c] + n_.epsilon);
+      gains[c] = factor * scale.data[scale.varies * c];
+      if (diff_scale) diff_scale[c] = slopes[c] * factor;
+      if (diff_shift) diff_shift[c] = offsets[c];
+      if (given) continue;
+      slopes[c] *= -factor * factor / members;
+      offsets[c] /= -members;
+    }
+    float* dx = args.get(PS_ARG_DIFF_SRC);
+    outer_.for_each_piece(threads_, inner_, kPieceInL1, 1, [&](const Offsets& at, int64_t count) {
+      Unbroadcast::Buffers spare;
+      const int64_t c = at[1];
+      const float* sum = dy(at[0], count, spare[1]);
+      if (!given) {
+        kernels_->standardize(x + at[0], {means + c, varies}, 1, {slopes + c, varies},
+                              {offsets + c, varies}, spare[0], count);
+        kernels_->binary(ps_binary_add, {spare[0], true}, {sum, true}, spare[0], count);
+        sum = spare[0];
+      }
+      kernels_->binary(ps_binary_mul, {sum, true}, {gains + c, varies}, dx + at[0], count);
+    });
+  }
+
+ private:
+  const Kernels* kernels_;
+  int threads_;
+  Normalization n_;
+  Unbroadcast sums_;
+  Nest outer_;
+  Nest::Loop inner_;
+  int64_t scratch_;
+};
+
 Runner vectorised(Request& request, const Kernels& kernels) {
-  settle_row_major({&request.op<Op>().data_desc});
+  if (!settle_layer(request.op<Op>().data_desc, request.op<Op>().diff_data_desc)) return {};
   const Normalization n = view(request);
   const auto layout = LineLayout::of(n.data, 1u << 1);
-  const bool has_workspace = n.flags & ps_fuse_bn_relu && n.prop_kind == ps_forward_training;
-  if (!layout || has_workspace || !all_f32({&n.data}) || !is_dense(n.statistics)) return {};
-  if (element_count(n.data) == 0) return {};
+  if (!layout || !is_dense(n.statistics) || element_count(n.data) == 0) return {};
+  if (goes_backward(n.prop_kind)) return BatchNormBackward(request, kernels, n);
   return BatchNorm{&kernels,
                    request.threads,
                    n,
@@ -93,8 +166,18 @@ Runner vectorised(Request& request, const Kernels& kernels) {
 }
 
 Runner reference(Request& request, const Kernels&) {
-  settle_row_major({&request.op<Op>().data_desc});
+  settle_layer(request.op<Op>().data_desc, request.op<Op>().diff_data_desc);
   return std::bind_front(&Normalization::run_reference, view(request), request.threads);
+}
+
+void init(Op* destination, ps_prop_kind_t prop_kind, const Desc& data, const Desc& diff,
+          float epsilon, unsigned flags) {
+  const int64_t channels = data.dims[1];
+  const Desc statistics = named_desc({channels}, ps_f32, ps_x),
+             weights = named_desc({2, channels}, ps_f32, ps_nc);
+  init_op(destination,
+          {ps_batch_normalization, prop_kind, data, diff, weights,
+           prop_kind == ps_backward ? weights : Desc{}, statistics, statistics, epsilon, flags});
 }
 
 const Listed kFamily({
@@ -108,6 +191,7 @@ const Listed kFamily({
     .arguments = [](const Request& request) { return view(request).arguments(); },
     .describe = [](const Request& request) { return view(request).describe(); },
     .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward, ps_backward_data},
 });
 
 }  // namespace
@@ -119,17 +203,19 @@ ps_status_t ps_batch_normalization_forward_desc_init(ps_batch_normalization_desc
                                                      float epsilon, unsigned flags) {
   using namespace primserve;
   return guard([&] {
-    const int64_t channels = deref(data_desc).dims[1];
-    const Desc statistics = named_desc({channels}, ps_f32, ps_x);
-    init_op(bnrm_desc, {ps_batch_normalization,
-                        prop_kind,
-                        *data_desc,
-                        {},
-                        named_desc({2, channels}, ps_f32, ps_nc),
-                        {},
-                        statistics,
-                        statistics,
-                        epsilon,
-                        flags});
+    check_forward(prop_kind);
+    init(bnrm_desc, prop_kind, deref(data_desc), {}, epsilon, flags);
+  });
+}
+
+ps_status_t ps_batch_normalization_backward_desc_init(ps_batch_normalization_desc_t* bnrm_desc,
+                                                      ps_prop_kind_t prop_kind,
+                                                      const ps_memory_desc_t* diff_data_desc,
+                                                      const ps_memory_desc_t* data_desc,
+                                                      float epsilon, unsigned flags) {
+  using namespace primserve;
+  return guard([&] {
+    check_backward(prop_kind);
+    init(bnrm_desc, prop_kind, deref(data_desc), deref(diff_data_desc), epsilon, flags);
   });
 }

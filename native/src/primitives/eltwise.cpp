@@ -1,5 +1,5 @@
-#include "drivers/nest.h"
-#include "primitives/reference.h"
+#include "drivers/copy.h"
+#include "primitives/layer.h"
 
 namespace primserve {
 namespace {
@@ -8,36 +8,85 @@ using Op = ps_eltwise_desc_t;
 
 void check_op(const Request& request) {
   const Op& op = request.op<Op>();
-  check_forward(op.prop_kind);
+  check_layer(op.prop_kind, op.data_desc, op.diff_data_desc);
   check_algorithm(ps_eltwise, op.alg_kind);
-  check(op.data_desc, "src");
+  const bool needs_sign = op.alg_kind == ps_eltwise_relu_use_dst_for_bwd ||
+                          op.alg_kind == ps_eltwise_elu_use_dst_for_bwd;
+  require(!needs_sign || op.alpha >= 0, "with a negative alpha, dst does not show src's sign");
+}
+
+int saved_role(const Op& op) { return takes_dst(op.alg_kind) ? PS_ARG_DST : PS_ARG_SRC; }
+
+std::vector<Argument> arguments(const Request& request) {
+  const Op& op = request.op<Op>();
+  return layer_arguments(op.data_desc, op.diff_data_desc, saved_role(op));
 }
 
 std::string describe(const Request& request) {
   const Op& op = request.op<Op>();
-  return describe_data(op.prop_kind, op.data_desc, join("alg:", ps_alg_kind2str(op.alg_kind)));
+  return describe_layer(op.prop_kind, op.data_desc, join("alg:", ps_alg_kind2str(op.alg_kind)),
+                        op.diff_data_desc);
 }
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.data_desc});
-  if (!is_plain(op.data_desc) || !all_f32({&op.data_desc})) return {};
-  Nest outer = Nest::over({op.data_desc});
+  settle_layer(op.data_desc, op.diff_data_desc);
+  const bool backward = goes_backward(op.prop_kind);
+  const Desc &data = op.data_desc, &result = backward ? op.diff_data_desc : data;
+  if (!is_plain(data) || !is_plain(result)) return {};
+  Nest outer = Nest::over({result, data});
   const Nest::Loop inner = outer.take_innermost();
-  if (inner.extent > 1 && inner.strides[0] != 1) return {};
+  if (inner.extent > 1 && (inner.strides[0] != 1 || inner.strides[1] != 1)) return {};
   const Step step{op.alg_kind, op.alpha, op.beta, 1, {}, 0};
-  return [=, &kernels, threads = request.threads](const Args& args) {
+  const auto for_each_piece = [=, threads = request.threads](auto body) {
+    outer.for_each_piece(threads, inner, kPieceInL1, 1, body);
+  };
+  if (!all_f32({&data, &result})) {
+    // A float holds any value of a narrower type.
+    const int64_t size = size_of(data.data_type);
+    if (backward || size >= 4) return {};
+    return [=, &kernels, widen = row_converter(data.data_type, ps_f32),
+            narrow = row_converter(ps_f32, data.data_type)](const Args& args) {
+      std::byte *src = args.get<std::byte>(PS_ARG_SRC), *dst = args.get<std::byte>(PS_ARG_DST);
+      for_each_piece([&](const Offsets& at, int64_t count) {
+        float wide[kPieceInL1];
+        widen(src + at[0] * size, 1, wide, 1, count);
+        kernels.eltwise(step, wide, wide, count);
+        narrow(wide, 1, dst + at[0] * size, 1, count);
+      });
+    };
+  }
+  if (backward) {
+    return [=, &kernels, role = saved_role(op)](const Args& args) {
+      const float *saved = args.get(role), *dy = args.get(PS_ARG_DIFF_DST);
+      float* dx = args.get(PS_ARG_DIFF_SRC);
+      for_each_piece([&](const Offsets& at, int64_t count) {
+        kernels.eltwise_backward(step, saved + at[1], dy + at[0], dx + at[0], count);
+      });
+    };
+  }
+  return [=, &kernels](const Args& args) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
-    outer.for_each_piece(threads, inner, kPieceInL1, 1, [&](const Offsets& at, int64_t count) {
+    for_each_piece([&](const Offsets& at, int64_t count) {
       kernels.eltwise(step, src + at[0], dst + at[0], count);
     });
   };
 }
 
+void reference_backward(const Op& op, int threads, const Args& args) {
+  const Tensor saved(args, saved_role(op), op.data_desc),
+      dy(args, PS_ARG_DIFF_DST, op.diff_data_desc), dx(args, PS_ARG_DIFF_SRC, op.diff_data_desc);
+  for_each_index(threads, op.data_desc, [&](const Index& at) {
+    const double slope = eltwise_slope(op.alg_kind, saved.at(at), op.alpha, op.beta);
+    dx.set(at, slope == 0 ? 0 : slope * dy.at(at));
+  });
+}
+
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.data_desc});
+  settle_layer(op.data_desc, op.diff_data_desc);
+  if (goes_backward(op.prop_kind)) return std::bind_front(reference_backward, op, request.threads);
   return [op, threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.data_desc), y(args, PS_ARG_DST, op.data_desc);
     for_each_index(threads, op.data_desc, [&](const Index& index) {
@@ -50,21 +99,49 @@ const Listed kFamily({
     .kind = ps_eltwise,
     .op_query = ps_query_eltwise_d,
     .op_size = sizeof(Op),
-    .algorithms = {ps_eltwise_relu,        ps_eltwise_tanh,         ps_eltwise_elu,
-                   ps_eltwise_square,      ps_eltwise_abs,          ps_eltwise_sqrt,
-                   ps_eltwise_linear,      ps_eltwise_bounded_relu, ps_eltwise_soft_relu,
-                   ps_eltwise_hardsigmoid, ps_eltwise_logistic,     ps_eltwise_exp,
-                   ps_eltwise_gelu_tanh,   ps_eltwise_swish,        ps_eltwise_log,
-                   ps_eltwise_clip,        ps_eltwise_pow,          ps_eltwise_gelu_erf,
-                   ps_eltwise_round,       ps_eltwise_mish,         ps_eltwise_hardswish,
-                   ps_eltwise_erf,         ps_eltwise_floor,        ps_eltwise_ceil,
-                   ps_eltwise_sin,         ps_eltwise_cos},
-    .data_types = {ps_f32},
+    .algorithms = {ps_eltwise_relu,
+                   ps_eltwise_tanh,
+                   ps_eltwise_elu,
+                   ps_eltwise_square,
+                   ps_eltwise_abs,
+                   ps_eltwise_sqrt,
+                   ps_eltwise_linear,
+                   ps_eltwise_bounded_relu,
+                   ps_eltwise_soft_relu,
+                   ps_eltwise_hardsigmoid,
+                   ps_eltwise_logistic,
+                   ps_eltwise_exp,
+                   ps_eltwise_gelu_tanh,
+                   ps_eltwise_swish,
+                   ps_eltwise_log,
+                   ps_eltwise_clip,
+                   ps_eltwise_pow,
+                   ps_eltwise_gelu_erf,
+                   ps_eltwise_round,
+                   ps_eltwise_mish,
+                   ps_eltwise_hardswish,
+                   ps_eltwise_erf,
+                   ps_eltwise_floor,
+                   ps_eltwise_ceil,
+                   ps_eltwise_sin,
+                   ps_eltwise_cos,
+                   ps_eltwise_soft_relu_v2,
+                   ps_eltwise_logsigmoid,
+                   ps_eltwise_clip_v2,
+                   ps_eltwise_relu_use_dst_for_bwd,
+                   ps_eltwise_tanh_use_dst_for_bwd,
+                   ps_eltwise_elu_use_dst_for_bwd,
+                   ps_eltwise_sqrt_use_dst_for_bwd,
+                   ps_eltwise_logistic_use_dst_for_bwd,
+                   ps_eltwise_exp_use_dst_for_bwd,
+                   ps_eltwise_clip_v2_use_dst_for_bwd},
+    .data_types = {ps_f32, ps_s32, ps_s16, ps_s8, ps_u8},
     .attributes = 0,
     .check = check_op,
-    .arguments = data_arguments<Op>,
+    .arguments = arguments,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 
 }  // namespace
@@ -75,6 +152,18 @@ ps_status_t ps_eltwise_forward_desc_init(ps_eltwise_desc_t* eltwise_desc, ps_pro
                                          float alpha, float beta) {
   using namespace primserve;
   return guard([&] {
+    check_forward(prop_kind);
     init_op(eltwise_desc, {ps_eltwise, prop_kind, alg_kind, deref(data_desc), {}, alpha, beta});
+  });
+}
+
+ps_status_t ps_eltwise_backward_desc_init(ps_eltwise_desc_t* eltwise_desc, ps_alg_kind_t alg_kind,
+                                          const ps_memory_desc_t* diff_data_desc,
+                                          const ps_memory_desc_t* data_desc, float alpha,
+                                          float beta) {
+  using namespace primserve;
+  return guard([&] {
+    init_op(eltwise_desc, {ps_eltwise, ps_backward_data, alg_kind, deref(data_desc),
+                           deref(diff_data_desc), alpha, beta});
   });
 }

@@ -1,5 +1,7 @@
+#include <optional>
+
+#include "drivers/unbroadcast.h"
 #include "primitives/normalization.h"
-#include "primitives/reference.h"
 
 namespace primserve {
 namespace {
@@ -8,16 +10,102 @@ using Op = ps_layer_normalization_desc_t;
 
 Normalization view(const Request& request) {
   const Op& op = request.op<Op>();
-  return {op.prop_kind, op.data_desc,          op.stat_desc, op.data_desc.ndims - 1,
-          false,        op.layer_norm_epsilon, op.flags};
+  return {op.prop_kind,           op.data_desc, op.diff_data_desc,     op.stat_desc,
+          op.data_desc.ndims - 1, false,        op.layer_norm_epsilon, op.flags};
 }
+
+class LayerNormBackward {
+ public:
+  LayerNormBackward(Request& request, const Kernels& kernels, const Normalization& n)
+      : kernels_(&kernels),
+        threads_(request.threads),
+        n_(n),
+        length_(n.channels()),
+        room_(round_up(length_, kAlignment)),
+        scratch_(request.reserve_scratch(3 * room_ * threads_)) {
+    if (n.has_weight_gradients()) sums_.emplace(request, kernels, n.data, n.channel_desc(), 2);
+  }
+
+  // The sums come first, since diff_src may overwrite diff_dst.
+  void operator()(const Args& args) const {
+    const Saved saved{args.get(PS_ARG_SRC), args.get(PS_ARG_MEAN), args.get(PS_ARG_VARIANCE)};
+    const float* dy = args.get(PS_ARG_DIFF_DST);
+    if (sums_) sum_columns(args, saved, dy);
+    float* dx = args.get(PS_ARG_DIFF_SRC);
+    const Operand scale = n_.scale(args);
+    parallel_ranges(threads_, element_count(n_.statistics), length_, [&](Range rows, int thread) {
+      float *scaled = args.scratch(scratch_) + 3 * room_ * thread, *standard = scaled + room_,
+            *spare = standard + room_;
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const int64_t at = row * length_;
+        kernels_->binary(ps_binary_mul, {dy + at, true}, scale, scaled, length_);
+        if (!(n_.flags & ps_use_global_stats)) {
+          standardize(saved, at, length_, standard);
+          kernels_->binary(ps_binary_mul, {scaled, true}, {standard, true}, spare, length_);
+          const float slope = -average(spare), offset = -average(scaled);
+          kernels_->eltwise({ps_eltwise_linear, slope, offset, 1, {}, 0}, standard, spare, length_);
+          kernels_->binary(ps_binary_add, {scaled, true}, {spare, true}, scaled, length_);
+        }
+        const float gain = factor(saved, row);
+        kernels_->binary(ps_binary_mul, {scaled, true}, {&gain, false}, dx + at, length_);
+      }
+    });
+  }
+
+ private:
+  struct Saved {
+    const float *src, *means, *variances;
+  };
+
+  float factor(const Saved& saved, int64_t row) const {
+    return 1 / std::sqrt(saved.variances[row] + n_.epsilon);
+  }
+
+  float average(const float* row) const {
+    float sum;
+    kernels_->reduce(Fold::kSum, row, &sum, {length_, 1, 1});
+    return sum / float(length_);
+  }
+
+  // With one channel, a piece spans many rows.
+  void standardize(const Saved& saved, int64_t at, int64_t count, float* dst) const {
+    const float one = 1, zero = 0;
+    for (int64_t i = 0; i < count; i += length_) {
+      const int64_t row = (at + i) / length_;
+      kernels_->standardize(saved.src + at + i, {saved.means + row, false}, factor(saved, row),
+                            {&one, false}, {&zero, false}, dst + i, std::min(count, length_));
+    }
+  }
+
+  void sum_columns(const Args& args, const Saved& saved, const float* dy) const {
+    const auto terms = [&](int64_t at, int64_t, int64_t count, Unbroadcast::Buffers& spare) {
+      standardize(saved, at, count, spare[0]);
+      kernels_->binary(ps_binary_mul, {spare[0], true}, {dy + at, true}, spare[0], count);
+      return Unbroadcast::Terms{spare[0], dy + at};
+    };
+    float *diff_scale = n_.diff_scale(args), *diff_shift = n_.diff_shift(args),
+          *unwanted = args.scratch(scratch_);
+    sums_->run(args, {diff_scale ? diff_scale : unwanted, diff_shift ? diff_shift : unwanted},
+               std::cref(terms));
+  }
+
+  const Kernels* kernels_;
+  int threads_;
+  Normalization n_;
+  int64_t length_, room_;
+  int64_t scratch_;  // three rows for each thread
+  std::optional<Unbroadcast> sums_;
+};
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  if (!settle(op.data_desc, row_major(op.data_desc.ndims)) || !all_f32({&op.data_desc})) return {};
+  if (!settle(op.data_desc, row_major(op.data_desc.ndims))) return {};
+  if (!settle_layer(op.data_desc, op.diff_data_desc)) return {};
   if (!settle(op.stat_desc, row_major(op.stat_desc.ndims))) return {};
   const Normalization n = view(request);
   if (n.channels() == 0) return {};
+  if (goes_backward(n.prop_kind))
+    return element_count(n.data) ? LayerNormBackward(request, kernels, n) : Runner();
   return [n, &kernels, threads = request.threads](const Args& args) {
     const float* src = args.get(PS_ARG_SRC);
     float *dst = args.get(PS_ARG_DST), *means = args.get(PS_ARG_MEAN),
@@ -44,8 +132,18 @@ Runner vectorised(Request& request, const Kernels& kernels) {
 }
 
 Runner reference(Request& request, const Kernels&) {
-  settle_row_major({&request.op<Op>().data_desc, &request.op<Op>().stat_desc});
+  settle_layer(request.op<Op>().data_desc, request.op<Op>().diff_data_desc);
+  settle_row_major({&request.op<Op>().stat_desc});
   return std::bind_front(&Normalization::run_reference, view(request), request.threads);
+}
+
+void init(Op* destination, ps_prop_kind_t prop_kind, const Desc& data, const Desc& diff,
+          const Desc* statistics, float epsilon, unsigned flags) {
+  check(data, "src");
+  Shape rows = shape(data);
+  if (rows.size() > 1) rows.pop_back();
+  init_op(destination, {ps_layer_normalization, prop_kind, data, diff,
+                        statistics ? *statistics : row_major_desc(rows), epsilon, flags});
 }
 
 const Listed kFamily({
@@ -59,6 +157,7 @@ const Listed kFamily({
     .arguments = [](const Request& request) { return view(request).arguments(); },
     .describe = [](const Request& request) { return view(request).describe(); },
     .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward, ps_backward_data},
 });
 
 }  // namespace
@@ -71,11 +170,20 @@ ps_status_t ps_layer_normalization_forward_desc_init(ps_layer_normalization_desc
                                                      float epsilon, unsigned flags) {
   using namespace primserve;
   return guard([&] {
-    check(deref(data_desc), "src");
-    Shape rows = shape(*data_desc);
-    if (rows.size() > 1) rows.pop_back();
-    const Desc statistics = stat_desc ? *stat_desc : row_major_desc(rows);
-    init_op(lnrm_desc,
-            {ps_layer_normalization, prop_kind, *data_desc, {}, statistics, epsilon, flags});
+    check_forward(prop_kind);
+    init(lnrm_desc, prop_kind, deref(data_desc), {}, stat_desc, epsilon, flags);
+  });
+}
+
+ps_status_t ps_layer_normalization_backward_desc_init(ps_layer_normalization_desc_t* lnrm_desc,
+                                                      ps_prop_kind_t prop_kind,
+                                                      const ps_memory_desc_t* diff_data_desc,
+                                                      const ps_memory_desc_t* data_desc,
+                                                      const ps_memory_desc_t* stat_desc,
+                                                      float epsilon, unsigned flags) {
+  using namespace primserve;
+  return guard([&] {
+    check_backward(prop_kind);
+    init(lnrm_desc, prop_kind, deref(data_desc), deref(diff_data_desc), stat_desc, epsilon, flags);
   });
 }

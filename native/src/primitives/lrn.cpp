@@ -1,4 +1,8 @@
-#include "primitives/reference.h"
+#include <optional>
+
+#include "drivers/nest.h"
+#include "drivers/stencil.h"
+#include "primitives/layer.h"
 
 namespace primserve {
 namespace {
@@ -7,83 +11,189 @@ using Op = ps_lrn_desc_t;
 
 void check_op(const Request& request) {
   const Op& op = request.op<Op>();
-  check_forward(op.prop_kind);
+  check_layer(op.prop_kind, op.data_desc, op.diff_data_desc);
   check_algorithm(ps_lrn, op.alg_kind);
-  check(op.data_desc, "src");
   require(op.data_desc.ndims >= 2 && op.local_size >= 1, "LRN needs channels and a positive size");
+}
+
+// The backward pass needs no workspace, but programs for MKL-DNN take it for granted in training.
+std::vector<Argument> arguments(const Request& request) {
+  const Op& op = request.op<Op>();
+  std::vector<Argument> list = layer_arguments(op.data_desc, op.diff_data_desc);
+  if (op.prop_kind == ps_forward_training)
+    list.push_back(
+        {PS_ARG_WORKSPACE, named_desc({element_count(op.data_desc) > 0}, ps_f32, ps_x), true});
+  return list;
 }
 
 std::string describe(const Request& request) {
   const Op& op = request.op<Op>();
-  return describe_data(op.prop_kind, op.data_desc, join("alg:", ps_alg_kind2str(op.alg_kind)));
+  return describe_layer(op.prop_kind, op.data_desc, join("alg:", ps_alg_kind2str(op.alg_kind)),
+                        op.diff_data_desc);
 }
 
-// Across channels that lie last, it is a sum pooling over squares, with the rest as its epilogue.
-Runner vectorised(Request& request, const Kernels& kernels) {
-  Op& op = request.op<Op>();
-  const Desc& data = op.data_desc;
-  if (!settle(op.data_desc, channels_last(data.ndims)) || !all_f32({&data})) return {};
-  if (op.alg_kind != ps_lrn_across_channels) return {};
-  const int64_t channels = data.dims[1],
-                reach = std::min<int64_t>((op.local_size - 1) / 2, channels);
-  const int64_t padded = round_up(channels + 2 * reach, kAlignment), tap_count = 2 * reach + 1;
-  const int64_t tap_room = round_up(tap_count, kAlignment);
-  const int64_t squares_at = request.reserve_scratch(padded * request.threads);
-  const int64_t taps_at = request.reserve_scratch<Tap>(tap_room * request.threads);
-  return [=, op = op, &kernels, threads = request.threads](const Args& args) {
-    const float* src = args.get(PS_ARG_SRC);
-    float* dst = args.get(PS_ARG_DST);
+Range window_axes(const Op& op) {
+  return op.alg_kind == ps_lrn_across_channels ? Range{1, 2} : Range{2, op.data_desc.ndims};
+}
+
+Range window_along(const Op& op, int64_t axis, int64_t centre) {
+  const int64_t reach = (op.local_size - 1) / 2;
+  return {std::max<int64_t>(centre - reach, 0),
+          std::min<int64_t>(centre + reach + 1, op.data_desc.dims[axis])};
+}
+
+// What multiplies a window's sum of squares.
+double weight(const Op& op) {
+  return op.lrn_alpha / std::pow(op.local_size, window_axes(op).size());
+}
+
+Step unary(ps_alg_kind_t alg, float alpha = 0, float beta = 0) {
+  return {alg, alpha, beta, 1, {}, 0};
+}
+
+// With channels last, it is a sum pooling over squares, with the rest as its epilogue.
+class Lrn {
+ public:
+  Lrn(Request& request, const Kernels& kernels)
+      : op_(request.op<Op>()),
+        kernels_(&kernels),
+        threads_(request.threads),
+        size_(element_count(op_.data_desc)),
+        channels_(op_.data_desc.dims[1]) {
+    if (op_.alg_kind == ps_lrn_across_channels) {
+      reach_ = std::min<int64_t>((op_.local_size - 1) / 2, channels_);
+      room_ = round_up(channels_ + 2 * reach_ + 1, kAlignment);
+      rows_ = request.reserve_scratch(room_ * threads_);
+      taps_ = request.reserve_scratch<Tap>(room_ * threads_);
+    } else {
+      std::vector<AxisTaps> axes;
+      for (int axis = 2; axis < op_.data_desc.ndims; ++axis) {
+        AxisTaps& taps = axes.emplace_back(op_.data_desc.dims[axis]);
+        for (int64_t centre = 0; centre < std::ssize(taps); ++centre) {
+          const Range window = window_along(op_, axis, centre);
+          for (int64_t at = window.begin; at < window.end; ++at) taps[centre].push_back({at, 1});
+        }
+      }
+      within_.emplace(request, axes, op_.data_desc);
+    }
+    const bool backward = goes_backward(op_.prop_kind);
+    terms_ = request.reserve_scratch(backward || within_ ? size_ : 0);
+    direct_ = request.reserve_scratch(backward ? size_ : 0);
+  }
+
+  void operator()(const Args& args) const {
+    const float* x = args.get(PS_ARG_SRC);
+    const Step base = unary(ps_eltwise_linear, float(weight(op_)), op_.lrn_k),
+               power = unary(ps_eltwise_pow, 1, -op_.lrn_beta),
+               times_x{ps_binary_mul, 0, 0, 1, {x, true}, channels_};
+    if (!goes_backward(op_.prop_kind))
+      return sum_windows(args, x, true, {base, power, times_x}, args.get(PS_ARG_DST));
+    // dx = direct - 2 beta weight x sum(direct x / base), where direct = dy base^-beta.
+    float *terms = args.scratch(terms_), *direct = args.scratch(direct_);
+    const float* dy = args.get(PS_ARG_DIFF_DST);
+    sum_windows(args, x, true, {base}, direct);
+    for_each_piece([&](int64_t at, int64_t count) {
+      kernels_->binary(ps_binary_div, {x + at, true}, {direct + at, true}, terms + at, count);
+      kernels_->eltwise(power, direct + at, direct + at, count);
+      kernels_->binary(ps_binary_mul, {direct + at, true}, {dy + at, true}, direct + at, count);
+      kernels_->binary(ps_binary_mul, {direct + at, true}, {terms + at, true}, terms + at, count);
+    });
+    sum_windows(args, terms, false,
+                {unary(ps_eltwise_linear, float(-2 * op_.lrn_beta * weight(op_))),
+                 times_x,
+                 {ps_binary_add, 0, 0, 1, {direct, true}, channels_}},
+                args.get(PS_ARG_DIFF_SRC));
+  }
+
+ private:
+  template <class Body>
+  void for_each_piece(const Body& body) const {
+    parallel_ranges(threads_, ceil_div(size_, kPieceInL1), kPieceInL1, [&](Range part, int) {
+      for (int64_t at = part.begin * kPieceInL1; at < part.end * kPieceInL1; at += kPieceInL1)
+        body(at, std::min(kPieceInL1, size_ - at));
+    });
+  }
+
+  void sum_windows(const Args& args, const float* src, bool of_squares,
+                   std::initializer_list<Step> then, float* dst) const {
     Epilogue rest = {};
     rest.scale = 1;
-    rest.step_count = 3;
-    rest.steps[0] = {ps_eltwise_linear, op.lrn_alpha / float(op.local_size), op.lrn_k, 1, {}, 0};
-    rest.steps[1] = {ps_eltwise_pow, 1, -op.lrn_beta, 1, {}, 0};
-    rest.steps[2] = {ps_binary_mul, 0, 0, 1, {src, true}, channels};
-    parallel_ranges(threads, element_count(op.data_desc) / channels, channels,
-                    [&](Range pixels, int thread) {
-                      float* squares = args.scratch(squares_at) + thread * padded;
-                      Tap* taps = args.scratch<Tap>(taps_at) + thread * tap_room;
-                      std::fill_n(squares, padded, 0.f);
-                      for (int64_t tap = 0; tap < tap_count; ++tap)
-                        taps[tap] = {squares + tap, nullptr};
-                      for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
-                        kernels.eltwise({ps_eltwise_square, 0, 0, 1, {}, 0}, src + pixel * channels,
-                                        squares + reach, channels);
-                        kernels.pool_sum({taps,
-                                          tap_count,
-                                          0,
-                                          1,
-                                          channels,
-                                          {dst + pixel * channels, channels, &rest, pixel, 0}});
-                      }
-                    });
-  };
+    for (const Step& step : then) rest.steps[rest.step_count++] = step;
+    const Step term = of_squares ? unary(ps_eltwise_square) : unary(ps_eltwise_linear, 1);
+    if (within_) {
+      float* terms = args.scratch(terms_);
+      if (src != terms) {
+        for_each_piece([&](int64_t at, int64_t count) {
+          kernels_->eltwise(term, src + at, terms + at, count);
+        });
+      }
+      return within_->blend(*kernels_, args, terms, dst, &rest);
+    }
+    parallel_ranges(threads_, size_ / channels_, channels_, [&](Range pixels, int thread) {
+      float* row = args.scratch(rows_) + thread * room_;
+      Tap* taps = args.scratch<Tap>(taps_) + thread * room_;
+      std::fill_n(row, room_, 0.f);
+      for (int64_t tap = 0; tap <= 2 * reach_; ++tap) taps[tap] = {row + tap, nullptr};
+      for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
+        kernels_->eltwise(term, src + pixel * channels_, row + reach_, channels_);
+        const Output out{dst + pixel * channels_, channels_, &rest, pixel, 0};
+        kernels_->pool_sum({taps, 2 * reach_ + 1, 0, 1, channels_, out});
+      }
+    });
+  }
+
+  Op op_;
+  const Kernels* kernels_;
+  int threads_;
+  int64_t size_, channels_;
+  std::optional<Stencil> within_;
+  int64_t reach_ = 0, room_ = 0, rows_ = 0, taps_ = 0;  // across channels: a padded row per thread
+  int64_t terms_, direct_;                              // whole tensors in the scratchpad
+};
+
+Runner vectorised(Request& request, const Kernels& kernels) {
+  Op& op = request.op<Op>();
+  const int rank = op.data_desc.ndims;
+  const Order order = channels_last(rank);
+  if (!settle(op.data_desc, order) || !settle_layer(op.data_desc, op.diff_data_desc)) return {};
+  if (op.alg_kind == ps_lrn_within_channel && (rank < 3 || rank > 5)) return {};
+  return Lrn(request, kernels);
+}
+
+template <class Term>
+double window_sum(const Op& op, Index corner, const Term& term) {
+  Desc box = op.data_desc;
+  std::fill_n(box.dims, box.ndims, 1);
+  for (int64_t axis = window_axes(op).begin; axis < window_axes(op).end; ++axis) {
+    const Range window = window_along(op, axis, corner[axis]);
+    corner[axis] = window.begin;
+    box.dims[axis] = int(window.size());
+  }
+  double sum = 0;
+  for_each_in_box(corner, box, [&](const Index& at) { sum += term(at); });
+  return sum;
 }
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.data_desc});
+  settle_layer(op.data_desc, op.diff_data_desc);
   return [op, threads = request.threads](const Args& args) {
-    const Desc& data = op.data_desc;
-    const Tensor x(args, PS_ARG_SRC, data), y(args, PS_ARG_DST, data);
-    const int64_t reach = (op.local_size - 1) / 2;
-    const Range axes = op.alg_kind == ps_lrn_across_channels ? Range{1, 2} : Range{2, data.ndims};
+    const Desc &data = op.data_desc, &diff = op.diff_data_desc;
+    const Tensor x(args, PS_ARG_SRC, data), y(args, PS_ARG_DST, data),
+        dy(args, PS_ARG_DIFF_DST, diff), dx(args, PS_ARG_DIFF_SRC, diff);
+    const double beta = op.lrn_beta;
+    const auto base = [&](const Index& centre) {
+      return op.lrn_k + weight(op) * window_sum(op, centre, [&](const Index& at) {
+                          return x.at(at) * x.at(at);
+                        });
+    };
     for_each_index(threads, data, [&](const Index& centre) {
-      Index corner = centre;
-      Desc window = data;
-      std::fill_n(window.dims, data.ndims, 1);
-      for (int64_t axis = axes.begin; axis < axes.end; ++axis) {
-        corner[axis] = std::max<int64_t>(centre[axis] - reach, 0);
-        window.dims[axis] =
-            int(std::min<int64_t>(centre[axis] + reach + 1, data.dims[axis]) - corner[axis]);
-      }
-      double sum = 0;
-      for_each_index(1, window, [&](Index at) {
-        std::ranges::transform(at, corner, at.begin(), std::plus());
-        sum += x.at(at) * x.at(at);
+      const double factor = std::pow(base(centre), -beta);
+      if (!present(diff)) return y.set(centre, x.at(centre) * factor);
+      const double sum = window_sum(op, centre, [&](const Index& at) {
+        return dy.at(at) * x.at(at) * std::pow(base(at), -beta - 1);
       });
-      const double mean = sum / std::pow(op.local_size, axes.size());
-      y.set(centre, x.at(centre) * std::pow(op.lrn_k + op.lrn_alpha * mean, -op.lrn_beta));
+      dx.set(centre, dy.at(centre) * factor - 2 * beta * weight(op) * x.at(centre) * sum);
     });
   };
 }
@@ -96,9 +206,10 @@ const Listed kFamily({
     .data_types = {ps_f32},
     .attributes = 0,
     .check = check_op,
-    .arguments = data_arguments<Op>,
+    .arguments = arguments,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 
 }  // namespace
@@ -109,7 +220,19 @@ ps_status_t ps_lrn_forward_desc_init(ps_lrn_desc_t* lrn_desc, ps_prop_kind_t pro
                                      int local_size, float alpha, float beta, float k) {
   using namespace primserve;
   return guard([&] {
+    check_forward(prop_kind);
     init_op(lrn_desc,
             {ps_lrn, prop_kind, alg_kind, deref(data_desc), {}, local_size, alpha, beta, k});
+  });
+}
+
+ps_status_t ps_lrn_backward_desc_init(ps_lrn_desc_t* lrn_desc, ps_alg_kind_t alg_kind,
+                                      const ps_memory_desc_t* diff_data_desc,
+                                      const ps_memory_desc_t* data_desc, int local_size,
+                                      float alpha, float beta, float k) {
+  using namespace primserve;
+  return guard([&] {
+    init_op(lrn_desc, {ps_lrn, ps_backward_data, alg_kind, deref(data_desc), deref(diff_data_desc),
+                       local_size, alpha, beta, k});
   });
 }

@@ -1,7 +1,7 @@
 // What batch and layer normalisation have in common.
 #pragma once
 
-#include "core/primitive.h"
+#include "primitives/layer.h"
 
 namespace primserve {
 
@@ -13,7 +13,11 @@ struct Normalization {
   std::string describe() const;
 
   bool has_statistics() const {
-    return flags & ps_use_global_stats || prop_kind == ps_forward_training;
+    return flags & ps_use_global_stats || prop_kind == ps_forward_training ||
+           goes_backward(prop_kind);
+  }
+  bool has_weight_gradients() const {
+    return prop_kind == ps_backward && flags & (ps_use_scaleshift | ps_use_scale | ps_use_shift);
   }
   int64_t channels() const { return data.dims[channel_axis]; }
 
@@ -21,10 +25,20 @@ struct Normalization {
   Operand scale(const Args& args) const;
   Operand shift(const Args& args) const;
 
+  // NULL for one that is not wanted.
+  float* diff_scale(const Args& args) const;
+  float* diff_shift(const Args& args) const;
+
+  // Which results a fused ReLU let through: a byte each, in the order of the data.
+  Desc workspace() const;
+  // The scales, as a tensor that broadcasts to the data.
+  Desc channel_desc() const;
+
   void run_reference(int threads, const Args& args) const;
 
   ps_prop_kind_t prop_kind;
   Desc data;
+  Desc diff;
   Desc statistics;
   int channel_axis;
   bool statistics_per_channel;

@@ -1,90 +1,144 @@
+#include "drivers/pooling.h"
+
 #include "drivers/epilogue.h"
-#include "drivers/window.h"
-#include "primitives/reference.h"
+#include "primitives/layer.h"
 
 namespace primserve {
 namespace {
 
 using Op = ps_pooling_desc_t;
 
-void check_op(const Request& request) {
-  const Op& op = request.op<Op>();
-  check_forward(op.prop_kind);
-  check_algorithm(ps_pooling, op.alg_kind);
-  check(op.src_desc, "src");
-  check(op.dst_desc, "dst");
-  Window{op, op.kernel};
-  require(op.src_desc.dims[1] == op.dst_desc.dims[1], "src ", op.src_desc, " and dst ", op.dst_desc,
-          " differ in channels");
+// The two tensors, or going backward their gradients.
+auto& src_of(auto& op) { return goes_backward(op.prop_kind) ? op.diff_src_desc : op.src_desc; }
+auto& dst_of(auto& op) { return goes_backward(op.prop_kind) ? op.diff_dst_desc : op.dst_desc; }
+
+Window window_of(const Op& op) {
+  return {src_of(op), dst_of(op), op.kernel, op.strides, op.dilates, op.padding};
 }
 
-// Training remembers which tap of each window won.
+void check_op(const Request& request) {
+  const Op& op = request.op<Op>();
+  if (!goes_backward(op.prop_kind)) check_forward(op.prop_kind);
+  check_algorithm(ps_pooling, op.alg_kind);
+  const Desc &src = src_of(op), &dst = dst_of(op);
+  check(src, "src");
+  check(dst, "dst");
+  window_of(op);
+  require(src.dims[1] == dst.dims[1], "src ", src, " and dst ", dst, " differ in channels");
+}
+
+// Training remembers which tap of each window won. The layout is fixed, since the two passes may
+// have different ones.
 Desc workspace(const Op& op) {
-  if (op.prop_kind != ps_forward_training || op.alg_kind != ps_pooling_max) return {};
-  return row_major_desc(shape(op.dst_desc), Window(op, op.kernel).volume() < 256 ? ps_u8 : ps_s32);
+  if (op.prop_kind == ps_forward_inference || op.alg_kind != ps_pooling_max) return {};
+  const Desc& dst = dst_of(op);
+  return dense_desc(shape(dst), window_of(op).volume() < 256 ? ps_u8 : ps_s32,
+                    channels_last(dst.ndims));
 }
 
 std::vector<Argument> arguments(const Request& request) {
   const Op& op = request.op<Op>();
-  return {{PS_ARG_SRC, op.src_desc},
-          {PS_ARG_DST, op.dst_desc, true},
-          {PS_ARG_WORKSPACE, workspace(op), true}};
+  const bool backward = goes_backward(op.prop_kind);
+  return {{backward ? PS_ARG_DIFF_SRC : PS_ARG_SRC, src_of(op), backward},
+          {backward ? PS_ARG_DIFF_DST : PS_ARG_DST, dst_of(op), !backward},
+          {PS_ARG_WORKSPACE, workspace(op), !backward}};
 }
 
 std::string describe(const Request& request) {
   const Op& op = request.op<Op>();
-  return join(ps_prop_kind2str(op.prop_kind), ",fdata:", format_name(op.src_desc),
+  const Desc& src = src_of(op);
+  return join(ps_prop_kind2str(op.prop_kind), ",fdata:", format_name(src),
               " fws:", format_name(workspace(op)), ",alg:", ps_alg_kind2str(op.alg_kind), ",mb",
-              op.src_desc.dims[0], "ic", op.src_desc.dims[1],
-              Window(op, op.kernel).describe(false));
+              src.dims[0], "ic", src.dims[1], window_of(op).describe(false));
 }
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  settle(op.src_desc, channels_last(op.src_desc.ndims));
-  settle(op.dst_desc, channels_last(op.dst_desc.ndims));
-  const auto dst_stride = row_stride(op.dst_desc, op.dst_desc, 1);
-  if (!dst_stride || !is_contiguous(op.src_desc, 1) || !is_contiguous(op.dst_desc, 1)) return {};
-  if (!all_f32({&op.src_desc, &op.dst_desc}) || present(workspace(op))) return {};
-  const Window window(op, op.kernel);
-  return [windows = ChannelWindows(request, window, op.src_desc.dims[1]), volume = window.volume(),
-          alg = op.alg_kind, dst_stride, &kernels](const Args& args) {
-    const Output out{args.get(PS_ARG_DST), *dst_stride, nullptr, 0, 0};
-    if (alg == ps_pooling_max) return windows.run(args, nullptr, out, kernels.pool_max);
-    const auto average = [&](WindowRun& run) {
-      const int64_t cells = alg == ps_pooling_avg_include_padding ? volume : run.tap_count;
-      Epilogue divide = {};
-      divide.scale = 1 / float(std::max<int64_t>(cells, 1));
-      run.out.epilogue = &divide;
-      kernels.pool_sum(run);
-    };
-    windows.run(args, nullptr, out, std::cref(average));
-  };
+  Desc &src = src_of(op), &dst = dst_of(op);
+  const bool src_is_dense = settle(src, channels_last(src.ndims));
+  settle(dst, channels_last(dst.ndims));
+  const auto dst_stride = row_stride(dst, dst, 1);
+  if (!dst_stride || !is_contiguous(src, 1) || !is_contiguous(dst, 1)) return {};
+  if (!all_f32({&src, &dst})) return {};
+  const Pooling pooling{op.alg_kind, window_of(op), src, dst, *dst_stride, workspace(op).data_type};
+  if (!goes_backward(op.prop_kind)) return pooling.forward(request, kernels);
+  return src_is_dense ? pooling.backward(request, kernels) : Runner();
+}
+
+int64_t tap_number(const Op& op, const Index& tap) {
+  int64_t number = 0;
+  for (int axis = 2; axis < src_of(op).ndims; ++axis)
+    number = number * op.kernel[axis - 2] + tap[axis];
+  return number;
+}
+
+double divisor(const Op& op, const Window& window, const Index& out) {
+  int64_t cells = 0;
+  window.for_each_tap(out, [&](const Index&, const Index&) { ++cells; });
+  return double(op.alg_kind == ps_pooling_avg_include_padding ? window.volume()
+                                                              : std::max<int64_t>(cells, 1));
+}
+
+void reference_forward(const Op& op, const Desc& winners, int threads, const Args& args) {
+  const Window window = window_of(op);
+  const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
+  for_each_index(threads, op.dst_desc, [&](const Index& out) {
+    double sum = 0, best = -INFINITY;
+    int64_t cells = 0, winner = 0;
+    window.for_each_tap(out, [&](const Index& in, const Index& tap) {
+      const double value = x.at(in);
+      sum += value;
+      if (cells++ > 0 && (value <= best || best != best)) return;
+      best = value;
+      winner = tap_number(op, tap);
+    });
+    y.set(out, op.alg_kind == ps_pooling_max ? best : sum / divisor(op, window, out));
+    if (present(winners)) Tensor(args, PS_ARG_WORKSPACE, winners).set(out, winner);
+  });
+}
+
+void reference_backward(const Op& op, const Desc& winners, int threads, const Args& args) {
+  const Window window = window_of(op);
+  const Tensor dy(args, PS_ARG_DIFF_DST, op.diff_dst_desc),
+      dx(args, PS_ARG_DIFF_SRC, op.diff_src_desc), winner(args, PS_ARG_WORKSPACE, winners);
+  for_each_index(threads, op.diff_src_desc, [&](const Index& in) { dx.set(in, 0.0); });
+  Desc planes = op.diff_dst_desc;
+  planes.ndims = 2;
+  const Desc pixels = collapsed(collapsed(op.diff_dst_desc, 0), 1);
+  for_each_index(threads, planes, [&](const Index& plane) {
+    for_each_in_box(plane, pixels, [&](const Index& out) {
+      const double share = dy.at(out) / (present(winners) ? 1 : divisor(op, window, out));
+      window.for_each_tap(out, [&](const Index& in, const Index& tap) {
+        if (!present(winners) || winner.at<int64_t>(out) == tap_number(op, tap))
+          dx.set(in, dx.at(in) + share);
+      });
+    });
+  });
 }
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc});
-  settle(op.dst_desc, order_of(op.src_desc), block_of(op.src_desc));
-  return [op, window = Window(op, op.kernel), winners = workspace(op),
-          threads = request.threads](const Args& args) {
-    const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
-    for_each_index(threads, op.dst_desc, [&](const Index& out) {
-      double sum = 0, best = -INFINITY;
-      int64_t cells = 0, winner = 0;
-      window.for_each_tap(out, [&](const Index& in, const Index& tap) {
-        const double value = x.at(in);
-        sum += value;
-        if (cells++ > 0 && (value <= best || best != best)) return;
-        best = value;
-        winner = 0;
-        for (int i = 0; i < window.rank; ++i) winner = winner * op.kernel[i] + tap[2 + i];
-      });
-      if (op.alg_kind == ps_pooling_avg_include_padding) cells = window.volume();
-      y.set(out, op.alg_kind == ps_pooling_max ? best : sum / double(std::max<int64_t>(cells, 1)));
-      if (present(winners)) Tensor(args, PS_ARG_WORKSPACE, winners).set(out, winner);
-    });
-  };
+  settle_row_major({&src_of(op)});
+  settle(dst_of(op), order_of(src_of(op)), block_of(src_of(op)));
+  return std::bind_front(goes_backward(op.prop_kind) ? reference_backward : reference_forward, op,
+                         workspace(op), request.threads);
+}
+
+void init(Op* destination, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind, const Desc* src,
+          const Desc* dst, const int* strides, const int* kernel, const int* dilates,
+          const int* padding_l, const int* padding_r, ps_padding_kind_t padding_kind) {
+  Op op = {};
+  op.primitive_kind = ps_pooling;
+  op.prop_kind = prop_kind;
+  op.alg_kind = alg_kind;
+  op.src_desc = deref(src);
+  op.padding_kind = padding_kind;
+  op.accum_data_type = src->data_type == ps_f32 ? ps_f32 : ps_s32;
+  set_window(op, strides, dilates, padding_l, padding_r);
+  std::copy_n(&deref(kernel), src->ndims - 2, op.kernel);
+  std::swap(op.src_desc, src_of(op));
+  dst_of(op) = deref(dst);
+  init_op(destination, op);
 }
 
 const Listed kFamily({
@@ -92,12 +146,13 @@ const Listed kFamily({
     .op_query = ps_query_pooling_d,
     .op_size = sizeof(Op),
     .algorithms = {ps_pooling_max, ps_pooling_avg_include_padding, ps_pooling_avg_exclude_padding},
-    .data_types = {ps_f32},
+    .data_types = {ps_f32, ps_s32, ps_s16, ps_s8, ps_u8},
     .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 
 }  // namespace
@@ -121,16 +176,31 @@ ps_status_t ps_dilated_pooling_forward_desc_init(
     const ps_dims_t padding_r, ps_padding_kind_t padding_kind) {
   using namespace primserve;
   return guard([&] {
-    Op op = {};
-    op.primitive_kind = ps_pooling;
-    op.prop_kind = prop_kind;
-    op.alg_kind = alg_kind;
-    op.src_desc = deref(src_desc);
-    op.dst_desc = deref(dst_desc);
-    op.padding_kind = padding_kind;
-    op.accum_data_type = src_desc->data_type == ps_f32 ? ps_f32 : ps_s32;
-    set_window(op, strides, dilates, padding_l, padding_r);
-    std::copy_n(&deref(kernel), src_desc->ndims - 2, op.kernel);
-    init_op(pool_desc, op);
+    check_forward(prop_kind);
+    init(pool_desc, prop_kind, alg_kind, src_desc, dst_desc, strides, kernel, dilates, padding_l,
+         padding_r, padding_kind);
+  });
+}
+
+ps_status_t ps_pooling_backward_desc_init(ps_pooling_desc_t* pool_desc, ps_alg_kind_t alg_kind,
+                                          const ps_memory_desc_t* diff_src_desc,
+                                          const ps_memory_desc_t* diff_dst_desc,
+                                          const ps_dims_t strides, const ps_dims_t kernel,
+                                          const ps_dims_t padding_l, const ps_dims_t padding_r,
+                                          ps_padding_kind_t padding_kind) {
+  return ps_dilated_pooling_backward_desc_init(pool_desc, alg_kind, diff_src_desc, diff_dst_desc,
+                                               strides, kernel, nullptr, padding_l, padding_r,
+                                               padding_kind);
+}
+
+ps_status_t ps_dilated_pooling_backward_desc_init(
+    ps_pooling_desc_t* pool_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t* diff_src_desc,
+    const ps_memory_desc_t* diff_dst_desc, const ps_dims_t strides, const ps_dims_t kernel,
+    const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
+    ps_padding_kind_t padding_kind) {
+  using namespace primserve;
+  return guard([&] {
+    init(pool_desc, ps_backward_data, alg_kind, diff_src_desc, diff_dst_desc, strides, kernel,
+         dilates, padding_l, padding_r, padding_kind);
   });
 }

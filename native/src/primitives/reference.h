@@ -5,6 +5,7 @@
 #include "core/primitive.h"
 #include "core/threads.h"
 #include "core/verbose.h"
+#include "primitives/activation.h"
 
 namespace primserve {
 
@@ -50,6 +51,16 @@ void for_each_index(int threads, const Desc& desc, const Body& body) {
   });
 }
 
+// Calls body(index) in row-major order, for a box of the extents of `box`.
+template <class Body>
+void for_each_in_box(const Index& corner, const Desc& box, const Body& body) {
+  for (int64_t position = 0, count = element_count(box); position < count; ++position) {
+    Index at = unravel(box, position);
+    std::ranges::transform(at, corner, at.begin(), std::plus());
+    body(at);
+  }
+}
+
 // The same tensor with one axis cut down to a single index.
 inline Desc collapsed(Desc desc, int axis) {
   desc.dims[axis] = 1;
@@ -60,8 +71,6 @@ inline Desc collapsed(Desc desc, int axis) {
 inline void settle_row_major(std::initializer_list<Desc*> descs) {
   for (Desc* desc : descs) settle(*desc, row_major(desc->ndims));
 }
-
-double eltwise_value(ps_alg_kind_t alg, double x, double alpha, double beta);
 
 // Stores value(index) at each index of dst, after the scales, post-ops and rounding of `attr`.
 void write_results(const Args& args, const Attributes& attr, int threads, const Desc& dst,

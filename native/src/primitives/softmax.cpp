@@ -1,5 +1,5 @@
 #include "drivers/lines.h"
-#include "primitives/reference.h"
+#include "primitives/layer.h"
 
 namespace primserve {
 namespace {
@@ -8,23 +8,36 @@ using Op = ps_softmax_desc_t;
 
 void check_op(const Request& request) {
   const Op& op = request.op<Op>();
-  check_forward(op.prop_kind);
+  check_layer(op.prop_kind, op.data_desc, op.diff_desc);
   check_algorithm(ps_softmax, op.alg_kind);
-  check(op.data_desc, "src");
   check_axis(op.softmax_axis, op.data_desc);
+}
+
+std::vector<Argument> arguments(const Request& request) {
+  return layer_arguments(request.op<Op>().data_desc, request.op<Op>().diff_desc, PS_ARG_DST);
 }
 
 std::string describe(const Request& request) {
   const Op& op = request.op<Op>();
-  return describe_data(op.prop_kind, op.data_desc,
-                       join("alg:", ps_alg_kind2str(op.alg_kind), " axis:", op.softmax_axis));
+  return describe_layer(op.prop_kind, op.data_desc,
+                        join("alg:", ps_alg_kind2str(op.alg_kind), " axis:", op.softmax_axis),
+                        op.diff_desc);
 }
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.data_desc});
+  if (!settle_layer(op.data_desc, op.diff_desc)) return {};
   const auto layout = LineLayout::of(op.data_desc, 1u << op.softmax_axis);
-  if (!layout || !all_f32({&op.data_desc})) return {};
+  if (!layout) return {};
+  if (goes_backward(op.prop_kind)) {
+    return [layout, alg = op.alg_kind, &kernels, threads = request.threads](const Args& args) {
+      const float *y = args.get(PS_ARG_DST), *dy = args.get(PS_ARG_DIFF_DST);
+      float* dx = args.get(PS_ARG_DIFF_SRC);
+      layout->for_each(threads, [&](int64_t at, int64_t, Lines lines) {
+        kernels.softmax_backward(alg, y + at, dy + at, dx + at, lines);
+      });
+    };
+  }
   return [layout, alg = op.alg_kind, &kernels, threads = request.threads](const Args& args) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
@@ -34,9 +47,23 @@ Runner vectorised(Request& request, const Kernels& kernels) {
   };
 }
 
+void reference_backward(const Op& op, int threads, const Args& args) {
+  const Tensor y(args, PS_ARG_DST, op.data_desc), dy(args, PS_ARG_DIFF_DST, op.diff_desc),
+      dx(args, PS_ARG_DIFF_SRC, op.diff_desc);
+  const int axis = op.softmax_axis, count = op.data_desc.dims[axis];
+  const bool is_log = op.alg_kind == ps_softmax_log;
+  for_each_index(threads, collapsed(op.data_desc, axis), [&](Index at) {
+    double sum = 0;
+    for (at[axis] = 0; at[axis] < count; ++at[axis]) sum += dy.at(at) * (is_log ? 1 : y.at(at));
+    for (at[axis] = 0; at[axis] < count; ++at[axis])
+      dx.set(at, is_log ? dy.at(at) - std::exp(y.at(at)) * sum : y.at(at) * (dy.at(at) - sum));
+  });
+}
+
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.data_desc});
+  settle_layer(op.data_desc, op.diff_desc);
+  if (goes_backward(op.prop_kind)) return std::bind_front(reference_backward, op, request.threads);
   return [op, threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.data_desc), y(args, PS_ARG_DST, op.data_desc);
     const int axis = op.softmax_axis, count = op.data_desc.dims[axis];
@@ -62,9 +89,10 @@ const Listed kFamily({
     .data_types = {ps_f32},
     .attributes = 0,
     .check = check_op,
-    .arguments = data_arguments<Op>,
+    .arguments = arguments,
     .describe = describe,
     .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 
 }  // namespace
@@ -81,6 +109,25 @@ ps_status_t ps_softmax_forward_desc_init_v2(ps_softmax_desc_t* softmax_desc,
                                             const ps_memory_desc_t* data_desc, int softmax_axis) {
   using namespace primserve;
   return guard([&] {
+    check_forward(prop_kind);
     init_op(softmax_desc, {ps_softmax, prop_kind, deref(data_desc), {}, softmax_axis, alg_kind});
+  });
+}
+
+ps_status_t ps_softmax_backward_desc_init(ps_softmax_desc_t* softmax_desc,
+                                          const ps_memory_desc_t* diff_desc,
+                                          const ps_memory_desc_t* data_desc, int softmax_axis) {
+  return ps_softmax_backward_desc_init_v2(softmax_desc, ps_softmax_accurate, diff_desc, data_desc,
+                                          softmax_axis);
+}
+
+ps_status_t ps_softmax_backward_desc_init_v2(ps_softmax_desc_t* softmax_desc,
+                                             ps_alg_kind_t alg_kind,
+                                             const ps_memory_desc_t* diff_desc,
+                                             const ps_memory_desc_t* data_desc, int softmax_axis) {
+  using namespace primserve;
+  return guard([&] {
+    init_op(softmax_desc, {ps_softmax, ps_backward_data, deref(data_desc), deref(diff_desc),
+                           softmax_axis, alg_kind});
   });
 }

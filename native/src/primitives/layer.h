@@ -1,0 +1,52 @@
+// What the layers share whose src and dst have one descriptor, `data`, and whose gradients of
+// those have another, `diff`. Going forward, `diff` is absent.
+#pragma once
+
+#include "primitives/reference.h"
+
+namespace primserve {
+
+inline bool goes_backward(ps_prop_kind_t prop_kind) {
+  return prop_kind == ps_backward || prop_kind == ps_backward_data;
+}
+
+inline void check_backward(ps_prop_kind_t prop_kind) {
+  require(goes_backward(prop_kind), "expected backward or backward_data, got ",
+          ps_prop_kind2str(prop_kind));
+}
+
+inline void check_layer(ps_prop_kind_t prop_kind, const Desc& data, const Desc& diff) {
+  check(data, "the data");
+  if (!goes_backward(prop_kind)) {
+    check_forward(prop_kind);
+    return require(!present(diff), "a forward pass has no gradient");
+  }
+  check(diff, "the gradient");
+  require(shape(diff) == shape(data), "the gradient ", diff, " does not suit the data ", data);
+}
+
+// `saved` is the role of the forward tensor that a backward pass reads.
+inline std::vector<Argument> layer_arguments(const Desc& data, const Desc& diff,
+                                             int saved = PS_ARG_SRC) {
+  if (!present(diff)) return {{PS_ARG_SRC, data}, {PS_ARG_DST, data, true}};
+  return {{saved, data}, {PS_ARG_DIFF_DST, diff}, {PS_ARG_DIFF_SRC, diff, true}};
+}
+
+inline std::string describe_layer(ps_prop_kind_t prop_kind, const Desc& data,
+                                  const std::string& aux, const Desc& diff) {
+  std::string text = describe_data(prop_kind, data, aux);
+  return text.replace(text.find("fdiff:undef") + 6, 5, format_name(diff));
+}
+
+// Data of format `any` gets `order`, and a gradient that of the data. Returns whether both are
+// now dense f32, and lie alike.
+inline bool settle_layer(Desc& data, Desc& diff, const Order& order) {
+  settle(data, order);
+  return settle(diff, order_of(data)) && is_dense(data) && all_f32({&data, &diff});
+}
+
+inline bool settle_layer(Desc& data, Desc& diff) {
+  return settle_layer(data, diff, row_major(data.ndims));
+}
+
+}  // namespace primserve
