@@ -1,4 +1,6 @@
 // Matmul, attention, inner product and sgemm.
+#include <cstring>
+
 #include "core/attributes.h"
 #include "harness.h"
 
@@ -90,8 +92,30 @@ TEST(inner_product, 40) {
   compare(&op, kSums, random_attributes(out, {0, 1}).get());
 }
 
-TEST(sgemm_follows_the_definition, 60) {
-  const int m = pick_extent(40), n = pick_extent(40), k = pick_extent(40);
+TEST(inner_product_backward, 60) {
+  Shape in = {pick_extent(one_in(5) ? 600 : 14)}, filters = {one_in(8) ? 1 : pick(1, 50)};
+  const Shape out = {one_in(8) ? in[0] = 1 : in[0], filters[0]};
+  for (int rank = pick<int>({1, 3}), axis = 0; axis < rank; ++axis)
+    in.push_back(filters.emplace_back(pick(1, rank == 1 ? 60 : 4)));
+  const Order order = one_in(2) ? channels_last(int(in.size())) : row_major(int(in.size()));
+  const Desc src = dense_desc(in, ps_f32, order), bias = any_layout({out[1]}),
+             dst = any_layout(out);
+  const Desc weights = one_in(2) ? any_layout(filters) : dense_desc(filters, ps_f32, order);
+  ps_inner_product_desc_t op;
+  OK(one_in(2) ? ps_inner_product_backward_data_desc_init(&op, &src, &weights, &dst)
+               : ps_inner_product_backward_weights_desc_init(&op, &src, &weights,
+                                                             one_in(3) ? nullptr : &bias, &dst));
+  compare(&op, kSums);
+}
+
+TEST(sgemm_follows_the_definition, 300) {
+  // One extent may span several blocks, and any may be a vector's.
+  const auto extent = [](bool is_long, int longest) {
+    return is_long ? pick(41, longest) : one_in(5) ? 1 : pick_extent(40);
+  };
+  const int long_one = pick(0, 5);
+  const int m = extent(long_one == 0, 700), n = extent(long_one == 1, 700),
+            k = extent(long_one == 2, 5000);
   const char ta = pick<char>({'N', 'n', 'T', 't'}), tb = pick<char>({'N', 'T'});
   const bool a_turned = std::toupper(ta) == 'T', b_turned = tb == 'T';
   const int lda = std::max(1, a_turned ? k : m) + pick(0, 2),
@@ -118,6 +142,7 @@ TEST(sgemm_follows_the_definition, 60) {
       }
       CHECK(c[i + j * ldc] == expected);
     }
+    CHECK(std::memcmp(&c[m + j * ldc], &old[m + j * ldc], (ldc - m) * sizeof(float)) == 0);
   }
 }
 

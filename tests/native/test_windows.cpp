@@ -1,6 +1,7 @@
 // Convolution and pooling.
 #include <variant>
 
+#include "core/primitive.h"
 #include "harness.h"
 
 namespace {
@@ -36,6 +37,11 @@ struct Geometry {
                      : any_layout(shape);
   }
 
+  Desc weights(int groups, int rows, int cols) const {
+    const Shape filters = groups > 1 ? Shape{groups, rows, cols} : Shape{rows, cols};
+    return any_layout(with_spatial(filters, {kernel, kernel + inputs.size()}));
+  }
+
   int batch = one_in(20) ? 0 : pick(1, 2);
   ps_dims_t kernel = {}, strides = {}, dilates = {}, begin = {}, end = {};
   Shape inputs, outputs;
@@ -43,9 +49,7 @@ struct Geometry {
 
 ps_convolution_desc_t convolution_op(const Geometry& g, const Desc& src, const Desc& dst,
                                      int groups, ps_alg_kind_t alg = ps_convolution_direct) {
-  Shape filters = {dst.dims[1] / groups, src.dims[1] / groups};
-  if (groups > 1) filters.insert(filters.begin(), groups);
-  const Desc weights = any_layout(g.with_spatial(filters, {g.kernel, g.kernel + g.inputs.size()}));
+  const Desc weights = g.weights(groups, dst.dims[1] / groups, src.dims[1] / groups);
   const Desc bias = any_layout({dst.dims[1]});
   ps_convolution_desc_t op;
   OK(ps_dilated_convolution_forward_desc_init(&op, ps_forward_inference, alg, &src, &weights,
@@ -72,6 +76,49 @@ void compare_convolution(const Geometry& g, int groups, int inputs, int outputs,
   compare(&op, how, random_attributes(shape(dst), channels_last(dst.ndims)).get());
 }
 
+// The passes that lead from a convolution's dst to its src, and deconvolution's backward data.
+void compare_transposed(const Geometry& g, int groups, int inputs, int outputs,
+                        const char* expected, bool winograd = false) {
+  const Desc large = g.activations(groups * outputs, g.inputs),
+             small = g.activations(groups * inputs, g.outputs);
+  const Desc weights = g.weights(groups, outputs, inputs),
+             turned = g.weights(groups, inputs, outputs);
+  const Desc bias = any_layout({groups * outputs});
+  const auto alg = winograd ? ps_deconvolution_winograd : ps_deconvolution_direct;
+  Comparison how = kSums;
+  how.expected = expected;
+  ps_convolution_desc_t op;
+  if (one_in(2)) {
+    OK(ps_dilated_deconvolution_forward_desc_init(&op, ps_forward_inference, alg, &small, &weights,
+                                                  one_in(4) ? nullptr : &bias, &large, g.strides,
+                                                  g.dilates, g.begin, g.end, ps_padding_zero));
+    return compare(&op, how, random_attributes(shape(large), channels_last(large.ndims)).get());
+  }
+  OK(one_in(3) ? ps_dilated_deconvolution_backward_data_desc_init(&op, alg, &small, &weights,
+                                                                  &large, g.strides, g.dilates,
+                                                                  g.begin, g.end, ps_padding_zero)
+               : ps_dilated_convolution_backward_data_desc_init(
+                     &op, winograd ? ps_convolution_winograd : ps_convolution_direct, &large,
+                     &turned, &small, g.strides, g.dilates, g.begin, g.end, ps_padding_zero));
+  compare(&op, how);
+}
+
+void compare_weights(const Geometry& g, int groups, int inputs, int outputs, const char* expected) {
+  const bool transposed = one_in(3);
+  const Desc src = g.activations(groups * inputs, transposed ? g.outputs : g.inputs),
+             dst = g.activations(groups * outputs, transposed ? g.inputs : g.outputs);
+  const Desc weights = g.weights(groups, outputs, inputs), bias = any_layout({groups * outputs});
+  const auto init = transposed ? ps_dilated_deconvolution_backward_weights_desc_init
+                               : ps_dilated_convolution_backward_weights_desc_init;
+  ps_convolution_desc_t op;
+  OK(init(&op, transposed ? ps_deconvolution_direct : ps_convolution_auto, &src, &weights,
+          one_in(4) ? nullptr : &bias, &dst, g.strides, g.dilates, g.begin, g.end,
+          ps_padding_zero));
+  Comparison how = kSums;
+  how.expected = expected;
+  compare(&op, how);
+}
+
 Geometry three_by_three(int largest_extent) {
   Geometry g(0, 0, 0);
   for (int i = 0; i < 2; ++i) {
@@ -81,6 +128,15 @@ Geometry three_by_three(int largest_extent) {
     g.end[i] = pick(0, 2);
     g.add_axis(pick(1, largest_extent));
   }
+  return g;
+}
+
+Geometry one_long_axis(int kernel, int stride, int extent) {
+  Geometry g(0, 0, 0);
+  g.kernel[0] = kernel;
+  g.strides[0] = stride;
+  g.begin[0] = g.end[0] = 30;
+  g.add_axis(extent);
   return g;
 }
 
@@ -97,12 +153,7 @@ TEST(convolution_with_sums_longer_than_a_block, 6) {
 }
 
 TEST(convolution_with_more_taps_than_a_strip, 6) {
-  Geometry g(0, 0, 0);
-  g.kernel[0] = pick(65, 140);
-  g.strides[0] = 1;
-  g.begin[0] = g.end[0] = 30;
-  g.add_axis(90);
-  compare_convolution(g, 2, pick(1, 5), pick(2, 9), "gemm");
+  compare_convolution(one_long_axis(pick(65, 140), 1, 90), 2, pick(1, 5), pick(2, 9), "gemm");
 }
 
 TEST(depthwise_convolution, 50) {
@@ -131,6 +182,48 @@ TEST(winograd_convolution, 20) {
 TEST(winograd_convolution_in_chunks_of_channels, 2) {
   compare_convolution(three_by_three(3), 1, pick(260, 300), pick(9, 20), "winograd",
                       ps_convolution_winograd);
+}
+
+TEST(deconvolution, 120) {
+  const int rank = pick(1, 3), groups = one_in(3) ? pick(2, 3) : 1;
+  compare_transposed(Geometry(rank, rank == 3 ? 2 : 4, rank == 1 ? 40 : 12 / rank), groups,
+                     pick(1, one_in(2) ? 4 : 40), pick(1, 40), "gemm");
+}
+
+TEST(deconvolution_with_more_taps_than_a_strip, 12) {
+  compare_transposed(one_long_axis(pick(65, 140), 1, 90), 2, pick(1, 5), pick(2, 9), "gemm");
+}
+
+TEST(deconvolution_in_bands, 4) {
+  compare_transposed(one_long_axis(pick(150, 200), 3, 2000), 1, 1, pick(12, 15), "gemm");
+}
+
+TEST(depthwise_deconvolution, 60) {
+  const int rank = pick(1, 3);
+  compare_transposed(Geometry(rank, 6 - rank, 28 / rank - 4), pick(2, 70), 1, 1, "depthwise");
+}
+
+TEST(winograd_deconvolution, 20) {
+  compare_transposed(three_by_three(9), one_in(4) ? 2 : 1, pick(1, 20), pick(1, 40), "winograd",
+                     true);
+  compare_transposed(three_by_three(22), 1, pick(1, 4), pick(1, 6), "winograd", true);
+}
+
+TEST(gradient_of_weights, 100) {
+  const int rank = pick(1, 3), groups = one_in(3) ? pick(2, 3) : 1;
+  compare_weights(Geometry(rank, rank == 3 ? 2 : 4, rank == 1 ? 40 : 12 / rank), groups,
+                  pick(1, one_in(2) ? 4 : 40), pick(1, 60), "gemm");
+}
+
+TEST(gradient_of_weights_over_many_pixels, 6) {
+  compare_weights(one_long_axis(pick(1, 3), pick(1, 2), 4500), pick(1, 2), pick(2, 5), pick(1, 7),
+                  "gemm");
+  compare_weights(one_long_axis(2, 1, 4500), pick(2, 9), 1, 1, "depthwise");
+}
+
+TEST(gradient_of_depthwise_weights, 40) {
+  const int rank = pick(1, 3);
+  compare_weights(Geometry(rank, 6 - rank, 28 / rank - 4), pick(2, 70), 1, 1, "depthwise");
 }
 
 TEST(chain, 30) {

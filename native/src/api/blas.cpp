@@ -1,5 +1,6 @@
 #include "core/cpu.h"
-#include "core/threads.h"
+#include "core/primitive.h"
+#include "drivers/streamed.h"
 
 using namespace primserve;
 
@@ -23,23 +24,22 @@ ps_status_t ps_sgemm(const char* transa, const char* transb, const int* M, const
                      const float* B, const int* ldb, const float* beta, float* C, const int* ldc) {
   return guard([&] {
     const int m = deref(M), n = deref(N), k = deref(K);
-    ps_matmul_desc_t op = {
-        ps_matmul, transposed_operand(transb, k, n, ldb), transposed_operand(transa, m, k, lda),
-        {},        transposed_operand("N", m, n, ldc),    ps_f32};
-    Attributes attr;
-    attr.scales = {deref(alpha)};
-    if (deref(beta) != 0) attr.post_ops.entries.push_back({ps_sum, *beta});
+    const Desc left = transposed_operand(transb, k, n, ldb),
+               right = transposed_operand(transa, m, k, lda);
+    const Result c{C, stride(transposed_operand("N", m, n, ldc), 0), deref(alpha), deref(beta)};
     if (m == 0 || n == 0) return;
     // As in BLAS, a zero alpha leaves A and B unread.
-    if (*alpha == 0) {
-      op.src_desc = row_major_desc({n, 0});
-      op.weights_desc = row_major_desc({0, m});
-    }
-    require(C && (element_count(op.src_desc) == 0 || (A && B)), "a matrix is NULL");
-    ps_engine engine{std::min(default_thread_count(), kMaxThreads)};
-    const auto product = choose_best(Request(family_of(ps_matmul), &op, &engine, &attr));
-    void* const data[] = {const_cast<float*>(B), const_cast<float*>(A), C};
-    const std::unique_ptr<std::byte[]> scratchpad(new std::byte[product->scratchpad_size()]);
-    product->execute(data, scratchpad.get());
+    const int depth = c.alpha == 0 ? 0 : k;
+    require(C && (depth == 0 || (A && B)), "a matrix is NULL");
+    const StreamedProduct product(*usable_kernels().front(),
+                                  std::min(default_thread_count(), kMaxThreads), {n, m, depth});
+    struct alignas(kAlignment) Line {
+      float values[kAlignment / sizeof(float)];
+    };
+    const std::unique_ptr<Line[]> scratch(
+        new Line[ceil_div(product.scratch_floats() * sizeof(float), kAlignment)]);
+    const FlushDenormals flush;
+    product.run({B, stride(left, 0), stride(left, 1)}, {A, stride(right, 0), stride(right, 1)}, c,
+                reinterpret_cast<float*>(scratch.get()));
   });
 }

@@ -18,10 +18,32 @@ bool settle_algorithm(ps_convolution_desc_t& op, ps_alg_kind_t alg) {
   return op.alg_kind == alg;
 }
 
-bool settle_panels(Desc& weights, bool grouped, const Kernels& kernels) {
+Order inputs_last(const Desc& weights, bool grouped) {
   Order order = row_major(weights.ndims);
   std::rotate(order.begin() + grouped + 1, order.begin() + grouped + 2, order.end());
-  return settle(weights, order, {grouped, kernels.tile_cols});
+  return order;
+}
+
+bool settle_panels(Desc& weights, bool grouped, const Kernels& kernels) {
+  return settle(weights, inputs_last(weights, grouped), {grouped, kernels.tile_cols});
+}
+
+bool settle_depthwise(Desc& weights) {
+  Order order = row_major(weights.ndims);
+  std::ranges::rotate(order, order.begin() + 3);
+  return settle(weights, order);
+}
+
+bool Convolution::mirror(const Desc& src) {
+  if (std::ranges::any_of(window.axes, [](auto& axis) { return axis.stride > 1; })) return false;
+  window.batch_stride = stride(src, 0);
+  for (int i = 0; i < window.rank; ++i) {
+    WindowAxis& axis = window.axes[3 - window.rank + i];
+    std::swap(axis.input, axis.output);
+    axis.pad = (axis.kernel - 1) * axis.spacing - axis.pad;
+    axis.src_stride = stride(src, 2 + i);
+  }
+  return true;
 }
 
 namespace {
@@ -165,19 +187,24 @@ void PixelProduct::operator()(const Args& args) const {
 Runner plan_gemm_convolution(Request& request, const Kernels& kernels) {
   auto& op = request.op<ps_convolution_desc_t>();
   const auto epilogue = settle_activations(request);
-  const Convolution conv(op);
+  Convolution conv(op);
   if (!epilogue || !settle_algorithm(op, ps_convolution_direct)) return {};
   if (!settle_panels(op.weights_desc, conv.grouped, kernels)) return {};
+  if (conv.transposed && !conv.mirror(op.src_desc))
+    return plan_gemm_deconvolution(request, kernels, conv, *epilogue);
 
   const Window& window = conv.window;
   const WindowAxis &d = window.axes[0], &h = window.axes[1], &w = window.axes[2];
-  const bool joins_rows =
-      conv.inputs < kShortDepth && w.spacing == 1 && w.src_stride == conv.inputs;
+  const bool joins_rows = !conv.transposed && conv.inputs < kShortDepth && w.spacing == 1 &&
+                          w.src_stride == conv.inputs;
   const int64_t joined = joins_rows ? w.kernel : 1;
   const GemmShape shape{conv.groups,          window.batch * window.output_pixels(),
                         conv.outputs,         window.volume() / joined,
                         conv.inputs * joined, epilogue->reads_dst()};
-  if (shape.whole_sums && shape.taps > kMaxStripTaps) return {};
+  if (shape.whole_sums && shape.taps > kMaxStripTaps) {
+    return conv.transposed ? plan_gemm_deconvolution(request, kernels, Convolution(op), *epilogue)
+                           : Runner{};
+  }
 
   PixelProduct product{
       &kernels, request.threads, conv, *epilogue, shape, stride(op.weights_desc, 0), joins_rows};
@@ -192,6 +219,7 @@ Runner plan_gemm_convolution(Request& request, const Kernels& kernels) {
     const int64_t y = tap / w.kernel % h.kernel * h.spacing, x = tap % w.kernel * w.spacing;
     product.taps.push_back({z, y, x, z * d.src_stride + y * h.src_stride + x * w.src_stride});
   }
+  if (conv.transposed) std::ranges::reverse(product.taps);
   product.zeros.resize(shape.depth);
   if (joins_rows) {
     const int64_t strip_taps = std::min<int64_t>(shape.taps, kMaxStripTaps);
@@ -205,13 +233,11 @@ Runner plan_depthwise_convolution(Request& request, const Kernels& kernels) {
   auto& op = request.op<ps_convolution_desc_t>();
   const auto epilogue = settle_activations(request);
   const Convolution conv(op);
-  if (!epilogue || !conv.grouped || conv.inputs != 1 || conv.outputs != 1) return {};
-  Order taps_then_channels = row_major(op.weights_desc.ndims);
-  std::ranges::rotate(taps_then_channels, taps_then_channels.begin() + 3);
-  if (!settle_algorithm(op, ps_convolution_direct) ||
-      !settle(op.weights_desc, taps_then_channels)) {
+  if (!epilogue || !conv.is_depthwise() || !settle_algorithm(op, ps_convolution_direct) ||
+      !settle_depthwise(op.weights_desc)) {
     return {};
   }
+  if (conv.transposed) return plan_depthwise_deconvolution(request, kernels, conv, *epilogue);
   const ChannelWindows windows(request, conv.window, conv.groups);
   return [windows, plan = *epilogue, &kernels](const Args& args) {
     const Epilogue bound = plan.bind(args);

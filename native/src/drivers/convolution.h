@@ -27,6 +27,10 @@ struct Convolution {
     return window.rank == 2 && suits(window.axes[1]) && suits(window.axes[2]);
   }
 
+  // Without strides, a deconvolution is a convolution with its taps in reverse order. If so, this
+  // makes the window that convolution's, and returns true.
+  bool mirror(const Desc& src);
+
   bool transposed;  // a deconvolution, whose window slides over dst
   bool grouped;     // the weights have a leading axis of groups
   int64_t groups;
@@ -44,8 +48,21 @@ bool settle_algorithm(ps_convolution_desc_t& op, ps_alg_kind_t alg);
 // For each group, panels of [taps][inputs][tile_cols].
 bool settle_panels(Desc& weights, bool grouped, const Kernels& kernels);
 
+// [taps][channels]
+bool settle_depthwise(Desc& weights);
+
+// The order [groups][outputs][taps][inputs].
+Order inputs_last(const Desc& weights, bool grouped);
+
+// These take a forward convolution or deconvolution.
 Runner plan_depthwise_convolution(Request& request, const Kernels& kernels);
 Runner plan_winograd_convolution(Request& request, const Kernels& kernels);
 Runner plan_gemm_convolution(Request& request, const Kernels& kernels);
+
+// What they hand a deconvolution to, once its layouts are settled.
+Runner plan_depthwise_deconvolution(Request& request, const Kernels& kernels,
+                                    const Convolution& conv, const EpiloguePlan& epilogue);
+Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const Convolution& conv,
+                               const EpiloguePlan& epilogue);
 
 }  // namespace primserve

@@ -29,6 +29,11 @@ class EpiloguePlan {
   // If so, partial sums cannot be kept in dst.
   bool reads_dst() const { return addend_role_ == PS_ARG_DST; }
 
+  // Whether it reads a tensor that has a row for each of dst's.
+  bool has_row_operands() const {
+    return epilogue_.addend_stride || std::ranges::any_of(epilogue_.steps, &Step::row_stride);
+  }
+
  private:
   bool add(const PostOp& post_op, int role, const Desc& dst, int col_axis);
 

@@ -132,7 +132,8 @@ void gemm(const Kernels& kernels, int threads, const GemmShape& shape,
           const GemmOperands& operands) {
   if (shape.rows == 0 || shape.cols == 0) return;
   const Blocking blocking(kernels, threads, shape);
-  const int64_t width = kernels.tile_cols, panel_stride = shape.taps * shape.depth * width;
+  const int64_t width = kernels.tile_cols;
+  const int64_t panel_stride = std::max(shape.panel_stride, shape.taps * shape.depth * width);
   const auto block_of_b = [&](const Task& task, const Chunk& chunk) {
     return operands.panels(task.batch) + task.panels.begin * panel_stride +
            (chunk.taps.begin * shape.depth + chunk.values.begin) * width;

@@ -23,6 +23,7 @@ struct GemmShape {
   bool whole_sums = false;  // partial sums may not be kept in the output
   // If given: the only rows to compute, in strips of at most tile_rows.
   std::optional<std::span<const Range>> strips = {};
+  int64_t panel_stride = 0;  // if the panels have gaps between them
 };
 
 // The matrices of a batch of products.

@@ -155,12 +155,18 @@ class Winograd {
     }
   }
 
+  // A deconvolution reads its nine taps backwards.
+  void transform_weights(const float* taps, int row, Planes out) const {
+    const int64_t step = conv_.transposed ? -tap_floats() : tap_floats();
+    kernels_->winograd_weights(conv_.transposed ? taps - 8 * step : taps, step, row, out);
+  }
+
   // To [planes][panels][inputs][tile_cols].
   void transform_panel(const float* filters, int64_t panel, float* out) const {
     for (int row = 0; row < kWinogradInputs; ++row) {
       float* planes = out + row * kWinogradInputs * weights_plane_ + panel * tap_floats();
-      kernels_->winograd_weights(filters + panel * panel_floats(), tap_floats(), row,
-                                 {planes, weights_plane_, tap_floats()});
+      transform_weights(filters + panel * panel_floats(), row,
+                        {planes, weights_plane_, tap_floats()});
     }
   }
 
@@ -211,8 +217,8 @@ class Winograd {
       for (int plane = 0; plane < kWinogradPlanes; ++plane, inputs += input_plane_) {
         const int row = plane / kWinogradInputs, col = plane % kWinogradInputs;
         if (col == 0) {
-          kernels_->winograd_weights(panel + first * cols, tap_floats(), row,
-                                     {weights, weights_plane_, strip.depth * cols});
+          transform_weights(panel + first * cols, row,
+                            {weights, weights_plane_, strip.depth * cols});
         }
         strip.b = weights + col * weights_plane_;
         strip.prefetch =
@@ -256,12 +262,9 @@ class Winograd {
 Runner plan_winograd_convolution(Request& request, const Kernels& kernels) {
   auto& op = request.op<ps_convolution_desc_t>();
   const auto epilogue = settle_activations(request);
-  const Convolution conv(op);
-  const auto suits = [](const WindowAxis& a) {
-    return a.kernel == 3 && a.stride == 1 && a.spacing == 1;
-  };
-  const WindowAxis* axes = conv.window.axes;
-  if (!epilogue || conv.window.rank != 2 || !suits(axes[1]) || !suits(axes[2])) return {};
+  Convolution conv(op);
+  if (!epilogue || !conv.suits_winograd() || (conv.transposed && !conv.mirror(op.src_desc)))
+    return {};
   const bool was_asked_for = op.alg_kind == ps_convolution_winograd;
   if (!settle_algorithm(op, ps_convolution_winograd) ||
       !settle_panels(op.weights_desc, conv.grouped, kernels))

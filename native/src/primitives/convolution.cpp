@@ -2,6 +2,7 @@
 // compute: either one forward, and a convolution's diff_weights.
 #include "drivers/convolution.h"
 
+#include "drivers/gradients.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -81,6 +82,7 @@ Runner plan_pass(Request& request, const Kernels& kernels, Planner data, Planner
   if (op.alg_kind == ps_convolution_winograd && !Convolution(op).suits_winograd()) return {};
   const Planner planner = to_weights ? weights : data;
   const Runner run = planner ? planner(request, kernels) : Runner{};
+  if (!run) return {};
 
   const Op settled = reverses ? reversed(op) : op;
   op = asked;
@@ -164,9 +166,10 @@ Runner reference(Request& request, const Kernels& kernels) {
 
 template <Planner data, Planner weights = nullptr>
 Runner vectorised(Request& request, const Kernels& kernels) {
+  const Runner run = plan_pass(request, kernels, data, weights);
   const Op& op = request.op<Op>();
-  if (op.primitive_kind != ps_convolution || op.prop_kind >= ps_backward) return {};
-  return plan_pass(request, kernels, data, weights);
+  if (op.prop_kind != ps_backward_weights) return run;
+  return with_bias_gradient(run, request, kernels, op.diff_bias_desc, op.diff_dst_desc);
 }
 
 Family family(ps_primitive_kind_t kind, ps_query_t query, std::vector<ps_alg_kind_t> algorithms) {
@@ -179,9 +182,10 @@ Family family(ps_primitive_kind_t kind, ps_query_t query, std::vector<ps_alg_kin
           .check = check_op,
           .arguments = weighted_arguments<Op>,
           .describe = describe,
-          .implementations = {{"depthwise", vectorised<plan_depthwise_convolution>},
+          .implementations = {{"depthwise",
+                               vectorised<plan_depthwise_convolution, plan_depthwise_weights>},
                               {"winograd", vectorised<plan_winograd_convolution>},
-                              {"gemm", vectorised<plan_gemm_convolution>},
+                              {"gemm", vectorised<plan_gemm_convolution, plan_gemm_weights>},
                               {"ref", reference}},
           .prop_kinds = kWeightedPasses};
 }

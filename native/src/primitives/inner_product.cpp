@@ -1,4 +1,6 @@
+#include "drivers/gradients.h"
 #include "drivers/matmul.h"
+#include "drivers/streamed.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -24,15 +26,46 @@ std::string describe(const Request& request) {
               element_count(src, 1), "oc", dst.dims[1]);
 }
 
+// Gives an order in which each sample is dense, if there is one.
+std::optional<Order> settle_samples(Desc& src) {
+  settle_row_major({&src});
+  Order order = order_of(src);
+  std::erase(order, 0);
+  order.insert(order.begin(), 0);
+  return settle(src, order) ? std::optional(order) : std::nullopt;
+}
+
+// diff_src = diff_dst weights, and diff_weights = diff_dst' src.
+Runner vectorised_backward(Request& request, const Kernels& kernels) {
+  Op& op = request.op<Op>();
+  const auto [src, weights, bias, dst] = tensors_of(op);
+  const auto order = settle_samples(src);
+  if (!order || !settle(weights, *order) || !settle(dst, {0, 1}) || !settle(bias, {0}) ||
+      !all_f32({&src, &weights, &dst})) {
+    return {};
+  }
+  const bool to_src = op.prop_kind == ps_backward_data;
+  const int64_t outputs = dst.dims[1], cols = element_count(weights, 1);
+  const StreamedProduct product(kernels, request.threads,
+                                {dst.dims[!to_src], cols, dst.dims[to_src]});
+  const int64_t scratch = request.reserve_scratch(product.scratch_floats());
+  const Runner run = [=](const Args& args) {
+    const float* dy = args.get(PS_ARG_DIFF_DST);
+    product.run(to_src ? Matrix{dy, outputs, 1} : Matrix{dy, 1, outputs},
+                {args.get(to_src ? PS_ARG_WEIGHTS : PS_ARG_SRC), cols, 1},
+                {args.get(to_src ? PS_ARG_DIFF_SRC : PS_ARG_DIFF_WEIGHTS), cols},
+                args.scratch(scratch));
+  };
+  return with_bias_gradient(run, request, kernels, bias, dst);
+}
+
 // A matmul, if each sample and each filter is dense in the same order.
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  if (op.prop_kind >= ps_backward) return {};
-  settle_row_major({&op.src_desc, &op.bias_desc, &op.dst_desc});
-  Order order = order_of(op.src_desc);
-  std::erase(order, 0);
-  order.insert(order.begin(), 0);
-  if (!settle(op.src_desc, order)) return {};
+  if (op.prop_kind >= ps_backward) return vectorised_backward(request, kernels);
+  settle_row_major({&op.bias_desc, &op.dst_desc});
+  const auto order = settle_samples(op.src_desc);
+  if (!order) return {};
   const int64_t depth = element_count(op.weights_desc, 1), outputs = op.weights_desc.dims[0];
   ps_matmul_desc_t product = {ps_matmul,
                               row_major_desc({op.src_desc.dims[0], depth}, op.src_desc.data_type),
@@ -40,9 +73,9 @@ Runner vectorised(Request& request, const Kernels& kernels) {
                               op.bias_desc,
                               op.dst_desc,
                               ps_f32};
-  if (settle(op.weights_desc, order, {0, kernels.tile_cols})) {
+  if (settle(op.weights_desc, *order, {0, kernels.tile_cols})) {
     product.weights_desc = packed_weights(kernels, product.weights_desc);
-  } else if (!settle(op.weights_desc, order)) {
+  } else if (!settle(op.weights_desc, *order)) {
     return {};
   }
   return all_f32({&op.weights_desc}) ? plan_matmul(request, kernels, product) : Runner{};

@@ -83,7 +83,6 @@ std::string describe_formats(const Op& op) {
 
 // Lets what was planned for src, weights and dst run on the arguments of these roles.
 inline Runner with_roles(Runner run, int src, int weights, int dst) {
-  if (!run) return {};
   const std::vector<Argument> roles = {{PS_ARG_SRC, {}}, {PS_ARG_WEIGHTS, {}}, {PS_ARG_DST, {}}};
   return [=](const Args& args) {
     void* const data[] = {args.get<void>(src), args.get<void>(weights), args.get<void>(dst)};

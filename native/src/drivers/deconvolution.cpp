@@ -1,0 +1,197 @@
+// Deconvolution with strides. Each pixel of src is multiplied by every tap, and each pixel of dst
+// then sums the products that land on it. No product is of a zero between strides.
+#include "drivers/convolution.h"
+#include "drivers/gemm.h"
+
+namespace primserve {
+namespace {
+
+// The products of one band, 4 MB, wait for their sums in L3.
+constexpr int64_t kBandFloats = 1024 * 1024;
+
+// Two bands both multiply the pixels that they share. This keeps those to an eighth.
+constexpr int64_t kBandPerOverlap = 8;
+
+// What each tap of each pixel of src adds to dst, before any weights.
+struct Terms {
+  const float* data;
+  int64_t first_pixel;
+  int64_t pixel_stride;
+  int64_t tap_stride;
+  const float* weights = nullptr;  // [taps][channels]
+};
+
+// Runs a window kernel over dst. Pixels a stride apart have the same taps, and so form its runs.
+class Phases {
+ public:
+  Phases(Request& request, const Convolution& conv, const EpiloguePlan& epilogue)
+      : window_(conv.window),
+        channels_(conv.groups * conv.outputs),
+        threads_(request.threads),
+        epilogue_(epilogue),
+        taps_per_thread_(round_up(window_.volume(), kAlignment / sizeof(Tap))),
+        scratch_(request.reserve_scratch<Tap>(taps_per_thread_ * threads_)) {}
+
+  void run(const Args& args, Range pixels, const Terms& terms,
+           void (*kernel)(const WindowRun&)) const {
+    const WindowAxis& w = window_.axes[2];
+    const Epilogue epilogue = epilogue_.bind(args);
+    float* dst = args.get(PS_ARG_DST);
+    const int64_t dst_stride = epilogue_.dst_stride();
+    // An epilogue finds its operands only for neighbouring pixels.
+    const bool has_runs = w.stride == 1 || !epilogue_.has_row_operands();
+    parallel_ranges(threads_, pixels.size(), channels_ * 2, [&](Range part, int thread) {
+      Tap* taps = args.scratch<Tap>(scratch_) + thread * taps_per_thread_;
+      const int64_t begin = pixels.begin + part.begin, end = pixels.begin + part.end;
+      for (int64_t line = begin / w.input; line * w.input < end; ++line) {
+        const int64_t origin = line * w.input, left = std::max<int64_t>(begin - origin, 0);
+        const int64_t right = std::min(end - origin, w.input);
+        for (int64_t phase = left; phase < std::min(right, left + w.stride); ++phase) {
+          for (int64_t x = phase, count; x < right; x += count * w.stride) {
+            const int64_t unclipped =
+                x + w.pad < (w.kernel - 1) * w.spacing ? 0 : w.output - (x + w.pad) / w.stride;
+            count = std::clamp<int64_t>(has_runs * unclipped, 1, ceil_div(right - x, w.stride));
+            kernel({taps,
+                    list_taps(line, x, terms, taps),
+                    terms.pixel_stride,
+                    count,
+                    channels_,
+                    {dst + (origin + x) * dst_stride, w.stride * dst_stride, &epilogue, origin + x,
+                     0}});
+          }
+        }
+      }
+    });
+  }
+
+ private:
+  int64_t list_taps(int64_t line, int64_t x, const Terms& terms, Tap* taps) const {
+    const WindowAxis &d = window_.axes[0], &h = window_.axes[1], &w = window_.axes[2];
+    const int64_t plane = line / h.input, y = line % h.input;
+    const int64_t image = plane / d.input, z = plane % d.input;
+    int64_t count = 0;
+    for (int64_t kz = 0; kz < d.kernel; ++kz) {
+      const int64_t oz = d.output_at(z, kz);
+      for (int64_t ky = 0; ky < h.kernel && oz >= 0; ++ky) {
+        const int64_t oy = h.output_at(y, ky);
+        for (int64_t kx = 0; kx < w.kernel && oy >= 0; ++kx) {
+          const int64_t ox = w.output_at(x, kx), tap = (kz * h.kernel + ky) * w.kernel + kx;
+          if (ox < 0) continue;
+          const int64_t pixel = ((image * d.output + oz) * h.output + oy) * w.output + ox;
+          taps[count++] = {terms.data + (pixel - terms.first_pixel) * terms.pixel_stride +
+                               tap * terms.tap_stride,
+                           terms.weights ? terms.weights + tap * channels_ : nullptr};
+        }
+      }
+    }
+    return count;
+  }
+
+  Window window_;
+  int64_t channels_;
+  int threads_;
+  EpiloguePlan epilogue_;
+  int64_t taps_per_thread_, scratch_;
+};
+
+// A product for each group and tap, which together fill [taps][pixels][channels].
+struct TapProducts final : GemmOperands {
+  const float* panels(int64_t batch) const override {
+    return weights + batch / taps * group_stride + batch % taps * tap_floats;
+  }
+
+  Output output(int64_t batch) const override {
+    return {products + batch % taps * tap_stride + batch / taps * conv->outputs,
+            conv->groups * conv->outputs, nullptr, 0, 0};
+  }
+
+  void locate(int64_t batch, Range rows, Range, int, const float** pointers) const override {
+    const float* group = src + batch / taps * conv->inputs;
+    for (int64_t row = rows.begin; row < rows.end; ++row) *pointers++ = group + row * src_stride;
+  }
+
+  const Convolution* conv;
+  const float *src, *weights;
+  float* products;
+  int64_t taps, src_stride, group_stride, tap_floats, tap_stride;
+};
+
+// Pixels of dst, and those of src that reach them.
+struct Band {
+  Range dst, src;
+};
+
+// Cuts across the images and their first spatial axis.
+std::vector<Band> cut_into_bands(const Window& window, int64_t floats_per_pixel) {
+  const WindowAxis& axis = window.axes[3 - window.rank];
+  const int64_t src_slice = window.output_pixels() / axis.output,
+                reach = (axis.kernel - 1) * axis.spacing;
+  int64_t dst_slice = 1;
+  for (int inner = 4 - window.rank; inner < 3; ++inner) dst_slice *= window.axes[inner].input;
+  int64_t slices = axis.stride * std::max({kBandFloats / (src_slice * floats_per_pixel),
+                                           kBandPerOverlap * (reach / axis.stride), int64_t{1}});
+  if (axis.input > 0 && slices > axis.input) slices -= slices % axis.input;
+  // The first slice of src whose window begins at or after `at + shift`.
+  const auto src_from = [&](int64_t at, int64_t shift) {
+    const int64_t padded = std::max<int64_t>(at % axis.input + axis.pad + shift, 0);
+    return at / axis.input * axis.output + std::min(ceil_div(padded, axis.stride), axis.output);
+  };
+  std::vector<Band> bands;
+  for (int64_t first = 0, total = window.batch * axis.input; first < total; first += slices) {
+    const int64_t end = std::min(total, first + slices);
+    bands.push_back({{first * dst_slice, end * dst_slice},
+                     {src_from(first, -reach) * src_slice, src_from(end - 1, 1) * src_slice}});
+  }
+  return bands;
+}
+
+}  // namespace
+
+Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const Convolution& conv,
+                               const EpiloguePlan& epilogue) {
+  const auto& op = request.op<ps_convolution_desc_t>();
+  const auto src_stride = row_stride(op.src_desc, op.src_desc, 1);
+  if (!src_stride) return {};
+  const int64_t channels = conv.groups * conv.outputs, taps = conv.window.volume();
+  const std::vector<Band> bands = cut_into_bands(conv.window, taps * channels);
+  int64_t most = 0;
+  for (const Band& band : bands) most = std::max(most, band.src.size());
+  TapProducts unbound{};
+  unbound.taps = taps;
+  unbound.src_stride = *src_stride;
+  unbound.group_stride = stride(op.weights_desc, 0);
+  unbound.tap_floats = conv.inputs * kernels.tile_cols;
+  // Taps a power of two apart would all fall in one set of the cache.
+  unbound.tap_stride = round_up(most * channels, 32) + 16;
+  const int64_t scratch = request.reserve_scratch(taps * unbound.tap_stride);
+  return [=, &kernels, phases = Phases(request, conv, epilogue),
+          threads = request.threads](const Args& args) {
+    TapProducts operands = unbound;
+    operands.conv = &conv;
+    operands.weights = args.get(PS_ARG_WEIGHTS);
+    operands.products = args.scratch(scratch);
+    for (const Band& band : bands) {
+      GemmShape shape{conv.groups * taps, band.src.size(), conv.outputs, 1, conv.inputs};
+      shape.panel_stride = taps * operands.tap_floats;
+      if (shape.rows) operands.src = args.get(PS_ARG_SRC) + band.src.begin * operands.src_stride;
+      gemm(kernels, threads, shape, operands);
+      phases.run(args, band.dst, {operands.products, band.src.begin, channels, operands.tap_stride},
+                 kernels.pool_sum);
+    }
+  };
+}
+
+Runner plan_depthwise_deconvolution(Request& request, const Kernels& kernels,
+                                    const Convolution& conv, const EpiloguePlan& epilogue) {
+  const auto& op = request.op<ps_convolution_desc_t>();
+  const auto src_stride = row_stride(op.src_desc, op.src_desc, 1);
+  if (!src_stride) return {};
+  const int64_t pixels = element_count(op.dst_desc) / conv.groups;
+  return [=, &kernels, phases = Phases(request, conv, epilogue)](const Args& args) {
+    phases.run(args, {0, pixels},
+               {args.get(PS_ARG_SRC), 0, *src_stride, 0, args.get(PS_ARG_WEIGHTS)},
+               kernels.depthwise);
+  };
+}
+
+}  // namespace primserve
