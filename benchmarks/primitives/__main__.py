@@ -18,10 +18,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks.primitives import products
+from benchmarks.primitives import products, rnn
 from primserve.native import Engine
 
-SUITES = [*products.SUITES]
+SUITES = [*products.SUITES, *rnn.SUITES]
 HERE = Path(__file__).parent
 TOLERANCE = 2e-4
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from primserve.native import Engine, MemoryDesc, PrimitiveError, operations
+from primserve.native import Attributes, Engine, MemoryDesc, PrimitiveError, operations
 from tests.support import assert_close
 
 ENGINE = Engine()
@@ -133,6 +133,48 @@ def test_one_step_may_come_from_a_state_of_another_width(carried):
     check_both_passes(
         random, random_inputs(random, **kinds, **extents), **kinds, activation="eltwise_logistic"
     )
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(("state_type", "dst_type"), [("u1", "u1"), ("f4", "f4"), ("u1", "f4")])
+def test_int8_lstm(state_type, dst_type, per_channel, direction):
+    random, real = random_problem(per_channel, "vanilla_lstm", direction)
+    scale, shift = 100, 127.25
+    scales = random.uniform(150, 250, real["bias"].shape[2:] if per_channel else 1).astype("f4")
+    attributes = Attributes(rnn_data=(scale, shift), rnn_weights_scales=scales.ravel().tolist())
+
+    def code(values):
+        return (values * scale + shift).round().clip(0, 255)
+
+    def coded(values):
+        return (code(values) - shift) / scale
+
+    def cell(x, states, *weights):
+        h, c = step("vanilla_lstm", None, x, [coded(states[0]), states[1]], *weights)
+        return coded(h), c
+
+    exact = {name: torch.tensor(array, dtype=torch.float64) for name, array in real.items()}
+    arrays, weights = dict(real), ("weights_layer", "weights_iter")
+    for name in ("src_layer", "src_iter")[: 1 + (state_type == "u1")]:
+        arrays[name], exact[name] = code(exact[name]).numpy().astype("u1"), coded(exact[name])
+    for name in weights:
+        exact[name] = torch.tensor(np.rint(real[name] * scales) / scales, dtype=torch.float64)
+    results = dict(zip(("dst_layer", "dst_iter"), oracle(cell, direction, **exact), strict=True))
+    for (name, y), dtype in zip(results.items(), (dst_type, state_type), strict=True):
+        arrays[name] = np.empty(y.shape, dtype)
+
+    descs = described(arrays) | {name: MemoryDesc.named("s8", real[name].shape) for name in weights}
+    kinds = {"cell": "vanilla_lstm", "direction": direction, "attributes": attributes}
+    for primitive in operations.rnn(ENGINE, **kinds, **descs).implementations():
+        for name in weights:
+            layouts = {"src": MemoryDesc.of(real[name]), "dst": primitive.argument(name)}
+            arrays[name] = np.empty(layouts["dst"].byte_size(ENGINE), "i1")
+            reorder = operations.reorder(ENGINE, **layouts, attributes=attributes)
+            reorder.execute(src=real[name], dst=arrays[name])
+        primitive.execute(**arrays)
+        for name, expected in results.items():
+            assert_close(arrays[name], code(expected) if arrays[name].dtype == "u1" else expected)
 
 
 def lstm_descs(steps=2, **changes):

@@ -9,6 +9,9 @@ namespace {
 
 using Op = ps_rnn_desc_t;
 
+// Multiply-adds that take as long as moving one element, for deciding on threads.
+constexpr int64_t kProductsPerElement = 8;
+
 // What both passes share. Inside, every matrix has its rows in the order of its direction's steps.
 class Pass : protected RnnShape {
  protected:
@@ -117,8 +120,10 @@ class Forward : Pass {
         is_training_(op_.prop_kind == ps_forward_training),
         records_(request.reserve_scratch(is_training_ ? 0 : layer_floats_)),
         panels_(ceil_div(channels, kernels.tile_cols)),
-        step_threads_(threads_for(threads_, directions * gates * channels * carried / 8 *
-                                                std::min<int64_t>(batch + 1, 64))),
+        // Reading a weight costs about as much as using it for one more sample.
+        step_threads_(
+            threads_for(threads_, directions * gates * channels * carried / kProductsPerElement *
+                                      std::min<int64_t>(batch + 1, kMaxThreads))),
         parts_(std::min<int64_t>(panels_, ceil_div(step_threads_, directions))) {}
 
   void operator()(const Args& args) const {
@@ -165,8 +170,10 @@ class Forward : Pass {
           const int64_t d = task / parts_, width = kernels_->tile_cols;
           const Range part = split(panels_, parts_, task % parts_);
           const Range cols = {part.begin * width, std::min(channels, part.end * width)};
+          // Every other step begins with the weights that the last one left in the cache.
           const auto add = [&](Range which, const Matrices& a) {
-            multiply(*kernels_, 1, {{d, d + 1}, which, batch, cols, carried, true}, a, weights,
+            multiply(*kernels_, 1,
+                     {{d, d + 1}, which, batch, cols, carried, true, {}, step % 2 == 1}, a, weights,
                      now);
           };
           if (cell == ps_gru_linear_before_reset) {

@@ -5,6 +5,9 @@
 namespace primserve {
 namespace {
 
+// Covers the latency of L3. With one or two rows, the hardware does better by itself.
+constexpr int kPrefetchBytes = 2048;
+
 class Operands final : public GemmOperands {
  public:
   Operands(const Products& part, const Matrices& a, const Matrices& b, const Matrices& out)
@@ -32,9 +35,9 @@ class Operands final : public GemmOperands {
 
  private:
   int64_t offset(const Matrices& matrices, int64_t batch) const {
-    const int64_t gates = part_.gates.size();
-    return matrices.offset(part_.directions.begin + batch / gates,
-                           part_.gates.begin + batch % gates);
+    const int64_t count = part_.gates.size(), g = batch % count;
+    return matrices.offset(part_.directions.begin + batch / count,
+                           part_.gates.begin + (part_.last_gate_first ? count - 1 - g : g));
   }
 
   const Products& part_;
@@ -59,8 +62,30 @@ Matrices layer_of(const Desc& desc, float* data, int64_t layer, int row_axis, in
 void multiply(const Kernels& kernels, int threads, const Products& part, const Matrices& a,
               const Matrices& panels, const Matrices& out) {
   const int64_t batch = part.directions.size() * part.gates.size();
-  gemm(kernels, threads, {batch, part.rows, part.cols.size(), 1, part.depth, part.accumulates},
-       Operands(part, a, panels, out));
+  const Operands operands(part, a, panels, out);
+  if (threads > 1 || part.rows > kernels.tile_rows) {
+    return gemm(kernels, threads,
+                {batch, part.rows, part.cols.size(), 1, part.depth, part.accumulates}, operands);
+  }
+  // One strip reads each weight once, so blocks would only keep the tile from taking several
+  // panels.
+  const float* pointers[kMaxTileRows];
+  for (int64_t i = 0; i < batch; ++i) {
+    operands.locate(i, {0, part.rows}, {}, 0, pointers);
+    const float* b = operands.panels(i);
+    kernels.multiply(
+        {.a = pointers,
+         .rows = int(part.rows),
+         .taps = 1,
+         .depth = part.depth,
+         .b = b,
+         .panel_stride = part.depth * kernels.tile_cols,
+         .cols = part.cols.size(),
+         .accumulate = false,
+         .out = operands.output(i),
+         .prefetch = uintptr_t(b) + kPrefetchBytes,
+         .prefetch_step = part.rows > 2 ? kernels.tile_cols * int64_t{sizeof(float)} : 0});
+  }
 }
 
 bool RnnWeights::settle(const Kernels& kernels, const ps_rnn_desc_t& op, Desc& desc) {

@@ -29,6 +29,7 @@ struct Products {
   int64_t depth;
   bool accumulates = false;
   Matrices bias = {};
+  bool last_gate_first = false;
 };
 
 void multiply(const Kernels& kernels, int threads, const Products& part, const Matrices& a,

@@ -4,6 +4,7 @@
 namespace primserve::PS_ISA {
 namespace {
 
+// Vectors beyond those of one panel come from the next panels.
 template <int Rows, int Vectors>
 PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
   Accumulators<Rows, Vectors> sums{last_lanes};
@@ -16,13 +17,15 @@ PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
   const int64_t panel = left / kTileCols * strip.panel_stride;
   const float* b = strip.b + panel;
   uintptr_t ahead = strip.prefetch + panel * sizeof(float);
-  const int64_t depth = strip.depth, step = strip.prefetch_step;
+  const int64_t depth = strip.depth, step = strip.prefetch_step, next = strip.panel_stride;
   for (int tap = 0; tap < strip.taps; ++tap) {
     const float* a[Rows];
     PS_UNROLL for (int row = 0; row < Rows; ++row) a[row] = strip.a[tap * kTileRows + row];
     const auto add_products = [&](int64_t k) {
       Vec weights[Vectors];
-      PS_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(b + v * kLanes);
+      PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+        weights[v] = load(b + v / kTileVectors * next + v % kTileVectors * kLanes);
+      }
       PS_UNROLL for (int row = 0; row < Rows; ++row) {
         const Vec x = splat(a[row][k]);
         PS_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -34,7 +37,9 @@ PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
     int64_t k = 0;
     // Two at a time halves the prefetches. With four, GCC spills.
     for (; k + 2 <= depth; k += 2, ahead += 2 * step) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      PS_UNROLL for (int p = 0; p * kTileVectors < Vectors; ++p) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + p * next * sizeof(float)), 0, 2);
+      }
       add_products(k);
       add_products(k + 1);
     }
@@ -53,13 +58,18 @@ template <int Rows, int Vectors>
   tile<Rows, Vectors>(strip, left, last_lanes);
 }
 
-template <int Rows>
-[[gnu::noinline]] void tiles(const Strip& strip) {
-  int64_t left = 0;
-  for (; left + kTileCols <= strip.cols; left += kTileCols) {
-    tile<Rows, kTileVectors>(strip, left, kLanes);
+// Two multipliers with a latency of four cycles need eight sums, so few rows take several panels.
+template <int Rows, int Panels = (Rows * kTileVectors <= 4 ? 8 / (Rows * kTileVectors) : 1)>
+[[gnu::noinline]] void tiles(const Strip& strip, int64_t left = 0) {
+  for (; left + Panels * kTileCols <= strip.cols; left += Panels * kTileCols) {
+    tile<Rows, Panels * kTileVectors>(strip, left, kLanes);
   }
-  if (left < strip.cols) narrow_tile<Rows, kTileVectors>(strip, left);
+  if (left == strip.cols) return;
+  if constexpr (Panels > 1) {
+    tiles<Rows, Panels / 2>(strip, left);
+  } else {
+    narrow_tile<Rows, kTileVectors>(strip, left);
+  }
 }
 
 template <int Rows = kTileRows>

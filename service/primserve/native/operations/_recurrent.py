@@ -6,7 +6,7 @@ from primserve.native.engine import Engine
 from primserve.native.library import constant, lib
 from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import INFERENCE, describe
-from primserve.native.primitive import Primitive
+from primserve.native.primitive import Attributes, Primitive
 
 __all__ = ["rnn", "rnn_backward"]
 
@@ -30,12 +30,13 @@ def rnn(
     dst_iter: MemoryDesc | None = None,
     activation: str = "eltwise_tanh",
     training: bool = False,
+    attributes: Attributes | None = None,
 ) -> Primitive:
     """Only `vanilla_rnn` has an activation. Training also writes the argument `workspace`."""
     kinds = (lib.ps_forward_training if training else INFERENCE, _cell(cell, activation))
     tensors = (src_layer, src_iter, weights_layer, weights_iter, bias, dst_layer, dst_iter)
     desc = describe("rnn", lib.ps_rnn_forward_desc_init, *kinds, constant(direction), *tensors)
-    return Primitive.best(engine, desc)
+    return Primitive.best(engine, desc, attributes=attributes)
 
 
 def rnn_backward(
