@@ -114,6 +114,33 @@ TEST(rnn_in_int8, 20) {
   compare(&op, {.of_largest = 0.0101, .expected = "gemm"}, &attr);
 }
 
+TEST(rnn_binds_its_tensors_in_the_order_of_the_api, 10) {
+  const Layer layer({.steps = 2, .batch = 3, .hidden = 5, .inputs = 5});
+  const ps_rnn_desc_t op = layer.backward();
+  ps_primitive_desc_t created;
+  OK(ps_primitive_desc_create(&created, &op, make_engine(1).get(), nullptr));
+  const auto pd = owned(created, ps_primitive_desc_destroy);
+  const auto query = [&](ps_query_t what, int index) {
+    return ps_primitive_desc_query_pd(created, what, index);
+  };
+  const auto check_order = [&](ps_query_t what, std::initializer_list<int> roles) {
+    int index = 0;
+    for (int role : roles) {
+      if (const auto wanted = query(ps_query_exec_arg_pd, role))
+        CHECK(query(what, index++) == wanted);
+    }
+    CHECK(index >= 2 && !query(what, index));
+  };
+  check_order(ps_query_input_pd,
+              {PS_ARG_SRC_LAYER, PS_ARG_SRC_ITER, PS_ARG_WEIGHTS_LAYER, PS_ARG_WEIGHTS_ITER,
+               PS_ARG_BIAS, PS_ARG_DST_LAYER, PS_ARG_DST_ITER, PS_ARG_DIFF_DST_LAYER,
+               PS_ARG_DIFF_DST_ITER, PS_ARG_WORKSPACE});
+  check_order(ps_query_output_pd,
+              {PS_ARG_DIFF_SRC_LAYER, PS_ARG_DIFF_SRC_ITER, PS_ARG_DIFF_WEIGHTS_LAYER,
+               PS_ARG_DIFF_WEIGHTS_ITER, PS_ARG_DIFF_BIAS});
+  check_order(ps_query_weights_pd, {PS_ARG_WEIGHTS_LAYER, PS_ARG_WEIGHTS_ITER, PS_ARG_BIAS});
+}
+
 TEST(rnn_cells, 1) {
   ps_rnn_cell_desc_t cell;
   OK(ps_rnn_cell_desc_init(&cell, ps_vanilla_lstm, ps_alg_kind_undef, ps_rnn_cell_with_clipping, 2,
