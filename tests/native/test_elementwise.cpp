@@ -46,6 +46,40 @@ TEST(sine_and_cosine_of_large_angles, 1) {
     compare_eltwise(alg, row_major_desc({5000}), {0, 3e-7, {{PS_ARG_SRC, angle}}});
 }
 
+TEST(eltwise_backward, 6) {
+  for (ps_alg_kind_t alg : family_of(ps_eltwise).algorithms) {
+    const Shape shape = random_shape(3);
+    const Order order = random_order(3);
+    const Desc data = dense_desc(shape, ps_f32, order);
+    const Desc diff =
+        one_in(3) && shape[order[2]] > 1 ? with_gaps(shape, ps_f32, order) : any_layout(shape);
+    ps_eltwise_desc_t op;
+    OK(ps_eltwise_backward_desc_init(&op, alg, &diff, &data, pick<float>({0.25f, 1.5f}),
+                                     pick<float>({0, 0.5f, -1, 2, 1.7f})));
+    // Quarters fall on the corners.
+    const auto saved = [] { return one_in(2) ? pick(-16, 16) / 4.f : pick_real(-6, 6); };
+    compare(&op, {3e-6, 5e-7, {{PS_ARG_SRC, saved}, {PS_ARG_DST, saved}}});
+  }
+}
+
+TEST(eltwise_backward_far_from_zero, 1) {
+  const Desc data = row_major_desc({500});
+  const auto far = [] { return std::ldexp(pick_real(-1, 1), pick(0, 100)); };
+  for (auto alg :
+       {ps_eltwise_tanh, ps_eltwise_elu, ps_eltwise_soft_relu, ps_eltwise_logistic, ps_eltwise_erf,
+        ps_eltwise_swish, ps_eltwise_mish, ps_eltwise_gelu_erf, ps_eltwise_gelu_tanh}) {
+    ps_eltwise_desc_t op;
+    OK(ps_eltwise_backward_desc_init(&op, alg, &data, &data, 1, 0));
+    compare(&op, {3e-6, 5e-7, {{PS_ARG_SRC, far}}});
+  }
+}
+
+TEST(relu_of_narrow_integers, 10) {
+  const Desc data =
+      dense_desc(random_shape(3), pick<ps_data_type_t>({ps_s8, ps_u8, ps_s16}), random_order(3));
+  compare_eltwise(ps_eltwise_relu, data, {});
+}
+
 TEST(binary, 200) {
   const Shape shape = random_shape(pick(1, 4));
   const auto alg = pick(family_of(ps_binary).algorithms);

@@ -17,6 +17,13 @@ unsigned random_flags() {
 }
 
 ps_prop_kind_t random_forward() { return one_in(2) ? ps_forward_training : ps_forward_inference; }
+ps_prop_kind_t random_backward() { return one_in(3) ? ps_backward_data : ps_backward; }
+
+Shape filled_shape(int rank) {
+  Shape shape = random_shape(rank);
+  std::ranges::replace(shape, 0, 1);
+  return shape;
+}
 
 }  // namespace
 
@@ -32,6 +39,16 @@ TEST(softmax, 80) {
     return one_in(masked) ? -INFINITY : one_in(3000) ? NAN : centre + pick_real(-8, 8);
   };
   compare(&op, {3e-6, op.alg_kind == ps_softmax_log ? 3e-7 : 0, {{PS_ARG_SRC, logit}}});
+}
+
+TEST(softmax_backward, 40) {
+  const int rank = pick(1, 4), axis = pick(0, rank - 1);
+  const Desc data = dense_desc(random_shape(rank), ps_f32, random_order(rank));
+  const auto alg = pick(family_of(ps_softmax).algorithms);
+  ps_softmax_desc_t forward, op;
+  OK(ps_softmax_forward_desc_init_v2(&forward, ps_forward_training, alg, &data, axis));
+  OK(ps_softmax_backward_desc_init_v2(&op, alg, &data, &data, axis));
+  compare(&op, {.of_largest = 2e-6, .forward = &forward});
 }
 
 TEST(reduction, 100) {
@@ -56,6 +73,55 @@ TEST(batch_normalization, 60) {
   ps_batch_normalization_desc_t op;
   OK(ps_batch_normalization_forward_desc_init(&op, kind, &data, 0.01f, random_flags() | relu));
   compare(&op, normalization_comparison());
+}
+
+// With these statistics, no rounding moves a result across zero.
+TEST(batch_normalization_with_relu_in_training, 20) {
+  const Desc data = dense_desc(filled_shape(4), ps_f32, random_order(4));
+  ps_batch_normalization_desc_t op;
+  OK(ps_batch_normalization_forward_desc_init(&op, ps_forward_training, &data, 0.01f,
+                                              ps_fuse_bn_relu | ps_use_global_stats));
+  Comparison how = normalization_comparison();
+  how.values[PS_ARG_MEAN] = [] { return 100; };
+  compare(&op, how);
+}
+
+TEST(batch_normalization_backward, 60) {
+  const int rank = pick(2, 5);
+  const Shape shape = filled_shape(rank);
+  const Desc data = dense_desc(shape, ps_f32, one_in(2) ? channels_last(rank) : random_order(rank));
+  const Desc diff = any_layout(shape);
+  const unsigned flags = random_flags() | (one_in(2) ? ps_fuse_bn_relu : 0);
+  ps_batch_normalization_desc_t forward, op;
+  OK(ps_batch_normalization_forward_desc_init(&forward, ps_forward_training, &data, 0.01f, flags));
+  OK(ps_batch_normalization_backward_desc_init(&op, random_backward(), &diff, &data, 0.01f, flags));
+  Comparison how = normalization_comparison();
+  how.forward = &forward;
+  compare(&op, how);
+}
+
+TEST(batch_normalization_of_blocked_data_shares_its_workspace, 5) {
+  const Desc data = named_desc({2, pick(1, 20), 3, 5}, ps_f32, ps_nChw8c);
+  const Desc diff = named_desc(shape(data), ps_f32, pick<ps_memory_format_t>({ps_nhwc, ps_nChw8c}));
+  const unsigned flags = ps_use_scaleshift | ps_fuse_bn_relu;
+  ps_batch_normalization_desc_t forward, op;
+  OK(ps_batch_normalization_forward_desc_init(&forward, ps_forward_training, &data, 0.01f, flags));
+  OK(ps_batch_normalization_backward_desc_init(&op, ps_backward, &diff, &data, 0.01f, flags));
+  compare(&op, {.of_largest = 1e-5, .expected = "reordered", .forward = &forward});
+}
+
+TEST(layer_normalization_backward, 60) {
+  const Desc data =
+      row_major_desc(one_in(10) ? Shape{pick(1, 40), 2500} : filled_shape(pick(2, 4)));
+  const unsigned flags = random_flags();
+  ps_layer_normalization_desc_t forward, op;
+  OK(ps_layer_normalization_forward_desc_init(&forward, ps_forward_training, &data, nullptr, 0.01f,
+                                              flags));
+  OK(ps_layer_normalization_backward_desc_init(&op, random_backward(), &data, &data, nullptr, 0.01f,
+                                               flags));
+  Comparison how = normalization_comparison();
+  how.forward = &forward;
+  compare(&op, how);
 }
 
 TEST(layer_normalization, 60) {

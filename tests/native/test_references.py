@@ -216,6 +216,11 @@ def test_reorder_transposes_rounds_and_saturates():
     check_reference(operations.reorder, np.array([[0, 127], [2, -128], [-2, 0]], np.int8), src=x)
 
 
+def test_an_integer_product_keeps_every_digit():
+    a, b = np.full((1, 1001), 255, np.uint8), np.full((1001, 1), 127, np.int8)
+    check_reference(operations.matmul, np.array([[1001 * 255 * 127]], np.int32), src=a, weights=b)
+
+
 def test_reorder_into_blocks():
     x, blocked = normal(2, 11, 3, 2), np.ones((2, 2, 3, 2, 8), np.float32)
     layout = MemoryDesc.named("f32", x.shape, "nChw8c")

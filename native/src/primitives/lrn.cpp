@@ -16,14 +16,8 @@ void check_op(const Request& request) {
   require(op.data_desc.ndims >= 2 && op.local_size >= 1, "LRN needs channels and a positive size");
 }
 
-// The backward pass needs no workspace, but programs for MKL-DNN take it for granted in training.
 std::vector<Argument> arguments(const Request& request) {
-  const Op& op = request.op<Op>();
-  std::vector<Argument> list = layer_arguments(op.data_desc, op.diff_data_desc);
-  if (op.prop_kind == ps_forward_training)
-    list.push_back(
-        {PS_ARG_WORKSPACE, named_desc({element_count(op.data_desc) > 0}, ps_f32, ps_x), true});
-  return list;
+  return layer_arguments(request.op<Op>().data_desc, request.op<Op>().diff_data_desc);
 }
 
 std::string describe(const Request& request) {
