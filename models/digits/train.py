@@ -19,7 +19,7 @@ from sklearn.datasets import load_digits
 import primserve
 from primserve.native import Array, Engine, MemoryDesc, PostOp, Primitive, operations
 
-EPOCHS, BATCH, RATE, MOMENTUM = 15, 32, 0.05, 0.9
+EPOCHS, BATCH, RATE, MOMENTUM = 8, 32, 0.05, 0.9
 HELD_OUT = 450
 DARKEST = 16  # a pixel counts the inked cells of a 4x4 block
 
