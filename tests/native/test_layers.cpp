@@ -43,6 +43,10 @@ TEST(pooling_in_training, 80) {
   compare(&forward, how);
   how.forward = &forward;
   compare(&backward, how);
+  const Desc planes_in = row_major_desc(in), planes_out = row_major_desc(out);
+  OK(ps_dilated_pooling_backward_desc_init(&backward, alg, &planes_in, &planes_out, strides, kernel,
+                                           dilates, begin, end, ps_padding_zero));
+  if (alg == ps_pooling_max) compare(&backward, how);
 }
 
 TEST(pooling_survives_a_workspace_that_it_did_not_write, 10) {

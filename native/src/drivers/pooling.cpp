@@ -53,7 +53,13 @@ Runner return_to_winners(const Pooling& pooling, int threads) {
                       tap / w.kernel % h.kernel * h.spacing * h.src_stride +
                       tap % w.kernel * w.spacing * w.src_stride);
   }
-  const int64_t channels = pooling.src.dims[1], size = element_count(pooling.src, 1);
+  const int64_t channels = pooling.src.dims[1], size = element_count(pooling.src, 1),
+                pixels = pooling.window.output_pixels();
+  const bool planar = pooling.planar;
+  // Steps between channels, and the reach of one channel's pixels.
+  const int64_t src_step = planar ? element_count(pooling.src, 2) : 1,
+                dst_step = planar ? pixels : 1;
+  const uint64_t span = planar ? src_step : size;
   return [=, window = pooling.window, dst_stride = pooling.dst_stride](const Args& args) {
     const float* diff_dst = args.get(PS_ARG_DIFF_DST);
     const Winner* workspace = args.get<Winner>(PS_ARG_WORKSPACE);
@@ -61,21 +67,26 @@ Runner return_to_winners(const Pooling& pooling, int threads) {
     const auto scatter = [&](int64_t n, Range own) {
       const auto& [d, h, w] = window.axes;
       float* image = diff_src + n * size;
-      for (int64_t at = own.begin; at < size; at += channels)
-        std::fill_n(image + at, own.size(), 0.f);
-      int64_t pixel = n * window.output_pixels();
+      if (planar || own.size() == channels) {
+        std::fill_n(image + own.begin * src_step, size / channels * own.size(), 0.f);
+      } else {
+        for (int64_t at = own.begin; at < size; at += channels)
+          std::fill_n(image + at, own.size(), 0.f);
+      }
+      const float* dy = diff_dst + n * pixels * (planar ? channels : dst_stride);
+      const Winner* winners = workspace + n * pixels * channels;
       for (int64_t line = 0; line < d.output * h.output; ++line) {
         const int64_t z = line / h.output, y = line % h.output;
         const bool has_taps = d.taps_inside(z).size() && h.taps_inside(y).size();
         const int64_t row = d.input_at(z, 0) * d.src_stride + h.input_at(y, 0) * h.src_stride;
-        for (int64_t x = 0; x < w.output; ++x, ++pixel) {
+        for (int64_t x = 0; x < w.output; ++x, dy += dst_stride, winners += channels) {
           if (!has_taps || !w.taps_inside(x).size()) continue;
           const int64_t origin = row + w.input_at(x, 0) * w.src_stride;
           for (int64_t c = own.begin; c < own.end; ++c) {
             // A workspace that no forward pass wrote must not lead outside the image.
-            const size_t tap = workspace[pixel * channels + c];
-            const uint64_t at = tap < offsets.size() ? origin + offsets[tap] + c : size;
-            if (at < uint64_t(size)) image[at] += diff_dst[pixel * dst_stride + c];
+            const size_t tap = winners[c];
+            const uint64_t at = tap < offsets.size() ? origin + offsets[tap] : span;
+            if (at < span) image[at + c * src_step] += dy[c * dst_step];
           }
         }
       }

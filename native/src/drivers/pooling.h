@@ -16,6 +16,7 @@ struct Pooling {
   const Desc& dst;
   int64_t dst_stride;          // from pixel to pixel
   ps_data_type_t winner_type;  // u8 or s32, or undefined without a workspace
+  bool planar = false;  // both are row-major instead, which only a maximum's backward pass takes
 };
 
 }  // namespace primserve

@@ -81,7 +81,7 @@ struct BatchNorm {
   int64_t scratch;
 };
 
-// One pass sums over each channel, and a second makes dx = gain (dy + slope (x - mean) + offset).
+// One pass sums over each channel, and a second makes dx = gain dy + slope (x - mean) + offset.
 class BatchNormBackward {
  public:
   BatchNormBackward(Request& request, const Kernels& kernels, const Normalization& n)
@@ -108,8 +108,8 @@ class BatchNormBackward {
     float *gains = args.scratch(scratch_), *slopes = gains + channels, *offsets = slopes + channels;
     const auto terms = [&](int64_t at, int64_t c, int64_t count, Unbroadcast::Buffers& spare) {
       const float* gradient = dy(at, count, spare[1]);
-      kernels_->binary(ps_binary_sub, {x + at, true}, {means + c, varies}, spare[0], count);
-      kernels_->binary(ps_binary_mul, {spare[0], true}, {gradient, true}, spare[0], count);
+      kernels_->standardize(x + at, {means + c, varies}, 1, {gradient, true}, kZeros, spare[0],
+                            count);
       return Unbroadcast::Terms{spare[0], gradient};
     };
     if (!given || n_.has_weight_gradients()) sums_.run(args, {slopes, offsets}, std::cref(terms));
@@ -122,21 +122,19 @@ class BatchNormBackward {
       if (diff_scale) diff_scale[c] = slopes[c] * factor;
       if (diff_shift) diff_shift[c] = offsets[c];
       if (given) continue;
-      slopes[c] *= -factor * factor / members;
-      offsets[c] /= -members;
+      slopes[c] *= -gains[c] * factor * factor / members;
+      offsets[c] *= -gains[c] / members;
     }
     float* dx = args.get(PS_ARG_DIFF_SRC);
     outer_.for_each_piece(threads_, inner_, kPieceInL1, 1, [&](const Offsets& at, int64_t count) {
       Unbroadcast::Buffers spare;
       const int64_t c = at[1];
-      const float* sum = dy(at[0], count, spare[1]);
       if (!given) {
         kernels_->standardize(x + at[0], {means + c, varies}, 1, {slopes + c, varies},
                               {offsets + c, varies}, spare[0], count);
-        kernels_->binary(ps_binary_add, {spare[0], true}, {sum, true}, spare[0], count);
-        sum = spare[0];
       }
-      kernels_->binary(ps_binary_mul, {sum, true}, {gains + c, varies}, dx + at[0], count);
+      kernels_->standardize(dy(at[0], count, spare[1]), kZeros, 1, {gains + c, varies},
+                            given ? kZeros : Operand{spare[0], true}, dx + at[0], count);
     });
   }
 

@@ -22,7 +22,7 @@ class LayerNormBackward {
         n_(n),
         length_(n.channels()),
         room_(round_up(length_, kAlignment)),
-        scratch_(request.reserve_scratch(3 * room_ * threads_)) {
+        scratch_(request.reserve_scratch(2 * room_ * threads_)) {
     if (n.has_weight_gradients()) sums_.emplace(request, kernels, n.data, n.channel_desc(), 2);
   }
 
@@ -33,21 +33,20 @@ class LayerNormBackward {
     if (sums_) sum_columns(args, saved, dy);
     float* dx = args.get(PS_ARG_DIFF_SRC);
     const Operand scale = n_.scale(args);
+    const bool given = n_.flags & ps_use_global_stats;
     parallel_ranges(threads_, element_count(n_.statistics), length_, [&](Range rows, int thread) {
-      float *scaled = args.scratch(scratch_) + 3 * room_ * thread, *standard = scaled + room_,
-            *spare = standard + room_;
+      float *scaled = args.scratch(scratch_) + 2 * room_ * thread, *spare = scaled + room_;
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         const int64_t at = row * length_;
-        kernels_->binary(ps_binary_mul, {dy + at, true}, scale, scaled, length_);
-        if (!(n_.flags & ps_use_global_stats)) {
-          standardize(saved, at, length_, standard);
-          kernels_->binary(ps_binary_mul, {scaled, true}, {standard, true}, spare, length_);
-          const float slope = -average(spare), offset = -average(scaled);
-          kernels_->eltwise({ps_eltwise_linear, slope, offset, 1, {}, 0}, standard, spare, length_);
-          kernels_->binary(ps_binary_add, {scaled, true}, {spare, true}, scaled, length_);
-        }
-        const float gain = factor(saved, row);
-        kernels_->binary(ps_binary_mul, {scaled, true}, {&gain, false}, dx + at, length_);
+        // Each term has the row's factor from the start.
+        kernels_->standardize(dy + at, kZeros, factor(saved, row), scale, kZeros,
+                              given ? dx + at : scaled, length_);
+        if (given) continue;
+        times_standard(saved, at, length_, scaled, spare);
+        const float slope = -average(spare), offset = -average(scaled);
+        kernels_->standardize(saved.src + at, {saved.means + row, false}, factor(saved, row),
+                              {&slope, false}, {&offset, false}, spare, length_);
+        kernels_->binary(ps_binary_add, {scaled, true}, {spare, true}, dx + at, length_);
       }
     });
   }
@@ -67,20 +66,19 @@ class LayerNormBackward {
     return sum / float(length_);
   }
 
-  // With one channel, a piece spans many rows.
-  void standardize(const Saved& saved, int64_t at, int64_t count, float* dst) const {
-    const float one = 1, zero = 0;
+  // Multiplies a piece by the standardised src. With one channel, a piece spans many rows.
+  void times_standard(const Saved& saved, int64_t at, int64_t count, const float* piece,
+                      float* dst) const {
     for (int64_t i = 0; i < count; i += length_) {
       const int64_t row = (at + i) / length_;
       kernels_->standardize(saved.src + at + i, {saved.means + row, false}, factor(saved, row),
-                            {&one, false}, {&zero, false}, dst + i, std::min(count, length_));
+                            {piece + i, true}, kZeros, dst + i, std::min(count, length_));
     }
   }
 
   void sum_columns(const Args& args, const Saved& saved, const float* dy) const {
     const auto terms = [&](int64_t at, int64_t, int64_t count, Unbroadcast::Buffers& spare) {
-      standardize(saved, at, count, spare[0]);
-      kernels_->binary(ps_binary_mul, {spare[0], true}, {dy + at, true}, spare[0], count);
+      times_standard(saved, at, count, dy + at, spare[0]);
       return Unbroadcast::Terms{spare[0], dy + at};
     };
     float *diff_scale = n_.diff_scale(args), *diff_shift = n_.diff_shift(args),
@@ -93,7 +91,7 @@ class LayerNormBackward {
   int threads_;
   Normalization n_;
   int64_t length_, room_;
-  int64_t scratch_;  // three rows for each thread
+  int64_t scratch_;  // two rows for each thread
   std::optional<Unbroadcast> sums_;
 };
 

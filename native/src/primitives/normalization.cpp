@@ -163,10 +163,9 @@ Operand Normalization::scale(const Args& args) const {
 }
 
 Operand Normalization::shift(const Args& args) const {
-  static constexpr float kZero = 0;
   const float* values =
       flags & ps_use_scaleshift ? scale(args).data + channels() : args.get(PS_ARG_SHIFT);
-  return {values ? values : &kZero, values != nullptr};
+  return values ? Operand{values, true} : kZeros;
 }
 
 float* Normalization::diff_scale(const Args& args) const {

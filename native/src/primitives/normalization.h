@@ -5,6 +5,9 @@
 
 namespace primserve {
 
+inline constexpr float kZero = 0;
+constexpr Operand kZeros = {&kZero, false};
+
 // Scales and shifts run along `channel_axis`. Batch normalisation has statistics for each index of
 // that axis, and layer normalisation for each index of the others.
 struct Normalization {

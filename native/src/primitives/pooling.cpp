@@ -55,12 +55,18 @@ std::string describe(const Request& request) {
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   Desc &src = src_of(op), &dst = dst_of(op);
+  if (!all_f32({&src, &dst})) return {};
+  const ps_data_type_t winner_type = workspace(op).data_type;
+  if (goes_backward(op.prop_kind) && op.alg_kind == ps_pooling_max && src.format != ps_any &&
+      settle(src, row_major(src.ndims)) && settle(dst, row_major(dst.ndims))) {
+    return Pooling{op.alg_kind, window_of(op), src, dst, 1, winner_type, true}.backward(request,
+                                                                                        kernels);
+  }
   const bool src_is_dense = settle(src, channels_last(src.ndims));
   settle(dst, channels_last(dst.ndims));
   const auto dst_stride = row_stride(dst, dst, 1);
   if (!dst_stride || !is_contiguous(src, 1) || !is_contiguous(dst, 1)) return {};
-  if (!all_f32({&src, &dst})) return {};
-  const Pooling pooling{op.alg_kind, window_of(op), src, dst, *dst_stride, workspace(op).data_type};
+  const Pooling pooling{op.alg_kind, window_of(op), src, dst, *dst_stride, winner_type};
   if (!goes_backward(op.prop_kind)) return pooling.forward(request, kernels);
   return src_is_dense ? pooling.backward(request, kernels) : Runner();
 }
