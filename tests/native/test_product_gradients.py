@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from primserve.native import Engine, MemoryDesc, PrimitiveError, operations
+from primserve.native import Attributes, Engine, MemoryDesc, PrimitiveError, operations
 from tests.support import assert_close, normal
 
 ENGINE = Engine()
@@ -18,6 +18,7 @@ def check(name, expected, given, **window):
     best = getattr(operations, name)(ENGINE, **descs, **window)
     *_, reference = best.implementations()
     assert reference.implementation == "ref:any"
+    assert (best.implementation != "ref:any") == all(x.dtype == "f4" for x in given.values())
     for primitive in best, reference:
         for array in found.values():
             array.fill(99)
@@ -93,22 +94,64 @@ def integers(shape, dtype):
 
 @pytest.mark.parametrize("name", ["convolution", "deconvolution", "inner_product"])
 @pytest.mark.parametrize("src_type", ["u1", "i1"])
-@pytest.mark.parametrize(("bias_type", "dst_type"), [("i1", "i4"), ("i1", "u1"), ("u1", "i1")])
+@pytest.mark.parametrize(("bias_type", "dst_type"), [("i4", "i4"), ("i1", "u1"), ("u1", "i1")])
 def test_int8_is_exact_and_saturates(name, src_type, bias_type, dst_type):
     dense = ((3, 50), (7, 50), (7,)), {}, linear
     shapes, window, oracle = dense if name == "inner_product" else random_case(name, 7)
+    # Biases of i4 take the results beyond what f32 holds exactly.
     x, w, bias = map(integers, shapes, (src_type, "i1", bias_type))
     exact = oracle(*(torch.tensor(each).double() for each in (x, w, bias))).contiguous().numpy()
     y = exact.clip(np.iinfo(dst_type).min, np.iinfo(dst_type).max).astype(dst_type)
     check(name, {"dst": y}, {"src": x, "weights": w, "bias": bias}, **window)
 
 
+@pytest.mark.parametrize("name", ["convolution", "deconvolution"])
+def test_int8_results_are_scaled_by_channel(name):
+    shapes, window, oracle = random_case(name, 6)
+    x, w, bias = map(integers, shapes, ("u1", "i1", "i1"))
+    exact = oracle(*(torch.tensor(each).double() for each in (x, w, bias))).contiguous().numpy()
+    scales = 0.5 ** (7 + np.arange(len(bias)) % 3)
+    y = np.rint(exact * scales[:, None]).clip(-128, 127).astype("i1")
+    window["attributes"] = Attributes(scales=scales.tolist(), mask=2)
+    check(name, {"dst": y}, {"src": x, "weights": w, "bias": bias}, **window)
+
+
+def square_window(stride, pad):
+    pads = {"pads_begin": [pad] * 2, "pads_end": [pad] * 2}
+    return {"strides": [stride] * 2, "dilations": [0, 0], **pads}
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_deconvolution_packs_its_weights_alike_for_any_size(stride):
+    def planned(batch, size):
+        return operations.deconvolution(
+            ENGINE,
+            src=MemoryDesc.named("f32", (batch, 24, size, size)),
+            weights=MemoryDesc.named("f32", (40, 24, 3, 3)),
+            dst=MemoryDesc.named("f32", (batch, 40, *[(size - 1) * stride + 3] * 2)),
+            **square_window(stride, 0),
+        )
+
+    small, large = planned(1, 2), planned(16, 100)
+    assert small.implementation == large.implementation
+    assert small.implementation.startswith("gemm")
+    assert small.argument("weights") == large.argument("weights")
+
+
+def test_a_chain_refuses_a_backward_stage():
+    image, weights = MemoryDesc.of(normal(1, 2, 5, 5)), MemoryDesc.of(normal(2, 2, 1, 1))
+    stage = operations.convolution_backward_data(
+        ENGINE, diff_src=image, weights=weights, diff_dst=image, **square_window(1, 0)
+    )
+    with pytest.raises(PrimitiveError, match="stage 0 is not a forward"):
+        operations.chain(ENGINE, stages=[stage, stage])
+
+
 def test_winograd_is_unimplemented_for_other_kernels():
     image, weights = MemoryDesc.of(normal(1, 2, 5, 5)), MemoryDesc.of(normal(2, 2, 5, 5))
-    window = {"strides": [1, 1], "dilations": [0, 0], "pads_begin": [2, 2], "pads_end": [2, 2]}
     tensors = {"diff_src": image, "weights": weights, "diff_dst": image}
     with pytest.raises(PrimitiveError) as error:
         operations.convolution_backward_data(
-            ENGINE, **tensors, **window, algorithm="convolution_winograd"
+            ENGINE, **tensors, **square_window(1, 2), algorithm="convolution_winograd"
         )
     assert error.value.status == "unimplemented"

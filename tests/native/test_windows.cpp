@@ -196,6 +196,12 @@ TEST(deconvolution_with_more_taps_than_a_strip, 12) {
 
 TEST(deconvolution_in_bands, 4) {
   compare_transposed(one_long_axis(pick(150, 200), 3, 2000), 1, 1, pick(12, 15), "gemm");
+  Geometry g = one_long_axis(pick(2, 5), 2, 40);
+  g.kernel[1] = 60;
+  g.strides[1] = 2;
+  g.add_axis(200);
+  g.batch = 3;
+  compare_transposed(g, 1, 1, pick(1, 3), "gemm");
 }
 
 TEST(depthwise_deconvolution, 60) {

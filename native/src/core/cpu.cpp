@@ -98,7 +98,9 @@ int cgroup_core_quota(const std::filesystem::path& root) {
 }
 
 int default_thread_count() {
-  int cores = int(std::max(1u, std::thread::hardware_concurrency()));
+  // Counting them reads a file, which takes longer than a small sgemm.
+  static const int online = int(std::max(1u, std::thread::hardware_concurrency()));
+  int cores = online;
 #if defined(__linux__)
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);

@@ -121,29 +121,50 @@ struct Band {
   Range dst, src;
 };
 
-// Cuts across the images and their first spatial axis.
-std::vector<Band> cut_into_bands(const Window& window, int64_t floats_per_pixel) {
-  const WindowAxis& axis = window.axes[3 - window.rank];
-  const int64_t src_slice = window.output_pixels() / axis.output,
-                reach = (axis.kernel - 1) * axis.spacing;
-  int64_t dst_slice = 1;
-  for (int inner = 4 - window.rank; inner < 3; ++inner) dst_slice *= window.axes[inner].input;
-  int64_t slices = axis.stride * std::max({kBandFloats / (src_slice * floats_per_pixel),
-                                           kBandPerOverlap * (reach / axis.stride), int64_t{1}});
-  if (axis.input > 0 && slices > axis.input) slices -= slices % axis.input;
-  // The first slice of src whose window begins at or after `at + shift`.
-  const auto src_from = [&](int64_t at, int64_t shift) {
-    const int64_t padded = std::max<int64_t>(at % axis.input + axis.pad + shift, 0);
-    return at / axis.input * axis.output + std::min(ceil_div(padded, axis.stride), axis.output);
-  };
-  std::vector<Band> bands;
-  for (int64_t first = 0, total = window.batch * axis.input; first < total; first += slices) {
-    const int64_t end = std::min(total, first + slices);
-    bands.push_back({{first * dst_slice, end * dst_slice},
-                     {src_from(first, -reach) * src_slice, src_from(end - 1, 1) * src_slice}});
+// A band is some whole images, or some slices of one, across its first spatial axis.
+class Bands {
+ public:
+  Bands(const Window& window, int64_t floats_per_pixel)
+      : axis_(window.axes[3 - window.rank]),
+        batch_(window.batch),
+        reach_((axis_.kernel - 1) * axis_.spacing),
+        src_slice_(window.output_pixels() / axis_.output) {
+    for (int inner = 4 - window.rank; inner < 3; ++inner) dst_slice_ *= window.axes[inner].input;
+    const int64_t fitting = kBandFloats / src_slice_ / floats_per_pixel;
+    const int64_t least =
+        std::max<int64_t>(1, kBandPerOverlap * std::min(reach_ / axis_.stride, axis_.output));
+    images_ = std::clamp<int64_t>(fitting / axis_.output, 1, std::max<int64_t>(batch_, 1));
+    parts_ = std::max<int64_t>(
+        1, std::min(axis_.input, ceil_div(axis_.output, std::max(fitting, least))));
   }
-  return bands;
-}
+
+  int64_t count() const { return ceil_div(batch_, images_) * parts_; }
+
+  int64_t most_src_pixels() const {
+    const int64_t slices = (ceil_div(axis_.input, parts_) + reach_) / axis_.stride + 1;
+    return ((images_ - 1) * axis_.output + std::min(slices, axis_.output)) * src_slice_;
+  }
+
+  Band operator[](int64_t index) const {
+    const Range images = piece(batch_, images_, index / parts_);
+    const Range slices = split(axis_.input, parts_, index % parts_);
+    const auto dst = [&](int64_t image, int64_t at) {
+      return (image * axis_.input + at) * dst_slice_;
+    };
+    // The first slice whose window begins at `at` or later.
+    const auto src = [&](int64_t image, int64_t at) {
+      const int64_t slice = ceil_div(std::max<int64_t>(at + axis_.pad, 0), axis_.stride);
+      return (image * axis_.output + std::min(slice, axis_.output)) * src_slice_;
+    };
+    return {{dst(images.begin, slices.begin), dst(images.end - 1, slices.end)},
+            {src(images.begin, slices.begin - reach_), src(images.end - 1, slices.end)}};
+  }
+
+ private:
+  WindowAxis axis_;
+  int64_t batch_, reach_, src_slice_, dst_slice_ = 1;
+  int64_t images_, parts_;  // in a band, and of an image: one of them is 1
+};
 
 }  // namespace
 
@@ -153,9 +174,9 @@ Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const C
   const auto src_stride = row_stride(op.src_desc, op.src_desc, 1);
   if (!src_stride) return {};
   const int64_t channels = conv.groups * conv.outputs, taps = conv.window.volume();
-  const std::vector<Band> bands = cut_into_bands(conv.window, taps * channels);
-  int64_t most = 0;
-  for (const Band& band : bands) most = std::max(most, band.src.size());
+  const Bands bands(conv.window, taps * channels);
+  const int64_t most = bands.most_src_pixels();
+  if (double(most) * double(taps * channels) > 0x1p52) return {};
   TapProducts unbound{};
   unbound.taps = taps;
   unbound.src_stride = *src_stride;
@@ -170,7 +191,8 @@ Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const C
     operands.conv = &conv;
     operands.weights = args.get(PS_ARG_WEIGHTS);
     operands.products = args.scratch(scratch);
-    for (const Band& band : bands) {
+    for (int64_t index = 0; index < bands.count(); ++index) {
+      const Band band = bands[index];
       GemmShape shape{conv.groups * taps, band.src.size(), conv.outputs, 1, conv.inputs};
       shape.panel_stride = taps * operands.tap_floats;
       if (shape.rows) operands.src = args.get(PS_ARG_SRC) + band.src.begin * operands.src_stride;

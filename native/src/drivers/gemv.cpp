@@ -12,29 +12,29 @@ constexpr int64_t kMaxWidth = 32;
 constexpr int64_t kRows = 32, kPieces = 128;
 
 // Columns that are read side by side: as many streams as the CPU's prefetcher follows.
-constexpr int64_t kColumns = 16;
+constexpr int64_t kColumns = 8;
 
 // Each lane sums its share of a row, and the lanes are then added.
 void sum_rows(const Kernels& kernels, Matrix a, Range rows, int64_t cols, const float* x,
               const Result& y) {
-  const int64_t width = 2 * kernels.lanes;
+  const int64_t width = std::min<int64_t>(2 * kernels.lanes, cols);
+  float lanes[kRows * kMaxWidth];
+  const Epilogue adding = Result{lanes, width}.epilogue(false), scaling = y.epilogue(true);
   for (int64_t top = rows.begin; top < rows.end; top += kRows) {
     const int64_t count = std::min(kRows, rows.end - top);
-    float lanes[kRows * kMaxWidth];
-    std::fill_n(lanes, count * width, 0.f);
-    const Epilogue adding = Result{lanes, width}.epilogue(false);
+    Tap taps[kPieces];
     for (int64_t col = 0; col < cols;) {
+      const Epilogue* epilogue = col ? &adding : nullptr;
       const int64_t length = std::min(width, cols - col);
       const int64_t pieces = std::min(kPieces, (cols - col) / length);
-      Tap taps[kPieces];
       for (int64_t i = 0; i < pieces; ++i, col += length) taps[i] = {a.at(top, col), x + col};
-      kernels.depthwise({taps, pieces, a.row_stride, count, length, {lanes, width, &adding, 0, 0}});
+      kernels.depthwise(
+          {taps, pieces, a.row_stride, count, length, {lanes, width, epilogue, 0, 0}});
     }
-    for (int64_t row = 0; row < count; ++row) {
-      float sum, &result = y.data[top + row];
-      kernels.reduce(Fold::kSum, lanes + row * width, &sum, {width, 1, 1});
-      result = y.alpha * sum + (y.beta == 0 ? 0 : y.beta * result);
-    }
+    float turned[kMaxWidth][kRows];
+    kernels.transpose(lanes, width, turned[0], kRows, count, width);
+    for (int64_t lane = 0; lane < width; ++lane) taps[lane] = {turned[lane], nullptr};
+    kernels.pool_sum({taps, width, 0, 1, count, {y.data + top, 0, &scaling, 0, top}});
   }
 }
 

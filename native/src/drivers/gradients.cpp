@@ -71,6 +71,10 @@ class Patches final : public StreamedOperands {
       const Place first = corners.tap(col / inputs);
       const int64_t skipped = col % inputs, more = (end - 1) / inputs - col / inputs;
       for (int64_t pixel = 0; pixel < pixels.size(); ++pixel) {
+        if (const int64_t next = pixel + kRowsAhead; next < pixels.size()) {
+          if (const float* row = corners.find(src, next, first, more))
+            prefetch_row(row + skipped, end - col);
+        }
         if (const float* whole = corners.find(src, pixel, first, more)) {
           panels.put(pixel, col - cols.begin, whole + skipped, end - col);
           continue;

@@ -17,6 +17,18 @@ constexpr int64_t kTurnedStrips = 8;
 // result of its own. Together those fit L2, and each sums enough chunks to repay adding them up.
 constexpr int64_t kPartialFloats = 128 * 1024, kMaxSlabs = 16, kChunksPerSlab = 4;
 
+// Rows that lie a page apart share one set of the cache, so only a few are read at a time.
+void transpose(const Kernels& kernels, const float* src, int64_t src_stride, float* dst,
+               int64_t dst_stride, int64_t rows, int64_t cols) {
+  constexpr int64_t kRows = 4;
+  for (int64_t row = 0; row < rows; row += kRows) {
+    for (int64_t next = row + kRowsAhead; next < std::min(rows, row + kRowsAhead + kRows); ++next)
+      prefetch_row(src + next * src_stride, cols);
+    kernels.transpose(src + row * src_stride, src_stride, dst + row, dst_stride,
+                      std::min(kRows, rows - row), cols);
+  }
+}
+
 class PlainOperands final : public StreamedOperands {
  public:
   PlainOperands(const Kernels& kernels, Matrix a, Matrix b) : kernels_(kernels), a_(a), b_(b) {}
@@ -25,14 +37,17 @@ class PlainOperands final : public StreamedOperands {
 
   void pack(int64_t, Range rows, Range cols, const Panels& panels) const override {
     if (b_.col_stride == 1) {
-      for (int64_t row = 0; row < rows.size(); ++row)
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        if (row + kRowsAhead < rows.size())
+          prefetch_row(b_.at(rows.begin + row + kRowsAhead, cols.begin), cols.size());
         panels.put(row, 0, b_.at(rows.begin + row, cols.begin), cols.size());
+      }
       return;
     }
     float* panel = panels.data;
     for (int64_t col = cols.begin; col < cols.end; col += panels.width, panel += panels.stride) {
-      kernels_.transpose(b_.at(rows.begin, col), b_.col_stride, panel, panels.width,
-                         std::min(panels.width, cols.end - col), rows.size());
+      transpose(kernels_, b_.at(rows.begin, col), b_.col_stride, panel, panels.width,
+                std::min(panels.width, cols.end - col), rows.size());
     }
   }
 
@@ -131,7 +146,8 @@ void StreamedProduct::run_task(const StreamedOperands& operands, int64_t batch, 
       if (strip.depth && a.col_stride == 1) {
         lines = {a.at(top, depth.begin), a.row_stride, 1};
       } else if (strip.depth) {
-        kernels_->transpose(a.at(top, depth.begin), a.col_stride, turned, line_, strip.depth, rows);
+        transpose(*kernels_, a.at(top, depth.begin), a.col_stride, turned, line_, strip.depth,
+                  rows);
       }
       for (int64_t s = 0, count = ceil_div(rows, height); s < count; ++s) {
         const Range part = split(rows, count, s);

@@ -23,6 +23,13 @@ struct Matrix {
   }
 };
 
+// Rows that lie far apart defeat the CPU's own prefetcher. This many ahead covers a trip to L3.
+constexpr int64_t kRowsAhead = 16;
+
+inline void prefetch_row(const float* row, int64_t count) {
+  for (int64_t at = 0; at < count; at += 16) __builtin_prefetch(row + at, 0, 2);
+}
+
 // A block of B, as the tile reads it.
 struct Panels {
   float* data;

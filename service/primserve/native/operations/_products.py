@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from primserve.native.attributes import Attributes
 from primserve.native.engine import Engine
 from primserve.native.library import constant, create, lib
 from primserve.native.memory import MemoryDesc
@@ -49,11 +50,12 @@ def convolution(
     pads_begin: Extents,
     pads_end: Extents,
     post_ops: PostOps = (),
+    attributes: Attributes | None = None,
     algorithm: str = "convolution_auto",
 ) -> Primitive:
     tensors, window = (src, weights, bias, dst), (strides, dilations, pads_begin, pads_end)
     desc = _windowed("convolution", "forward", algorithm, tensors, window)
-    return Primitive.best(engine, desc, post_ops)
+    return Primitive.best(engine, desc, post_ops, attributes=attributes)
 
 
 def convolution_backward_data(
@@ -106,12 +108,13 @@ def deconvolution(
     pads_begin: Extents,
     pads_end: Extents,
     post_ops: PostOps = (),
+    attributes: Attributes | None = None,
     algorithm: str = "deconvolution_direct",
 ) -> Primitive:
     """Weights are [groups,] outputs, inputs, kernel. Pads are cut from dst."""
     tensors, window = (src, weights, bias, dst), (strides, dilations, pads_begin, pads_end)
     desc = _windowed("deconvolution", "forward", algorithm, tensors, window)
-    return Primitive.best(engine, desc, post_ops)
+    return Primitive.best(engine, desc, post_ops, attributes=attributes)
 
 
 def deconvolution_backward_data(
@@ -160,10 +163,11 @@ def inner_product(
     dst: MemoryDesc,
     bias: MemoryDesc | None = None,
     post_ops: PostOps = (),
+    attributes: Attributes | None = None,
 ) -> Primitive:
     init = lib.ps_inner_product_forward_desc_init
     desc = describe("inner_product", init, INFERENCE, src, weights, bias, dst)
-    return Primitive.best(engine, desc, post_ops)
+    return Primitive.best(engine, desc, post_ops, attributes=attributes)
 
 
 def inner_product_backward_data(
@@ -200,9 +204,10 @@ def matmul(
     bias: MemoryDesc | None = None,
     post_ops: PostOps = (),
     live_rows: MemoryDesc | None = None,
+    attributes: Attributes | None = None,
 ) -> Primitive:
     desc = describe("matmul", lib.ps_matmul_desc_init, src, weights, bias, dst)
-    return Primitive.best(engine, desc, post_ops, live_rows)
+    return Primitive.best(engine, desc, post_ops, live_rows, attributes)
 
 
 def attention(
