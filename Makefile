@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := CMakeLists.txt $(shell find native -type f)
-FORMATTED := $(shell find native tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
+FORMATTED := $(shell find native tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
 .PHONY: serve install test lint format docs clean
 

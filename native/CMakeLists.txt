@@ -16,7 +16,8 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
 foreach(isa IN LISTS isas)
   add_library(kernels_${isa} OBJECT ${kernel_sources})
   target_include_directories(kernels_${isa} PRIVATE include src)
-  target_compile_options(kernels_${isa} PRIVATE ${flags_${isa}} -fno-exceptions)
+  target_compile_options(kernels_${isa} PRIVATE ${flags_${isa}} -fno-exceptions
+                         "SHELL:-include kernels/extent.h")
   target_compile_definitions(
     kernels_${isa} PRIVATE PS_ISA=${isa} PS_ISA_NAME="${isa}" PS_ISA_HEADER="simd/${isa}.h")
   list(APPEND kernel_objects $<TARGET_OBJECTS:kernels_${isa}>)
@@ -32,7 +33,7 @@ target_include_directories(baseline PUBLIC include src)
 target_precompile_headers(baseline PRIVATE src/core/primitive.h <chrono> <optional>)
 
 add_library(primserve SHARED $<TARGET_OBJECTS:baseline> ${kernel_objects})
-target_include_directories(primserve PUBLIC include)
+target_include_directories(primserve PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(primserve PRIVATE Threads::Threads)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # The pool's workers never end, so the library must never be unloaded.

@@ -1,5 +1,6 @@
 // Primitives, and their execution on memory objects.
 #include "api/handles.h"
+#include "core/dump.h"
 #include "core/verbose.h"
 #include "drivers/copy.h"
 
@@ -121,6 +122,7 @@ ps_status_t ps_primitive_create(ps_primitive_t* primitive, const_ps_primitive_de
     if (created.desc.operation) {
       const Trace trace(2, "create", *created.desc.operation);
       if (inputs || outputs) bind(created, inputs, outputs);
+      dump_kernel(*created.desc.operation);
     } else if (created.desc.kind() == ps_view) {
       const Argument whole{PS_ARG_SRC, created.desc.arguments[0].memory};
       check_layout(whole, memory_at(created.inputs.emplace_back(deref(inputs))), false);

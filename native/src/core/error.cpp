@@ -22,6 +22,8 @@ ps_status_t status_of_current_exception() noexcept {
     return remember(error.status, error.what());
   } catch (const std::bad_alloc&) {
     return remember(ps_out_of_memory, "out of memory");
+  } catch (const std::length_error&) {
+    return remember(ps_out_of_memory, "out of memory");
   } catch (const std::exception& error) {
     return remember(ps_runtime_error, error.what());
   }

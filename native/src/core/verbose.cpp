@@ -49,9 +49,11 @@ std::string describe_copy(const Desc& src, const Desc& dst, size_t sources) {
               shape_text(dst));
 }
 
-std::string describe_data(ps_prop_kind_t prop_kind, const Desc& data, const std::string& aux) {
+std::string describe_data(ps_prop_kind_t prop_kind, const Desc& data, const std::string& aux,
+                          const Desc& diff) {
   const int* dims = data.dims;
-  return join(ps_prop_kind2str(prop_kind), ",fdata:", format_name(data), " fdiff:undef,", aux, ",",
+  return join(ps_prop_kind2str(prop_kind), ",fdata:", format_name(data),
+              " fdiff:", format_name(diff), ",", aux, ",",
               data.ndims == 4 ? join("mb", dims[0], "ic", dims[1], "ih", dims[2], "iw", dims[3])
                               : shape_text(data));
 }

@@ -21,6 +21,7 @@ class Trace {
 
 // Pieces of Family::describe.
 std::string describe_copy(const Desc& src, const Desc& dst, size_t sources);
-std::string describe_data(ps_prop_kind_t prop_kind, const Desc& data, const std::string& aux);
+std::string describe_data(ps_prop_kind_t prop_kind, const Desc& data, const std::string& aux,
+                          const Desc& diff = {});
 
 }  // namespace primserve
