@@ -433,7 +433,11 @@ const char *ps_runtime2str(unsigned runtime);
 /* There is one CPU engine, with index 0. PRIMSERVE_MAX_ISA caps its instruction set. */
 size_t ps_engine_get_count(ps_engine_kind_t kind);
 ps_status_t ps_engine_create(ps_engine_t *engine, ps_engine_kind_t kind, size_t index);
+
+/* The kind is always ps_cpu. */
 ps_status_t ps_engine_get_kind(ps_engine_t engine, ps_engine_kind_t *kind);
+
+/* What was made on the engine may outlive it. */
 ps_status_t ps_engine_destroy(ps_engine_t engine);
 
 /* The best instruction set in use: "avx512", "avx2", "neon" or "portable". */
@@ -528,9 +532,13 @@ ps_status_t ps_memory_set_data_handle(ps_primitive_t memory, void *handle);
 /* A result is scale * (accumulator + bias), then the post-ops in order, then rounded and saturated
  * if it is an integer. A primitive that cannot honour an attribute is unimplemented. */
 ps_status_t ps_primitive_attr_create(ps_primitive_attr_t *attr);
+
+/* A copy, for the caller to destroy. */
 ps_status_t ps_primitive_attr_clone(ps_primitive_attr_t *attr,
                                     const_ps_primitive_attr_t existing_attr);
 ps_status_t ps_primitive_attr_destroy(ps_primitive_attr_t attr);
+
+/* How integer results are rounded: to the nearest, ties to even (the default), or down. */
 ps_status_t ps_primitive_attr_get_int_output_round_mode(const_ps_primitive_attr_t attr,
                                                         ps_round_mode_t *round_mode);
 ps_status_t ps_primitive_attr_set_int_output_round_mode(ps_primitive_attr_t attr,
@@ -541,6 +549,8 @@ ps_status_t ps_primitive_attr_get_output_scales(const_ps_primitive_attr_t attr, 
                                                 int *mask, const float **scales);
 ps_status_t ps_primitive_attr_set_output_scales(ps_primitive_attr_t attr, int count, int mask,
                                                 const float *scales);
+
+/* The setter copies the list. The getter lends it, for as long as the attribute lives. */
 ps_status_t ps_primitive_attr_get_post_ops(const_ps_primitive_attr_t attr,
                                            const_ps_post_ops_t *post_ops);
 ps_status_t ps_primitive_attr_set_post_ops(ps_primitive_attr_t attr, const_ps_post_ops_t post_ops);
@@ -562,6 +572,9 @@ ps_status_t ps_primitive_attr_set_live_rows(ps_primitive_attr_t attr,
 #define PS_MAX_POST_OPS 4
 ps_status_t ps_post_ops_create(ps_post_ops_t *post_ops);
 ps_status_t ps_post_ops_destroy(ps_post_ops_t post_ops);
+
+/* The length, and the kind of an entry: sum, eltwise, binary, or undefined for a bad index. The
+ * get_params functions refuse an entry of another kind. */
 int ps_post_ops_len(const_ps_post_ops_t post_ops);
 ps_primitive_kind_t ps_post_ops_get_kind(const_ps_post_ops_t post_ops, int index);
 
@@ -1006,7 +1019,8 @@ ps_status_t ps_lrn_forward_desc_init(ps_lrn_desc_t *lrn_desc, ps_prop_kind_t pro
                                      ps_alg_kind_t alg_kind, const ps_memory_desc_t *data_desc,
                                      int local_size, float alpha, float beta, float k);
 
-/* src, diff_dst -> diff_src. */
+/* src, diff_dst -> diff_src. In training, ps_query_workspace_pd gives a workspace that programs
+ * for 0.18 expect; it may be bound after the other tensors, and is never used. */
 ps_status_t ps_lrn_backward_desc_init(ps_lrn_desc_t *lrn_desc, ps_alg_kind_t alg_kind,
                                       const ps_memory_desc_t *diff_data_desc,
                                       const ps_memory_desc_t *data_desc, int local_size,
@@ -1140,6 +1154,8 @@ ps_status_t ps_primitive_desc_create_v2(ps_primitive_desc_t *primitive_desc,
 ps_status_t ps_reorder_primitive_desc_create(ps_primitive_desc_t *reorder_primitive_desc,
                                              const_ps_primitive_desc_t input,
                                              const_ps_primitive_desc_t output);
+
+/* With attributes: output scales, post-ops, a round mode, or the quantisation of an RNN. */
 ps_status_t ps_reorder_primitive_desc_create_v2(ps_primitive_desc_t *reorder_primitive_desc,
                                                 const_ps_primitive_desc_t input,
                                                 const_ps_primitive_desc_t output,
@@ -1163,10 +1179,15 @@ ps_status_t ps_sum_primitive_desc_create(ps_primitive_desc_t *sum_primitive_desc
 ps_status_t ps_chain_primitive_desc_create(ps_primitive_desc_t *chain_primitive_desc, int n,
                                            const_ps_primitive_desc_t *stages);
 
+/* A copy for the caller to destroy, of a borrowed descriptor too. */
 ps_status_t ps_primitive_desc_clone(ps_primitive_desc_t *primitive_desc,
                                     const_ps_primitive_desc_t existing_primitive_desc);
+
+/* Lends the attributes, for as long as the descriptor lives. */
 ps_status_t ps_primitive_desc_get_attr(const_ps_primitive_desc_t primitive_desc,
                                        const_ps_primitive_attr_t *attr);
+
+/* Primitives made from the descriptor keep their own copy. */
 ps_status_t ps_primitive_desc_destroy(ps_primitive_desc_t primitive_desc);
 
 /* An absent tensor is not_required. The shortcuts return NULL or 0 on any failure. */
@@ -1186,18 +1207,25 @@ typedef struct {
   size_t output_index;
 } ps_primitive_at_t;
 
+/* Checks nothing: ps_primitive_create does. */
 ps_primitive_at_t ps_primitive_at(const_ps_primitive_t primitive, size_t output_index);
 
 /* With inputs and outputs, which it does not own, the primitive can be submitted to a stream.
+ * Each must have the layout that the descriptor gives, or be the memory of such a view.
  * With NULL for both, it is a memory, or runs from an argument list only. */
 ps_status_t ps_primitive_create(ps_primitive_t *primitive, const_ps_primitive_desc_t primitive_desc,
                                 const ps_primitive_at_t *inputs, const_ps_primitive_t *outputs);
+
+/* Lend the descriptor, and what was bound at creation. A memory is its own output 0. */
 ps_status_t ps_primitive_get_primitive_desc(const_ps_primitive_t primitive,
                                             const_ps_primitive_desc_t *primitive_desc);
 ps_status_t ps_primitive_get_input_at(const_ps_primitive_t primitive, size_t index,
                                       ps_primitive_at_t *input);
 ps_status_t ps_primitive_get_output(const_ps_primitive_t primitive, size_t index,
                                     const_ps_primitive_t *output);
+
+/* Never frees a data handle. A stream must not run the primitive, or any bound to it, afterwards.
+ * */
 ps_status_t ps_primitive_destroy(ps_primitive_t primitive);
 
 typedef struct {
@@ -1233,6 +1261,8 @@ typedef struct {
 /* The plan keeps what it needs of the primitives, which may then be destroyed. */
 ps_status_t ps_plan_create(ps_plan_t *plan, size_t nsteps, const const_ps_primitive_t *steps,
                            size_t nbindings, const ps_binding_t *bindings);
+
+/* In bytes. Each concurrent run needs a scratchpad of its own. */
 size_t ps_plan_get_scratchpad_size(const_ps_plan_t plan);
 
 /* Allocates nothing. If not NULL, `seconds` receives each step's time, and `failed_step` the

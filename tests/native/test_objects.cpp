@@ -221,3 +221,86 @@ TEST(a_plan_runs_on_the_buffers_of_each_call, 1) {
   OK(ps_plan_run(plan, 2, buffers, scratchpad.get(), nullptr, nullptr));
   CHECK((y == std::vector<float>{3, 5, 7, 7, 11, 15}));
 }
+
+TEST(a_view_is_a_window_on_its_memory, 1) {
+  const auto engine = make_engine(1);
+  const Desc whole = named_desc({1, 19, 1, 2}, ps_f32, ps_nChw8c),
+             part = row_major_desc({1, 3, 1, 1});
+  const auto whole_pd = memory_pd(whole, engine.get());
+  ps_primitive_desc_t pd;
+  const auto view_at = [&](int channels, int first, int column) {
+    const ps_dims_t dims = {1, channels, 1, 1}, offsets = {0, first, 0, column};
+    return ps_view_primitive_desc_create(&pd, whole_pd.get(), dims, offsets);
+  };
+  FAILS(view_at(3, 8, 2), ps_invalid_arguments);
+  FAILS(view_at(3, -8, 0), ps_invalid_arguments);
+  FAILS(view_at(3, 4, 0), ps_unimplemented);
+  FAILS(view_at(9, 0, 0), ps_unimplemented);
+  OK(view_at(3, 8, 1));
+  const auto view_pd = owned(pd, ps_primitive_desc_destroy);
+  CHECK(ps_memory_primitive_desc_equal(ps_primitive_desc_query_pd(pd, ps_query_src_pd, 0),
+                                       whole_pd.get()));
+  OK(ps_reorder_primitive_desc_create(&pd, memory_pd(part, engine.get()).get(),
+                                      ps_primitive_desc_query_pd(pd, ps_query_dst_pd, 0)));
+  const auto reorder_pd = owned(pd, ps_primitive_desc_destroy);
+
+  std::vector<float> x = {1, 2, 3}, y(48);
+  const auto src = make_memory(part, x.data()), dst = make_memory(whole, y.data());
+  const auto view = bound(view_pd.get(), {{dst.get(), 0}}, nullptr);
+  FAILS(ps_memory_set_data_handle(view.get(), x.data()), ps_invalid_arguments);
+  std::vector<float> expected(48, 7);
+  std::ranges::copy(x, expected.begin() + 16 + 8);  // one block, and one pixel
+  for (const auto& target : {view, dst}) {
+    std::ranges::fill(y, 7);
+    const auto reorder = bound(reorder_pd.get(), {{src.get(), 0}}, target.get());
+    ps_primitive_t list[] = {view.get(), reorder.get()};
+    OK(ps_stream_submit(make_stream(ps_eager).get(), 2, list, nullptr));
+    CHECK(y == expected);
+  }
+}
+
+TEST(a_bound_memory_may_differ_in_rank_but_not_in_size, 1) {
+  float data[3] = {1, 2, 3};
+  const auto column = make_memory(row_major_desc({3, 1, 1}), data),
+             shorter = make_memory(row_major_desc({2}), data);
+  const auto primitive = bound(linear().get(), {{column.get(), 0}}, column.get());
+  ps_primitive_t list[] = {primitive.get()}, refused;
+  OK(ps_stream_submit(make_stream(ps_eager).get(), 1, list, nullptr));
+  CHECK(data[2] == 7);
+  const ps_primitive_at_t input = {shorter.get(), 0};
+  const_ps_primitive_t output = column.get();
+  FAILS(ps_primitive_create(&refused, linear().get(), &input, &output), ps_invalid_arguments);
+}
+
+TEST(queries_group_the_tensors_of_a_backward_pass, 1) {
+  const Desc data = named_desc({2, 3, 4, 4}, ps_f32, ps_nchw);
+  ps_batch_normalization_desc_t op;
+  OK(ps_batch_normalization_backward_desc_init(&op, ps_backward, &data, &data, 1e-5f,
+                                               ps_use_scaleshift));
+  const auto pd = best(&op);
+  const auto find = [&](ps_query_t what, int index) {
+    return ps_primitive_desc_query_pd(pd.get(), what, index);
+  };
+  const std::vector<std::tuple<ps_query_t, int, int>> expected = {
+      {ps_query_src_pd, 0, PS_ARG_SRC},
+      {ps_query_src_pd, 1, PS_ARG_MEAN},
+      {ps_query_src_pd, 2, PS_ARG_VARIANCE},
+      {ps_query_diff_dst_pd, 0, PS_ARG_DIFF_DST},
+      {ps_query_input_pd, 3, PS_ARG_DIFF_DST},
+      {ps_query_weights_pd, 0, PS_ARG_SCALE_SHIFT},
+      {ps_query_diff_src_pd, 0, PS_ARG_DIFF_SRC},
+      {ps_query_diff_weights_pd, 0, PS_ARG_DIFF_SCALE_SHIFT}};
+  for (const auto& [what, index, role] : expected) {
+    CHECK(find(what, index) && find(what, index) == find(ps_query_exec_arg_pd, role));
+  }
+  CHECK(!find(ps_query_dst_pd, 0) && !find(ps_query_workspace_pd, 0));
+}
+
+TEST(an_lrn_in_training_offers_a_workspace_but_needs_none, 1) {
+  const Desc data = named_desc({1, 3, 2, 2}, ps_f32, ps_nchw);
+  ps_lrn_desc_t op;
+  OK(ps_lrn_forward_desc_init(&op, ps_forward, ps_lrn_across_channels, &data, 3, 1, 1, 1));
+  const auto pd = best(&op);
+  CHECK(ps_primitive_desc_query_pd(pd.get(), ps_query_workspace_pd, 0));
+  CHECK(ps_primitive_desc_query_s32(pd.get(), ps_query_num_of_outputs_s32, 0) == 1);
+}

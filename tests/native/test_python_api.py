@@ -1,0 +1,109 @@
+"""Memories, streams and errors, as a Python user meets them."""
+
+import gc
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from primserve.native import Engine, Memory, MemoryDesc, PostOp, PrimitiveError, Stream, operations
+
+ENGINE = Engine()
+DESC = MemoryDesc.strided("f32", [2, 3])
+
+
+def linear(desc=DESC):
+    return operations.eltwise(ENGINE, function=PostOp("eltwise_linear", 2, 1), src=desc, dst=desc)
+
+
+@pytest.mark.parametrize(
+    ("dst", "reason"),
+    [
+        (np.zeros((2, 3)), "type is float64"),
+        (np.zeros((2, 2), "f4"), "shape is"),
+        (np.zeros(7, "f4"), "shape is"),
+        (np.zeros(23, "u1"), "shape is"),
+        (np.zeros(12, "f4")[::2], "shape is"),
+        (np.zeros((2, 3), "f4", order="F"), "layout differs"),
+        (np.zeros((2, 3), "f4")[::-1], "layout differs"),
+        (np.zeros(25, "u1")[1:], "not aligned"),
+        (np.frombuffer(bytes(24), "f4"), "read-only"),
+        ([[0.0] * 3] * 2, "a list"),
+    ],
+)
+def test_an_array_that_does_not_fit_is_refused(dst, reason):
+    primitive = linear()
+    with pytest.raises(PrimitiveError, match=f"dst needs .*{reason}") as caught:
+        primitive.execute(src=np.ones((2, 3), "f4"), dst=dst)
+    assert (caught.value.status, caught.value.primitive) == ("invalid_arguments", primitive)
+    assert not np.any(dst)
+
+
+def test_an_input_may_be_read_only_and_an_output_flat():
+    y = np.zeros(6, "f4")
+    linear().execute(src=np.frombuffer(bytes(24), "f4"), dst=y)
+    assert y.tolist() == [1] * 6
+
+
+def test_unknown_names_are_errors():
+    x = np.zeros((2, 3), "f4")
+    for wrong in (
+        lambda: linear().execute(src=x, dst=x, bias=x),
+        lambda: linear().execute(source=x, dst=x),
+        lambda: linear().execute(src=x),
+        lambda: linear().bind(src=x),
+        lambda: MemoryDesc.named("f32", [2], "zigzag"),
+        lambda: MemoryDesc.of(np.zeros(2, complex)),
+    ):
+        with pytest.raises(PrimitiveError):
+            wrong()
+
+
+def test_a_memory_shows_a_plain_layout_in_logical_order():
+    memory = Memory(ENGINE, MemoryDesc.named("f32", [1, 3, 2, 2], "nhwc"))
+    assert (memory.array.shape, memory.array.strides[1:]) == ((1, 3, 2, 2), (4, 24, 12))
+    linear(memory.desc).execute(src=memory, dst=memory)
+    assert (memory.array == 1).all()
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_stream_owns_what_it_runs(lazy):
+    x, y = Memory(ENGINE, DESC, np.ones((2, 3), "f4")), np.zeros((2, 3), "f4")
+    middle, stream = Memory(ENGINE, DESC), Stream(lazy=lazy)
+    stream.submit(linear().bind(src=x, dst=middle), linear().bind(src=middle, dst=y))
+    del middle
+    gc.collect()
+    assert (y == (0 if lazy else 7)).all()
+    stream.wait()
+    assert (y == 7).all()
+    x.array = np.full((2, 3), 2, "f4")
+    stream.rerun()
+    stream.wait()
+    assert (y == 11).all()
+
+
+def test_a_stream_names_the_primitive_that_failed():
+    arrays = {"src": np.zeros(2, "f4"), "src_1": np.int32([2]), "dst": np.zeros(1, "f4")}
+    descs = {name: MemoryDesc.of(array) for name, array in arrays.items()}
+    gather = operations.gather(ENGINE, axis=0, **descs).bind(**arrays)
+    x, stream = Memory(ENGINE, DESC), Stream(lazy=True)
+    stream.submit(linear().bind(src=x, dst=x), gather)
+    with pytest.raises(PrimitiveError, match="2") as caught:
+        stream.wait()
+    assert caught.value.primitive is gather
+
+
+def test_the_library_lists_its_propagation_kinds():
+    kinds = {info.kind: info.propagation_kinds for info in ENGINE.primitives()}
+    for kind in ("convolution", "deconvolution", "inner_product"):
+        assert {"forward_inference", "backward_data", "backward_weights"} <= set(kinds[kind])
+    for kind in ("eltwise", "softmax", "pooling", "lrn", "batch_normalization", "shuffle", "rnn"):
+        assert {"backward", "backward_data"} & set(kinds[kind]), kind
+    assert kinds["sum"] == []
+
+
+def test_the_example_of_the_manual(capsys):
+    manual = (Path(__file__).parents[2] / "docs/library.md").read_text()
+    exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1])
+    assert capsys.readouterr().out == "27.0\n"
