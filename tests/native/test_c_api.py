@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from primserve.native import Engine, MemoryDesc, library
+from primserve.native import Engine, MemoryDesc, library, operations
 from primserve.native.library import ffi, lib, text
 
 HEADER = (Path(__file__).parents[2] / "native/include/primserve.h").read_text()
@@ -121,6 +121,52 @@ def test_null_arguments(name):
         assert result == (lib.ps_success if is_harmless else lib.ps_invalid_arguments)
     elif kinds.result.kind == "primitive":
         assert result == 0
+
+
+def sound_objects():
+    """An argument of each handle type. Any other pointer gets zeros, or ones if it is to int or float."""
+    desc = MemoryDesc.strided("f32", [1])
+    primitive = operations.reorder(ENGINE, src=desc, dst=desc)
+    memory = desc.on(ENGINE)
+    return {
+        "char *": ffi.new("char[]", b"N"),
+        "int *": ffi.new("int[]", [1] * 12),
+        "float *": ffi.new("float[]", [1] * 12),
+        "ps_memory_desc_t *": desc.pointer,
+        "struct ps_engine *": Engine(1).handle,
+        "struct ps_primitive_desc *": memory,
+        "struct ps_primitive_desc * *": ffi.new("ps_primitive_desc_t[]", [memory]),
+        "struct ps_primitive *": primitive.handle,
+        "struct ps_primitive_attr *": library.create(
+            "primitive_attr", lib.ps_primitive_attr_create
+        ),
+        "struct ps_post_ops *": library.create("post_ops", lib.ps_post_ops_create),
+        "struct ps_stream *": library.create("stream", lib.ps_stream_create, lib.ps_eager),
+        "struct ps_plan *": library.create("plan", lib.ps_plan_create, 0, ffi.NULL, 0, ffi.NULL),
+        "struct ps_primitive_desc_iterator *": library.create(
+            "primitive_desc_iterator", lib.ps_primitive_desc_iterator_create_from, primitive.desc
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", [each for each in FUNCTIONS if not each.endswith("destroy")])
+def test_one_null_argument_among_others(name):
+    function = getattr(lib, name)
+    kinds = ffi.typeof(function)
+    for missing in (index for index, kind in enumerate(kinds.args) if kind.kind == "pointer"):
+        objects, blocks = sound_objects(), [ffi.new("int64_t[2048]") for _ in kinds.args]
+        arguments = [
+            objects.get(kind.cname, ffi.cast(kind, block)) if kind.kind == "pointer" else 1
+            for kind, block in zip(kinds.args, blocks, strict=True)
+        ]
+        if name.startswith("ps_gemm"):
+            arguments[2] = b"F"
+        arguments[missing] = ffi.NULL
+        result = function(*arguments)
+        if kinds.result.cname == "ps_status_t":
+            # Only a GEMM needs all its arguments, and nothing does without its first.
+            may_be_optional = missing > 0 and "gemm" not in name
+            assert result == lib.ps_invalid_arguments or may_be_optional, missing
 
 
 def random_argument(kind, algorithms, shapes, choose):

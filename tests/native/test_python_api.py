@@ -105,5 +105,5 @@ def test_the_library_lists_its_propagation_kinds():
 
 def test_the_example_of_the_manual(capsys):
     manual = (Path(__file__).parents[2] / "docs/library.md").read_text()
-    exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1])
+    exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1], {})
     assert capsys.readouterr().out == "27.0\n"

@@ -56,7 +56,7 @@ ps_status_t ps_primitive_attr_set_output_scales(ps_primitive_attr_t attr, int co
                                                 const float* scales) {
   return guard([&] {
     require(count > 0 && mask >= 0, "scales need a positive count and a mask that is not negative");
-    deref(attr).scales = std::vector(&deref(scales), scales + count);
+    deref(attr).scales = std::vector(&deref(scales), &deref(scales) + count);
     attr->scale_mask = mask;
   });
 }
@@ -85,7 +85,8 @@ ps_status_t ps_primitive_attr_set_rnn_weights_qparams(ps_primitive_attr_t attr, 
   return guard([&] {
     require(count > 0 && (mask == 3 || mask == 24 || (mask == 0 && count == 1)),
             "RNN weights have one scale (mask 0), or one per gate and channel (mask 3 or 24)");
-    deref(attr).rnn_weights_scales = std::vector(&deref(weights_scales), weights_scales + count);
+    deref(attr).rnn_weights_scales =
+        std::vector(&deref(weights_scales), &deref(weights_scales) + count);
   });
 }
 

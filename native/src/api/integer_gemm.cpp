@@ -19,8 +19,8 @@ struct Factor {
     require(flag == 'n' || flag == 't', "a transposition flag is N or T");
     const bool runs_along_depth = (flag == 't') == is_left;
     const int least = std::max(1, runs_along_depth ? depth : lines);
-    require(deref(leading) >= least, "a leading dimension is ", *leading, ", below ", least);
-    (runs_along_depth ? line_step : depth_step) = *leading;
+    const int64_t step = (runs_along_depth ? line_step : depth_step) = deref(leading);
+    require(step >= least, "a leading dimension is ", step, ", below ", least);
   }
 
   Shape sums(int64_t depth) const {

@@ -10,14 +10,14 @@ template <class T>
 Shape read_array(int count, const T* values) {
   require(count >= 0 && count <= PS_MAX_NDIMS, "expected 0 to ", PS_MAX_NDIMS, " dimensions, got ",
           count);
-  return count == 0 ? Shape{} : Shape(&deref(values), values + count);
+  return count == 0 ? Shape{} : Shape(&deref(values), &deref(values) + count);
 }
 
 }  // namespace
 
 const Desc& primserve::memory_desc_of(const_ps_primitive_desc_t primitive_desc) {
   require(!deref(primitive_desc).operation, "expected a memory, got a ",
-          ps_prim_kind2str(primitive_desc->kind()));
+          ps_prim_kind2str(deref(primitive_desc).kind()));
   return primitive_desc->memory;
 }
 

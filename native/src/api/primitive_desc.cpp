@@ -135,8 +135,7 @@ ps_status_t ps_sum_primitive_desc_create(ps_primitive_desc_t* sum_primitive_desc
                                          const_ps_primitive_desc_t* input_pds) {
   return guard([&] {
     Request request = join_request(ps_sum, {optional(output_desc), 0}, n, input_pds);
-    const float* const first = &deref(scales);
-    request.source_scales.assign(first, first + n);
+    request.source_scales.assign(&deref(scales), &deref(scales) + n);
     publish(sum_primitive_desc, ps_primitive_desc(choose_best(request)));
   });
 }
