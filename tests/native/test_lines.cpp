@@ -110,6 +110,44 @@ TEST(batch_normalization_of_blocked_data_shares_its_workspace, 5) {
   compare(&op, {.of_largest = 1e-5, .expected = "reordered", .forward = &forward});
 }
 
+// Two samples of two channels, so that each standardised value is 1 or -1.
+TEST(batch_normalization_binds_its_arguments_in_order, 1) {
+  using Floats = std::vector<float>;
+  Floats x = {1, 0, 3, 4}, weights = {2, 3, 10, 0}, dy = {5, 6, 7, 8};
+  Floats y(4), mean(2), variance(2), mask(1), dx(4, 99), diff_weights(4);
+  const auto engine = make_engine(1);
+  const auto run = [&](const auto& op, std::vector<Floats*> inputs, std::vector<Floats*> outputs) {
+    ps_primitive_desc_t pd;
+    OK(ps_primitive_desc_create(&pd, &op, engine.get(), nullptr));
+    const auto pd_owner = owned(pd, ps_primitive_desc_destroy);
+    std::vector<std::shared_ptr<ps_primitive>> memories;
+    const auto memory = [&](ps_query_t what, size_t index, Floats* data) {
+      const Desc* desc =
+          ps_primitive_desc_query_memory_d(ps_primitive_desc_query_pd(pd, what, int(index)));
+      return memories.emplace_back(make_memory(deref(desc), data->data())).get();
+    };
+    std::vector<ps_primitive_at_t> in;
+    std::vector<const_ps_primitive_t> out;
+    for (Floats* data : inputs) in.push_back({memory(ps_query_input_pd, in.size(), data), 0});
+    for (Floats* data : outputs) out.push_back(memory(ps_query_output_pd, out.size(), data));
+    ps_primitive_t primitive;
+    OK(ps_primitive_create(&primitive, pd, in.data(), out.data()));
+    const auto primitive_owner = owned(primitive, ps_primitive_destroy);
+    ps_stream_t stream;
+    OK(ps_stream_create(&stream, ps_eager));
+    OK(ps_stream_submit(owned(stream, ps_stream_destroy).get(), 1, &primitive, nullptr));
+  };
+  const Desc data = named_desc({2, 2}, ps_f32, ps_nc);
+  const unsigned flags = ps_use_scaleshift | ps_fuse_bn_relu;
+  ps_batch_normalization_desc_t op;
+  OK(ps_batch_normalization_forward_desc_init(&op, ps_forward_training, &data, 0, flags));
+  run(op, {&x, &weights}, {&y, &mean, &variance, &mask});
+  CHECK(y == Floats({8, 0, 12, 3}) && mean == Floats({2, 2}) && variance == Floats({1, 4}));
+  OK(ps_batch_normalization_backward_desc_init(&op, ps_backward, &data, &data, 0, flags));
+  run(op, {&x, &mean, &variance, &dy, &weights, &mask}, {&dx, &diff_weights});
+  CHECK(dx == Floats(4) && diff_weights == Floats({2, 8, 12, 8}));
+}
+
 TEST(layer_normalization_backward, 60) {
   const Desc data =
       row_major_desc(one_in(10) ? Shape{pick(1, 40), 2500} : filled_shape(pick(2, 4)));

@@ -96,8 +96,12 @@ Runner return_to_winners(const Pooling& pooling, int threads) {
     const int64_t blocks = ceil_div(channels, kBlock);
     parallel_ranges(threads, window.batch * blocks, size / blocks, [&](Range part, int) {
       for (int64_t n = part.begin / blocks; n * blocks < part.end; ++n) {
-        scatter(n, {std::max<int64_t>(part.begin - n * blocks, 0) * kBlock,
-                    std::min((part.end - n * blocks) * kBlock, channels)});
+        const Range own = {std::max<int64_t>(part.begin - n * blocks, 0) * kBlock,
+                           std::min((part.end - n * blocks) * kBlock, channels)};
+        // The rows of many planes would not stay in L1 together.
+        const int64_t step = planar ? kBlock : channels;
+        for (int64_t c = own.begin; c < own.end; c += step)
+          scatter(n, {c, std::min(c + step, own.end)});
       }
     });
   };
