@@ -32,12 +32,6 @@ inline std::vector<Argument> layer_arguments(const Desc& data, const Desc& diff,
   return {{saved, data}, {PS_ARG_DIFF_DST, diff}, {PS_ARG_DIFF_SRC, diff, true}};
 }
 
-inline std::string describe_layer(ps_prop_kind_t prop_kind, const Desc& data,
-                                  const std::string& aux, const Desc& diff) {
-  std::string text = describe_data(prop_kind, data, aux);
-  return text.replace(text.find("fdiff:undef") + 6, 5, format_name(diff));
-}
-
 // Data of format `any` gets `order`, and a gradient that of the data. Returns whether both are
 // now dense f32, and lie alike.
 inline bool settle_layer(Desc& data, Desc& diff, const Order& order) {

@@ -153,7 +153,7 @@ std::vector<Argument> Normalization::arguments() const {
 }
 
 std::string Normalization::describe() const {
-  return describe_layer(prop_kind, data, join("flags:", flags), diff);
+  return describe_data(prop_kind, data, join("flags:", flags), diff);
 }
 
 Operand Normalization::scale(const Args& args) const {

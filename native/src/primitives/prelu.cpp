@@ -24,8 +24,8 @@ std::vector<Argument> arguments(const Request& request) {
 
 std::string describe(const Request& request) {
   const Op& op = request.op<Op>();
-  return describe_layer(op.prop_kind, op.data_desc, join("weights:", shape_text(op.weights_desc)),
-                        op.diff_data_desc);
+  return describe_data(op.prop_kind, op.data_desc, join("weights:", shape_text(op.weights_desc)),
+                       op.diff_data_desc);
 }
 
 Runner vectorised_backward(Request& request, const Kernels& kernels) {
