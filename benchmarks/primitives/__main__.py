@@ -10,8 +10,11 @@ import argparse
 import os
 import signal
 import subprocess
+import time
 from contextlib import ExitStack
+from functools import cache
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from statistics import geometric_mean, median
 from tempfile import TemporaryDirectory
@@ -24,6 +27,9 @@ from primserve.native import Engine
 SUITES = [*products.SUITES, *rnn.SUITES]
 HERE = Path(__file__).parent
 TOLERANCE = 2e-4
+# OpenMP's barriers turn a stolen core into a wait of several milliseconds, which would flatter us.
+MOST_WAITING = 0.1
+TRIES_PER_TURN = 20
 
 
 class Contestant:
@@ -49,6 +55,18 @@ class Contestant:
         self.process.send_signal(signal.SIGSTOP)
         return answer.strip()
 
+    def _waited(self) -> float:
+        """How long its threads have been ready to run, but without a core."""
+        files = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
+        return sum(int(each.read_text().split()[1]) for each in files) / 1e9
+
+    def turn(self, seconds: float) -> float | None:
+        """The median time of a run, unless another process got in the way."""
+        waited, start = self._waited(), time.perf_counter()
+        latency = float(self.ask(f"time {seconds}"))
+        share = (self._waited() - waited) / (time.perf_counter() - start)
+        return latency if share < MOST_WAITING else None
+
 
 def _flags(library: str, headers: Path, folder: Path) -> list[str]:
     return [f"-I{headers}", f"-L{folder}", f"-Wl,-rpath,{folder}", f"-l{library}"]
@@ -60,7 +78,10 @@ def _race(case: str, contestants: list[Contestant], turns: int, seconds: float) 
     ours, theirs = (np.fromfile(each.results_file, np.float32) for each in contestants)
     if not (difference := np.abs(ours - theirs).max() / np.abs(theirs).max()) <= TOLERANCE:
         raise SystemExit(f"{case}: the results differ by {difference} of the largest")
-    times = [[float(each.ask(f"time {seconds}")) for each in contestants] for _ in range(turns)]
+    tries = ([each.turn(seconds) for each in contestants] for _ in range(turns * TRIES_PER_TURN))
+    times = list(islice(((own, peer) for own, peer in tries if own and peer), turns))
+    if len(times) < turns:
+        raise SystemExit(f"{case}: other processes keep taking the cores")
     # The machine's speed drifts, so only neighbouring turns are compared.
     ratio = median(peer / own for own, peer in times)
     cells = [
@@ -91,16 +112,16 @@ def main() -> None:
     ]
 
     summary = []
-    for name, program, cases, target in SUITES:
-        chosen = [c for c in cases if any(word in f"{name} {c}" for word in options.words or [""])]
-        if not chosen:
-            continue
-        print(f"\n| {name} | primserve, ms | | oneDNN, ms | | Ratio |\n{'| --- ' * 6}|")
-        with ExitStack() as stack:
-            contestants = [Contestant(stack, program, flags) for flags in builds]
-            ratios = [_race(c, contestants, options.turns, options.seconds) for c in chosen]
-        figures = " | ".join(f"{each(ratios):.2f}" for each in (geometric_mean, min, max))
-        summary.append(f"| {name} | {len(ratios)} | {figures} | {target or ''} |")
+    with ExitStack() as stack:
+        start = cache(lambda program: [Contestant(stack, program, flags) for flags in builds])
+        for name, program, cases, target in SUITES:
+            chosen = [c for c in cases if any(w in f"{name} {c}" for w in options.words or [""])]
+            if not chosen:
+                continue
+            print(f"\n| {name} | primserve, ms | | oneDNN, ms | | Ratio |\n{'| --- ' * 6}|")
+            ratios = [_race(c, start(program), options.turns, options.seconds) for c in chosen]
+            figures = " | ".join(f"{each(ratios):.2f}" for each in (geometric_mean, min, max))
+            summary.append(f"| {name} | {len(ratios)} | {figures} | {target or ''} |")
     if not summary:
         parser.error(f"the suites are: {'; '.join(suite.name for suite in SUITES)}")
     print(f"\n| Suite | Cases | Ratio | Lowest | Highest | Target |\n{'| --- ' * 6}|")

@@ -138,6 +138,12 @@ def test_a_deconvolution_packs_its_weights_alike_for_any_size(stride):
     assert small.argument("weights") == large.argument("weights")
 
 
+def test_a_deconvolution_names_the_extents_that_disagree():
+    src, weights, dst = (MemoryDesc.of(normal(1, 1, size, size)) for size in (3, 2, 9))
+    with pytest.raises(PrimitiveError, match="dst f32 1x1x9x9 back to its src f32 1x1x3x3"):
+        operations.deconvolution(ENGINE, src=src, weights=weights, dst=dst, **square_window(2, 0))
+
+
 def test_a_chain_refuses_a_backward_stage():
     image, weights = MemoryDesc.of(normal(1, 2, 5, 5)), MemoryDesc.of(normal(2, 2, 1, 1))
     stage = operations.convolution_backward_data(

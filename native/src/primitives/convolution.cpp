@@ -49,7 +49,15 @@ void check_op(const Request& request) {
   require(
       (weights.ndims == src.ndims || weights.ndims == src.ndims + 1) && element_count(weights) > 0,
       "weights ", weights, " do not suit src ", src);
-  const Convolution conv(op);
+  const Convolution conv = [&] {
+    try {
+      return Convolution(op);
+    } catch (const Error& error) {
+      if (op.primitive_kind == ps_convolution) throw;
+      fail(error.status, "no convolution leads from the deconvolution's dst ", dst,
+           " back to its src ", src, ": ", error.what());
+    }
+  }();
   require(src.dims[1] == conv.groups * conv.inputs && dst.dims[1] == conv.groups * conv.outputs,
           "weights ", weights, " do not match the channels of src ", src, " and dst ", dst);
   check_channel_bias(op.bias_desc, dst);
