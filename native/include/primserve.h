@@ -471,6 +471,7 @@ const ps_primitive_info_t *ps_engine_get_primitive_info(ps_engine_t engine, int 
 #define PS_MAX_NDIMS 12
 #define TENSOR_MAX_DIMS 12
 
+/* Functions take these as pointers, and read only as many values as there are dimensions. */
 typedef int ps_dims_t[PS_MAX_NDIMS];
 typedef ptrdiff_t ps_strides_t[PS_MAX_NDIMS];
 
@@ -497,13 +498,13 @@ typedef struct {
 } ps_memory_desc_t;
 
 /* ndims 0 or format undef gives the absent tensor. */
-ps_status_t ps_memory_desc_init(ps_memory_desc_t *memory_desc, int ndims, const ps_dims_t dims,
+ps_status_t ps_memory_desc_init(ps_memory_desc_t *memory_desc, int ndims, const int *dims,
                                 ps_data_type_t data_type, ps_memory_format_t format);
 
 /* Strides count elements; 0 repeats an input along a dimension. NULL means row-major. */
 ps_status_t ps_memory_desc_init_by_strides(ps_memory_desc_t *memory_desc, int ndims,
-                                           const ps_dims_t dims, ps_data_type_t data_type,
-                                           const ps_strides_t strides);
+                                           const int *dims, ps_data_type_t data_type,
+                                           const ptrdiff_t *strides);
 
 /* A memory is a primitive without inputs or outputs, made from this descriptor. */
 ps_status_t ps_memory_primitive_desc_create(ps_primitive_desc_t *memory_primitive_desc,
@@ -515,7 +516,7 @@ ps_status_t ps_memory_primitive_desc_create(ps_primitive_desc_t *memory_primitiv
  * blocks, less than one, or all the rest; anything else is unimplemented. */
 ps_status_t ps_view_primitive_desc_create(ps_primitive_desc_t *view_primitive_desc,
                                           const_ps_primitive_desc_t memory_primitive_desc,
-                                          const ps_dims_t dims, const ps_dims_t offsets);
+                                          const int *dims, const int *offsets);
 
 /* 1 if both put the same elements at the same places, else 0. */
 int ps_memory_primitive_desc_equal(const_ps_primitive_desc_t lhs, const_ps_primitive_desc_t rhs);
@@ -623,38 +624,35 @@ typedef struct {
 ps_status_t ps_convolution_forward_desc_init(
     ps_convolution_desc_t *conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
     const ps_memory_desc_t *src_desc, const ps_memory_desc_t *weights_desc,
-    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
-    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const int *strides,
+    const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 ps_status_t ps_dilated_convolution_forward_desc_init(
     ps_convolution_desc_t *conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
     const ps_memory_desc_t *src_desc, const ps_memory_desc_t *weights_desc,
-    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
-    const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
-    ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const int *strides,
+    const int *dilates, const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 
 /* diff_dst, weights -> diff_src. */
 ps_status_t ps_convolution_backward_data_desc_init(
     ps_convolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *diff_src_desc,
-    const ps_memory_desc_t *weights_desc, const ps_memory_desc_t *diff_dst_desc,
-    const ps_dims_t strides, const ps_dims_t padding_l, const ps_dims_t padding_r,
-    ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *weights_desc, const ps_memory_desc_t *diff_dst_desc, const int *strides,
+    const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 ps_status_t ps_dilated_convolution_backward_data_desc_init(
     ps_convolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *diff_src_desc,
-    const ps_memory_desc_t *weights_desc, const ps_memory_desc_t *diff_dst_desc,
-    const ps_dims_t strides, const ps_dims_t dilates, const ps_dims_t padding_l,
-    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *weights_desc, const ps_memory_desc_t *diff_dst_desc, const int *strides,
+    const int *dilates, const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 
 /* src, diff_dst -> diff_weights, optional diff_bias. */
 ps_status_t ps_convolution_backward_weights_desc_init(
     ps_convolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
     const ps_memory_desc_t *diff_weights_desc, const ps_memory_desc_t *diff_bias_desc,
-    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t padding_l,
-    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *diff_dst_desc, const int *strides, const int *padding_l,
+    const int *padding_r, ps_padding_kind_t padding_kind);
 ps_status_t ps_dilated_convolution_backward_weights_desc_init(
     ps_convolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
     const ps_memory_desc_t *diff_weights_desc, const ps_memory_desc_t *diff_bias_desc,
-    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t dilates,
-    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *diff_dst_desc, const int *strides, const int *dilates,
+    const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 
 typedef ps_convolution_desc_t ps_deconvolution_desc_t;
 
@@ -663,38 +661,37 @@ typedef ps_convolution_desc_t ps_deconvolution_desc_t;
 ps_status_t ps_deconvolution_forward_desc_init(
     ps_deconvolution_desc_t *conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
     const ps_memory_desc_t *src_desc, const ps_memory_desc_t *weights_desc,
-    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
-    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const int *strides,
+    const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 ps_status_t ps_dilated_deconvolution_forward_desc_init(
     ps_deconvolution_desc_t *conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
     const ps_memory_desc_t *src_desc, const ps_memory_desc_t *weights_desc,
-    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
-    const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
-    ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *bias_desc, const ps_memory_desc_t *dst_desc, const int *strides,
+    const int *dilates, const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 
 /* diff_dst, weights -> diff_src. */
 ps_status_t ps_deconvolution_backward_data_desc_init(
     ps_deconvolution_desc_t *conv_desc, ps_alg_kind_t alg_kind,
     const ps_memory_desc_t *diff_src_desc, const ps_memory_desc_t *weights_desc,
-    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t padding_l,
-    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *diff_dst_desc, const int *strides, const int *padding_l,
+    const int *padding_r, ps_padding_kind_t padding_kind);
 ps_status_t ps_dilated_deconvolution_backward_data_desc_init(
     ps_deconvolution_desc_t *conv_desc, ps_alg_kind_t alg_kind,
     const ps_memory_desc_t *diff_src_desc, const ps_memory_desc_t *weights_desc,
-    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t dilates,
-    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *diff_dst_desc, const int *strides, const int *dilates,
+    const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 
 /* src, diff_dst -> diff_weights, optional diff_bias. */
 ps_status_t ps_deconvolution_backward_weights_desc_init(
     ps_deconvolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
     const ps_memory_desc_t *diff_weights_desc, const ps_memory_desc_t *diff_bias_desc,
-    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t padding_l,
-    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *diff_dst_desc, const int *strides, const int *padding_l,
+    const int *padding_r, ps_padding_kind_t padding_kind);
 ps_status_t ps_dilated_deconvolution_backward_weights_desc_init(
     ps_deconvolution_desc_t *conv_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
     const ps_memory_desc_t *diff_weights_desc, const ps_memory_desc_t *diff_bias_desc,
-    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t dilates,
-    const ps_dims_t padding_l, const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *diff_dst_desc, const int *strides, const int *dilates,
+    const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;
@@ -785,27 +782,25 @@ typedef struct {
  * window that holds only padding gives -infinity, or an average of 0. */
 ps_status_t ps_pooling_forward_desc_init(ps_pooling_desc_t *pool_desc, ps_prop_kind_t prop_kind,
                                          ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
-                                         const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
-                                         const ps_dims_t kernel, const ps_dims_t padding_l,
-                                         const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+                                         const ps_memory_desc_t *dst_desc, const int *strides,
+                                         const int *kernel, const int *padding_l,
+                                         const int *padding_r, ps_padding_kind_t padding_kind);
 ps_status_t ps_dilated_pooling_forward_desc_init(
     ps_pooling_desc_t *pool_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
-    const ps_memory_desc_t *src_desc, const ps_memory_desc_t *dst_desc, const ps_dims_t strides,
-    const ps_dims_t kernel, const ps_dims_t dilates, const ps_dims_t padding_l,
-    const ps_dims_t padding_r, ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *src_desc, const ps_memory_desc_t *dst_desc, const int *strides,
+    const int *kernel, const int *dilates, const int *padding_l, const int *padding_r,
+    ps_padding_kind_t padding_kind);
 
 /* diff_dst, and for a maximum the workspace that forward_training wrote -> diff_src. */
 ps_status_t ps_pooling_backward_desc_init(ps_pooling_desc_t *pool_desc, ps_alg_kind_t alg_kind,
                                           const ps_memory_desc_t *diff_src_desc,
-                                          const ps_memory_desc_t *diff_dst_desc,
-                                          const ps_dims_t strides, const ps_dims_t kernel,
-                                          const ps_dims_t padding_l, const ps_dims_t padding_r,
-                                          ps_padding_kind_t padding_kind);
+                                          const ps_memory_desc_t *diff_dst_desc, const int *strides,
+                                          const int *kernel, const int *padding_l,
+                                          const int *padding_r, ps_padding_kind_t padding_kind);
 ps_status_t ps_dilated_pooling_backward_desc_init(
     ps_pooling_desc_t *pool_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t *diff_src_desc,
-    const ps_memory_desc_t *diff_dst_desc, const ps_dims_t strides, const ps_dims_t kernel,
-    const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
-    ps_padding_kind_t padding_kind);
+    const ps_memory_desc_t *diff_dst_desc, const int *strides, const int *kernel,
+    const int *dilates, const int *padding_l, const int *padding_r, ps_padding_kind_t padding_kind);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;

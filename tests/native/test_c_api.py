@@ -124,7 +124,7 @@ def test_null_arguments(name):
 
 
 def sound_objects():
-    """An argument of each handle type. Any other pointer gets zeros, or ones if it is to int or float."""
+    """An argument of each handle type, and ones for numbers."""
     desc = MemoryDesc.strided("f32", [1])
     primitive = operations.reorder(ENGINE, src=desc, dst=desc)
     memory = desc.on(ENGINE)

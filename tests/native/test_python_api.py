@@ -67,6 +67,13 @@ def test_a_memory_shows_a_plain_layout_in_logical_order():
     assert (memory.array == 1).all()
 
 
+def test_descriptors_are_equal_by_layout():
+    shape = [16, 16, 2, 2]
+    assert MemoryDesc.named("s8", shape, "nchw") == MemoryDesc.strided("s8", shape)
+    names = ["any", "oihw", "hwio", "hwio_s8s8", "OIhw8i16o2i", "OIhw4i16o4i", "OIhw4i16o4i_s8s8"]
+    assert len({MemoryDesc.named("s8", shape, name) for name in names}) == len(names)
+
+
 @pytest.mark.parametrize("lazy", [False, True])
 def test_a_stream_owns_what_it_runs(lazy):
     x, y = Memory(ENGINE, DESC, np.ones((2, 3), "f4")), np.zeros((2, 3), "f4")

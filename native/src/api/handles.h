@@ -40,6 +40,9 @@ namespace primserve {
 const Desc& memory_desc_of(const_ps_primitive_desc_t primitive_desc);
 const Operation& operation_of(const_ps_primitive_t primitive);
 
+// The query that an argument answers, besides input_pd or output_pd.
+ps_query_t group_of(const Argument& argument);
+
 // The data handle of a memory, or of the memory behind a view.
 void* handle_of(const ps_primitive& memory);
 

@@ -21,7 +21,7 @@ const Desc& primserve::memory_desc_of(const_ps_primitive_desc_t primitive_desc) 
   return primitive_desc->memory;
 }
 
-ps_status_t ps_memory_desc_init(ps_memory_desc_t* memory_desc, int ndims, const ps_dims_t dims,
+ps_status_t ps_memory_desc_init(ps_memory_desc_t* memory_desc, int ndims, const int* dims,
                                 ps_data_type_t data_type, ps_memory_format_t format) {
   return guard([&] {
     const bool absent = format == ps_format_undef;
@@ -30,8 +30,8 @@ ps_status_t ps_memory_desc_init(ps_memory_desc_t* memory_desc, int ndims, const 
 }
 
 ps_status_t ps_memory_desc_init_by_strides(ps_memory_desc_t* memory_desc, int ndims,
-                                           const ps_dims_t dims, ps_data_type_t data_type,
-                                           const ps_strides_t strides) {
+                                           const int* dims, ps_data_type_t data_type,
+                                           const ptrdiff_t* strides) {
   return guard([&] {
     const Shape shape = read_array(ndims, dims);
     deref(memory_desc) = strides ? strided_desc(shape, data_type, read_array(ndims, strides))
@@ -51,7 +51,7 @@ ps_status_t ps_memory_primitive_desc_create(ps_primitive_desc_t* memory_primitiv
 
 ps_status_t ps_view_primitive_desc_create(ps_primitive_desc_t* view_primitive_desc,
                                           const_ps_primitive_desc_t memory_primitive_desc,
-                                          const ps_dims_t dims, const ps_dims_t offsets) {
+                                          const int* dims, const int* offsets) {
   return guard([&] {
     const Desc& whole = memory_desc_of(memory_primitive_desc);
     check(whole, "the memory");

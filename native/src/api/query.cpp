@@ -3,10 +3,7 @@
 
 using namespace primserve;
 
-namespace {
-
-// The query that an argument answers, besides input_pd or output_pd.
-ps_query_t group_of(const Argument& argument) {
+ps_query_t primserve::group_of(const Argument& argument) {
   switch (argument.role) {
     case PS_ARG_WEIGHTS:
     case PS_ARG_WEIGHTS_ITER:
@@ -28,6 +25,8 @@ ps_query_t group_of(const Argument& argument) {
     default: return argument.is_output ? ps_query_dst_pd : ps_query_src_pd;
   }
 }
+
+namespace {
 
 const_ps_primitive_desc_t find_argument(const ps_primitive_desc& desc, ps_query_t what, int index) {
   const bool is_view = desc.kind() == ps_view;

@@ -1,6 +1,7 @@
 #include "core/formats.h"
 
 #include <cctype>
+#include <cstring>
 #include <memory>
 #include <string_view>
 
@@ -47,6 +48,21 @@ const Format* find_format(ps_memory_format_t format) {
     return all.release();
   }();
   return &formats[format];
+}
+
+Desc with_name(Desc desc, bool is_weights, bool is_recurrent) {
+  for (int number = ps_x; number < ps_wino_fmt; ++number) {
+    const auto each = ps_memory_format_t(number);
+    const Format& format = *find_format(each);
+    if (int(format.order.size()) != desc.ndims || format.blocks.size() != !is_plain(desc)) continue;
+    const bool for_weights = std::strpbrk(name_of(each), "oO"),
+               for_rnn = each >= ps_ntc && each <= ps_ldgo;
+    if (each != ps_x && (for_weights != is_weights || for_rnn != is_recurrent)) continue;
+    if (!same_layout(desc, named_desc(shape(desc), desc.data_type, each))) continue;
+    desc.format = each;
+    break;
+  }
+  return desc;
 }
 
 std::string tag_of(const Order& order, const std::vector<Block>& blocks) {

@@ -19,6 +19,10 @@ struct Format {
 // NULL unless the format names a layout.
 const Format* find_format(ps_memory_format_t format);
 
+// The descriptor with a format's name, if one fits its layout. Formats that lie alike differ in
+// whether they are for weights, and for an RNN.
+Desc with_name(Desc desc, bool is_weights, bool is_recurrent);
+
 std::string tag_of(const Order& order, const std::vector<Block>& blocks);
 
 }  // namespace primserve

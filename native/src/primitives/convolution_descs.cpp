@@ -39,25 +39,26 @@ ps_status_t init(Op* desc, ps_primitive_kind_t kind, Pass pass, ps_alg_kind_t al
 
 ps_status_t ps_convolution_forward_desc_init(Op* desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg,
                                              const Desc* src, const Desc* weights, const Desc* bias,
-                                             const Desc* dst, const ps_dims_t strides,
-                                             const ps_dims_t left, const ps_dims_t right,
-                                             ps_padding_kind_t padding) {
+                                             const Desc* dst, const int* strides, const int* left,
+                                             const int* right, ps_padding_kind_t padding) {
   return init(desc, ps_convolution, {prop_kind, true}, alg, src, weights, bias, dst,
               {strides, nullptr, left, right, padding});
 }
 
-ps_status_t ps_dilated_convolution_forward_desc_init(
-    Op* desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg, const Desc* src, const Desc* weights,
-    const Desc* bias, const Desc* dst, const ps_dims_t strides, const ps_dims_t dilates,
-    const ps_dims_t left, const ps_dims_t right, ps_padding_kind_t padding) {
+ps_status_t ps_dilated_convolution_forward_desc_init(Op* desc, ps_prop_kind_t prop_kind,
+                                                     ps_alg_kind_t alg, const Desc* src,
+                                                     const Desc* weights, const Desc* bias,
+                                                     const Desc* dst, const int* strides,
+                                                     const int* dilates, const int* left,
+                                                     const int* right, ps_padding_kind_t padding) {
   return init(desc, ps_convolution, {prop_kind, true}, alg, src, weights, bias, dst,
               {strides, dilates, left, right, padding});
 }
 
 ps_status_t ps_convolution_backward_data_desc_init(Op* desc, ps_alg_kind_t alg,
                                                    const Desc* diff_src, const Desc* weights,
-                                                   const Desc* diff_dst, const ps_dims_t strides,
-                                                   const ps_dims_t left, const ps_dims_t right,
+                                                   const Desc* diff_dst, const int* strides,
+                                                   const int* left, const int* right,
                                                    ps_padding_kind_t padding) {
   return init(desc, ps_convolution, {ps_backward_data}, alg, diff_src, weights, nullptr, diff_dst,
               {strides, nullptr, left, right, padding});
@@ -65,7 +66,7 @@ ps_status_t ps_convolution_backward_data_desc_init(Op* desc, ps_alg_kind_t alg,
 
 ps_status_t ps_dilated_convolution_backward_data_desc_init(
     Op* desc, ps_alg_kind_t alg, const Desc* diff_src, const Desc* weights, const Desc* diff_dst,
-    const ps_dims_t strides, const ps_dims_t dilates, const ps_dims_t left, const ps_dims_t right,
+    const int* strides, const int* dilates, const int* left, const int* right,
     ps_padding_kind_t padding) {
   return init(desc, ps_convolution, {ps_backward_data}, alg, diff_src, weights, nullptr, diff_dst,
               {strides, dilates, left, right, padding});
@@ -74,17 +75,16 @@ ps_status_t ps_dilated_convolution_backward_data_desc_init(
 ps_status_t ps_convolution_backward_weights_desc_init(Op* desc, ps_alg_kind_t alg, const Desc* src,
                                                       const Desc* diff_weights,
                                                       const Desc* diff_bias, const Desc* diff_dst,
-                                                      const ps_dims_t strides, const ps_dims_t left,
-                                                      const ps_dims_t right,
-                                                      ps_padding_kind_t padding) {
+                                                      const int* strides, const int* left,
+                                                      const int* right, ps_padding_kind_t padding) {
   return init(desc, ps_convolution, {ps_backward_weights}, alg, src, diff_weights, diff_bias,
               diff_dst, {strides, nullptr, left, right, padding});
 }
 
 ps_status_t ps_dilated_convolution_backward_weights_desc_init(
     Op* desc, ps_alg_kind_t alg, const Desc* src, const Desc* diff_weights, const Desc* diff_bias,
-    const Desc* diff_dst, const ps_dims_t strides, const ps_dims_t dilates, const ps_dims_t left,
-    const ps_dims_t right, ps_padding_kind_t padding) {
+    const Desc* diff_dst, const int* strides, const int* dilates, const int* left, const int* right,
+    ps_padding_kind_t padding) {
   return init(desc, ps_convolution, {ps_backward_weights}, alg, src, diff_weights, diff_bias,
               diff_dst, {strides, dilates, left, right, padding});
 }
@@ -92,25 +92,24 @@ ps_status_t ps_dilated_convolution_backward_weights_desc_init(
 ps_status_t ps_deconvolution_forward_desc_init(Op* desc, ps_prop_kind_t prop_kind,
                                                ps_alg_kind_t alg, const Desc* src,
                                                const Desc* weights, const Desc* bias,
-                                               const Desc* dst, const ps_dims_t strides,
-                                               const ps_dims_t left, const ps_dims_t right,
-                                               ps_padding_kind_t padding) {
+                                               const Desc* dst, const int* strides, const int* left,
+                                               const int* right, ps_padding_kind_t padding) {
   return init(desc, ps_deconvolution, {prop_kind, true}, alg, src, weights, bias, dst,
               {strides, nullptr, left, right, padding});
 }
 
 ps_status_t ps_dilated_deconvolution_forward_desc_init(
     Op* desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg, const Desc* src, const Desc* weights,
-    const Desc* bias, const Desc* dst, const ps_dims_t strides, const ps_dims_t dilates,
-    const ps_dims_t left, const ps_dims_t right, ps_padding_kind_t padding) {
+    const Desc* bias, const Desc* dst, const int* strides, const int* dilates, const int* left,
+    const int* right, ps_padding_kind_t padding) {
   return init(desc, ps_deconvolution, {prop_kind, true}, alg, src, weights, bias, dst,
               {strides, dilates, left, right, padding});
 }
 
 ps_status_t ps_deconvolution_backward_data_desc_init(Op* desc, ps_alg_kind_t alg,
                                                      const Desc* diff_src, const Desc* weights,
-                                                     const Desc* diff_dst, const ps_dims_t strides,
-                                                     const ps_dims_t left, const ps_dims_t right,
+                                                     const Desc* diff_dst, const int* strides,
+                                                     const int* left, const int* right,
                                                      ps_padding_kind_t padding) {
   return init(desc, ps_deconvolution, {ps_backward_data}, alg, diff_src, weights, nullptr, diff_dst,
               {strides, nullptr, left, right, padding});
@@ -118,7 +117,7 @@ ps_status_t ps_deconvolution_backward_data_desc_init(Op* desc, ps_alg_kind_t alg
 
 ps_status_t ps_dilated_deconvolution_backward_data_desc_init(
     Op* desc, ps_alg_kind_t alg, const Desc* diff_src, const Desc* weights, const Desc* diff_dst,
-    const ps_dims_t strides, const ps_dims_t dilates, const ps_dims_t left, const ps_dims_t right,
+    const int* strides, const int* dilates, const int* left, const int* right,
     ps_padding_kind_t padding) {
   return init(desc, ps_deconvolution, {ps_backward_data}, alg, diff_src, weights, nullptr, diff_dst,
               {strides, dilates, left, right, padding});
@@ -127,8 +126,8 @@ ps_status_t ps_dilated_deconvolution_backward_data_desc_init(
 ps_status_t ps_deconvolution_backward_weights_desc_init(Op* desc, ps_alg_kind_t alg,
                                                         const Desc* src, const Desc* diff_weights,
                                                         const Desc* diff_bias, const Desc* diff_dst,
-                                                        const ps_dims_t strides,
-                                                        const ps_dims_t left, const ps_dims_t right,
+                                                        const int* strides, const int* left,
+                                                        const int* right,
                                                         ps_padding_kind_t padding) {
   return init(desc, ps_deconvolution, {ps_backward_weights}, alg, src, diff_weights, diff_bias,
               diff_dst, {strides, nullptr, left, right, padding});
@@ -136,8 +135,8 @@ ps_status_t ps_deconvolution_backward_weights_desc_init(Op* desc, ps_alg_kind_t 
 
 ps_status_t ps_dilated_deconvolution_backward_weights_desc_init(
     Op* desc, ps_alg_kind_t alg, const Desc* src, const Desc* diff_weights, const Desc* diff_bias,
-    const Desc* diff_dst, const ps_dims_t strides, const ps_dims_t dilates, const ps_dims_t left,
-    const ps_dims_t right, ps_padding_kind_t padding) {
+    const Desc* diff_dst, const int* strides, const int* dilates, const int* left, const int* right,
+    ps_padding_kind_t padding) {
   return init(desc, ps_deconvolution, {ps_backward_weights}, alg, src, diff_weights, diff_bias,
               diff_dst, {strides, dilates, left, right, padding});
 }

@@ -166,10 +166,9 @@ const Listed kFamily({
 
 ps_status_t ps_pooling_forward_desc_init(ps_pooling_desc_t* pool_desc, ps_prop_kind_t prop_kind,
                                          ps_alg_kind_t alg_kind, const ps_memory_desc_t* src_desc,
-                                         const ps_memory_desc_t* dst_desc, const ps_dims_t strides,
-                                         const ps_dims_t kernel, const ps_dims_t padding_l,
-                                         const ps_dims_t padding_r,
-                                         ps_padding_kind_t padding_kind) {
+                                         const ps_memory_desc_t* dst_desc, const int* strides,
+                                         const int* kernel, const int* padding_l,
+                                         const int* padding_r, ps_padding_kind_t padding_kind) {
   return ps_dilated_pooling_forward_desc_init(pool_desc, prop_kind, alg_kind, src_desc, dst_desc,
                                               strides, kernel, nullptr, padding_l, padding_r,
                                               padding_kind);
@@ -177,9 +176,9 @@ ps_status_t ps_pooling_forward_desc_init(ps_pooling_desc_t* pool_desc, ps_prop_k
 
 ps_status_t ps_dilated_pooling_forward_desc_init(
     ps_pooling_desc_t* pool_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
-    const ps_memory_desc_t* src_desc, const ps_memory_desc_t* dst_desc, const ps_dims_t strides,
-    const ps_dims_t kernel, const ps_dims_t dilates, const ps_dims_t padding_l,
-    const ps_dims_t padding_r, ps_padding_kind_t padding_kind) {
+    const ps_memory_desc_t* src_desc, const ps_memory_desc_t* dst_desc, const int* strides,
+    const int* kernel, const int* dilates, const int* padding_l, const int* padding_r,
+    ps_padding_kind_t padding_kind) {
   using namespace primserve;
   return guard([&] {
     check_forward(prop_kind);
@@ -190,10 +189,9 @@ ps_status_t ps_dilated_pooling_forward_desc_init(
 
 ps_status_t ps_pooling_backward_desc_init(ps_pooling_desc_t* pool_desc, ps_alg_kind_t alg_kind,
                                           const ps_memory_desc_t* diff_src_desc,
-                                          const ps_memory_desc_t* diff_dst_desc,
-                                          const ps_dims_t strides, const ps_dims_t kernel,
-                                          const ps_dims_t padding_l, const ps_dims_t padding_r,
-                                          ps_padding_kind_t padding_kind) {
+                                          const ps_memory_desc_t* diff_dst_desc, const int* strides,
+                                          const int* kernel, const int* padding_l,
+                                          const int* padding_r, ps_padding_kind_t padding_kind) {
   return ps_dilated_pooling_backward_desc_init(pool_desc, alg_kind, diff_src_desc, diff_dst_desc,
                                                strides, kernel, nullptr, padding_l, padding_r,
                                                padding_kind);
@@ -201,8 +199,8 @@ ps_status_t ps_pooling_backward_desc_init(ps_pooling_desc_t* pool_desc, ps_alg_k
 
 ps_status_t ps_dilated_pooling_backward_desc_init(
     ps_pooling_desc_t* pool_desc, ps_alg_kind_t alg_kind, const ps_memory_desc_t* diff_src_desc,
-    const ps_memory_desc_t* diff_dst_desc, const ps_dims_t strides, const ps_dims_t kernel,
-    const ps_dims_t dilates, const ps_dims_t padding_l, const ps_dims_t padding_r,
+    const ps_memory_desc_t* diff_dst_desc, const int* strides, const int* kernel,
+    const int* dilates, const int* padding_l, const int* padding_r,
     ps_padding_kind_t padding_kind) {
   using namespace primserve;
   return guard([&] {

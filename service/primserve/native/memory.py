@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -25,6 +26,11 @@ DTYPES: dict[str, np.dtype[Any]] = {
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _DESC_TYPE = ffi.typeof("ps_memory_desc_t *")
+_SIMPLE_FORMATS = {
+    number
+    for number, name in ffi.typeof("ps_memory_format_t").elements.items()
+    if number >= lib.ps_x and len(re.findall(r"\d+", name)) <= 1
+}
 _HUGE_PAGE = 2 << 20
 
 
@@ -133,4 +139,8 @@ class MemoryDesc:
         return hash(self._bytes())
 
     def _bytes(self) -> bytes:
-        return bytes(ffi.buffer(self.pointer))
+        """Without the name of a format that says no more than the strides do."""
+        copy = ffi.new(_DESC_TYPE, self.pointer[0])
+        if copy.format in _SIMPLE_FORMATS:
+            copy.format = lib.ps_blocked
+        return bytes(ffi.buffer(copy))
