@@ -7,7 +7,7 @@ import pytest
 
 from primserve.native import Attributes, Engine, Memory, MemoryDesc, PostOp, operations
 from primserve.native.library import ffi
-from tests.support import normal
+from tests.support import assert_close, normal
 
 ENGINE = Engine()
 UNNAMED = ("format_undef", "any", "blocked", "wino_fmt", "rnn_packed", "format_last")
@@ -121,3 +121,54 @@ def test_a_shuffle_and_its_inverse():
         np.testing.assert_array_equal(found, y)
     for found in results(backward, "diff_src", diff_dst=y, diff_src=y):
         np.testing.assert_array_equal(found, x)
+
+
+DATA, FLAT = ([2, 12, 3, 3], "nChw8c"), ([2, 5], "nc")
+WINDOW = {"strides": [1, 1], "dilations": [0, 0], "pads_begin": [1, 1], "pads_end": [1, 1]}
+GROUPED, CHANNELS = ([2, 6, 6, 3, 3], "gOIhw8i8o"), ([12], "x")
+STEPS, GATES = ([3, 2, 4], "tnc"), ([1, 1, 4, 4, 4], "ldgoi")
+NAMED_LAYOUTS = {
+    "convolution": {"src": DATA, "weights": GROUPED, "dst": DATA, **WINDOW},
+    "deconvolution_backward_data": {
+        "diff_src": DATA,
+        "weights": GROUPED,
+        "diff_dst": DATA,
+        **WINDOW,
+    },
+    "inner_product": {"src": DATA, "weights": ([5, 12, 3, 3], "oIhw8i"), "dst": FLAT},
+    "inner_product_backward_weights": {
+        "src": DATA,
+        "diff_weights": ([5, 12, 3, 3], "oihw"),
+        "diff_dst": FLAT,
+    },
+    "softmax": {"algorithm": "softmax_accurate", "src": DATA, "dst": DATA, "axis": 1},
+    "batch_normalization_backward": {
+        **dict.fromkeys(["src", "diff_dst", "diff_src"], DATA),
+        **dict.fromkeys(["mean", "variance"], CHANNELS),
+        "epsilon": 1e-3,
+    },
+    "rnn_backward": {
+        **dict.fromkeys(["src_layer", "dst_layer", "diff_src_layer", "diff_dst_layer"], STEPS),
+        **dict.fromkeys(
+            ["weights_layer", "weights_iter", "diff_weights_layer", "diff_weights_iter"], GATES
+        ),
+        "cell": "vanilla_lstm",
+        "direction": "unidirectional_left2right",
+    },
+}
+
+
+@pytest.mark.parametrize("name", NAMED_LAYOUTS)
+def test_named_layouts_reach_a_fast_implementation(name):
+    given = NAMED_LAYOUTS[name]
+    descs = {k: MemoryDesc.named("f32", *v) for k, v in given.items() if isinstance(v, tuple)}
+    fast, *_, reference = getattr(operations, name)(ENGINE, **{**given, **descs}).implementations()
+    assert fast.implementation == f"reordered:{ENGINE.isa}"
+    roles = [*descs, "workspace"] if name == "rnn_backward" else descs
+    sizes = {role: fast.argument(role).byte_size(ENGINE) // 4 for role in roles}
+    found = {role: np.abs(normal(size)) / 4 for role, size in sizes.items()}
+    expected = {role: array.copy() for role, array in found.items()}
+    fast.execute(**found)
+    reference.execute(**expected)
+    for role in roles:
+        assert_close(found[role], expected[role], 1e-5)

@@ -46,6 +46,15 @@ def test_an_input_may_be_read_only_and_an_output_flat():
     assert y.tolist() == [1] * 6
 
 
+def test_the_padding_of_a_read_only_array_is_never_written():
+    desc = MemoryDesc.named("f32", [1, 3, 1, 1], "nChw8c")
+    x, y = np.frombuffer(np.ones(8, "f4").tobytes(), "f4"), np.ones(8, "f4")
+    linear(desc).execute(src=x, dst=y)
+    assert (x.tolist(), y.tolist()) == ([1] * 8, [3, 3, 3, 0, 0, 0, 0, 0])
+    with pytest.raises(PrimitiveError, match="read-only"):
+        Memory(ENGINE, desc, x)
+
+
 def test_unknown_names_are_errors():
     x = np.zeros((2, 3), "f4")
     for wrong in (

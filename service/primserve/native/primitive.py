@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
+import numpy as np
+
 from primserve.native.attributes import Attributes, PostOp, PostOps, attribute_handle
 from primserve.native.binding import Memory
 from primserve.native.engine import Engine
@@ -84,7 +86,9 @@ class Primitive:
         """Runs at once, without the GIL. `Memory` says which arrays fit an argument."""
         stream = create("stream", lib.ps_stream_create, lib.ps_eager)
         try:
-            memories = {name: self._memory(name, tensor) for name, tensor in tensors.items()}
+            memories = {
+                name: self._memory(name, self._clearable(name, t)) for name, t in tensors.items()
+            }
             arguments = [(role(name), memory._handle) for name, memory in memories.items()]
             check(lib.ps_primitive_execute(self.handle, stream, len(arguments), arguments))
         except PrimitiveError as error:
@@ -115,6 +119,13 @@ class Primitive:
     def _side(self, side: str) -> list[Handle]:
         count = self._query("int", f"num_of_{side}s_s32")
         return [self._query("const_ps_primitive_desc_t", f"{side}_pd", i) for i in range(count)]
+
+    def _clearable(self, name: str, tensor: Array | Memory) -> Array | Memory:
+        """A copy, of a read-only input whose padding the library will clear."""
+        if not isinstance(tensor, np.ndarray) or tensor.flags.writeable:
+            return tensor
+        is_input = self._memory_desc(name) not in self._outputs
+        return tensor.copy() if is_input and self.argument(name).is_padded else tensor
 
     def _memory(self, name: str, tensor: Array | Memory) -> Memory:
         desc = self._memory_desc(name)
