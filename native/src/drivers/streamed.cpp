@@ -7,8 +7,11 @@
 namespace primserve {
 namespace {
 
-// A packed block of B takes half of a 512 KB L2.
-constexpr int64_t kBlockFloats = 64 * 1024;
+// A packed block of B leaves most of a 512 KB L2 for A and C.
+constexpr int64_t kBlockFloats = 48 * 1024;
+
+// The start of each row of the next strip, from where the CPU's own prefetcher takes over.
+constexpr int64_t kRowStart = 64;
 
 // Strips of A that are transposed at once. They span whole cache lines of the source.
 constexpr int64_t kTurnedStrips = 8;
@@ -81,9 +84,12 @@ StreamedProduct::StreamedProduct(const Kernels& kernels, int threads, ProductSiz
   const int64_t depth = ceil_div(size.depth, chunks_), width = kernels.tile_cols;
   line_ = round_up(depth, 32) + 16;
   panel_stride_ = round_up(depth * width, 32) + 16;
-  col_blocks_ = std::max<int64_t>(1, ceil_div(panels_, kBlockFloats / (kStreamedDepth * width)));
+  col_blocks_ =
+      std::max<int64_t>(1, ceil_div(panels_, kBlockFloats / std::max(depth * width, width)));
   threads_ =
       threads_for(threads, int64_t(std::min(double(results) * double(size.depth), 0x1p50)) / 8);
+  if (col_blocks_ > 1 && size.batch * slabs_ == 1)
+    col_blocks_ = std::min(panels_, round_up(col_blocks_, threads_));
   // The longer side is cut, since tasks that share rows or columns each fetch them.
   const auto tasks = [&] { return size.batch * slabs_ * row_blocks_ * col_blocks_; };
   while (tasks() % threads_ && tasks() < threads_ * kTasksPerThread) {
@@ -155,6 +161,11 @@ void StreamedProduct::run_task(const StreamedOperands& operands, int64_t batch, 
         for (int row = 0; row < strip.rows; ++row) pointers[row] = lines.at(part.begin + row, 0);
         const int64_t row = top + part.begin;
         strip.out = {c.data + row * c.stride + cols.begin, c.stride, &epilogue, row, cols.begin};
+        if (a.col_stride == 1 && strip.depth) {
+          for (int64_t next = top + part.end; next < std::min(bottom, top + part.end + height);
+               ++next)
+            prefetch_row(a.at(next, depth.begin), std::min(strip.depth, kRowStart));
+        }
         kernels_->multiply(strip);
       }
     }
