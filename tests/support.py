@@ -18,14 +18,14 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def assert_close(found, expected, tolerance=1e-5):
-    """Floats may differ by `tolerance` of the largest expected value."""
+def assert_close(found, expected, tolerance=1e-5, least=0):
+    """Floats may differ by `tolerance` of the largest expected value, or of `least`."""
     expected = np.asarray(expected)
     assert found.shape == expected.shape
     if found.dtype.kind != "f":
         np.testing.assert_array_equal(found, expected)
         return
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=least)
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * largest)
 
 
@@ -48,6 +48,20 @@ def network(inputs, *ops, outputs=("y",), **constants):
         "ops": list(ops),
         "outputs": list(outputs),
     }
+
+
+def onednn_op(kind, inputs, outputs, **attrs):
+    """Each tensor is an id, a type and a shape."""
+
+    def records(tensors):
+        return [dict(zip(("id", "dtype", "shape"), each, strict=True)) for each in tensors]
+
+    values = {name: {"value": int(v) if isinstance(v, bool) else v} for name, v in attrs.items()}
+    return {"kind": kind, "attrs": values, "inputs": records(inputs), "outputs": records(outputs)}
+
+
+def onednn_graph(*ops):
+    return {"version": "3.7.0", "graph": [{"id": index, **each} for index, each in enumerate(ops)]}
 
 
 def load_network(folder, description, **options):

@@ -42,8 +42,10 @@ typedef enum {
   ps_s16 = 4,
   ps_s8 = 5,
   ps_u8 = 6,
+  ps_bf16 = 7, /* this and f16 are for storage: reorder converts them */
   ps_s64 = 16,
-  ps_boolean = 17 /* one byte, 0 or 1 */
+  ps_boolean = 17, /* one byte, 0 or 1 */
+  ps_f16 = 18
 } ps_data_type_t;
 
 typedef enum { ps_round_nearest = 1, ps_round_down = 2 } ps_round_mode_t;
@@ -123,7 +125,9 @@ typedef enum {
   ps_chain,
   ps_prefix_sum,
   ps_prelu,
-  ps_resampling
+  ps_resampling,
+  ps_top_k,
+  ps_scatter
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -195,7 +199,10 @@ typedef enum {
   ps_binary_lt,
   ps_binary_eq,
   ps_binary_ne,
-  ps_binary_select,                              /* src2 ? src0 : src1 */
+  ps_binary_select, /* src2 ? src0 : src1 */
+  ps_binary_pow,    /* integers: a negative power rounds toward zero */
+  ps_binary_mod,    /* the remainder with src1's sign. Integers: a zero divisor gives 0 */
+  ps_binary_fmod,   /* the same with src0's sign */
   ps_resampling_nearest_align_corners = 0x2ffe0, /* the first and last centres coincide */
   ps_resampling_linear_align_corners,
   ps_resampling_nearest = 0x2fff0, /* output o lies at input (o + 1 / 2) I / O - 1 / 2 */
@@ -270,6 +277,8 @@ typedef enum {
   ps_query_prefix_sum_d,
   ps_query_prelu_d,
   ps_query_resampling_d,
+  ps_query_top_k_d,
+  ps_query_scatter_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -1115,6 +1124,38 @@ typedef struct {
 /* src -> dst of the same layout: each element plus all before it along the axis. */
 ps_status_t ps_prefix_sum_desc_init(ps_prefix_sum_desc_t *prefix_sum_desc,
                                     const ps_memory_desc_t *data_desc, int axis);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t dst_desc;
+  ps_memory_desc_t indices_desc;
+  int axis;
+} ps_top_k_desc_t;
+
+/* src -> dst, s64 indices (PS_ARG_DST_1): the largest (ps_reduction_max) or smallest
+ * (ps_reduction_min) values along the axis, best first, as many as dst has room for. Of equal
+ * values the first comes first, and NaN counts as the largest. */
+ps_status_t ps_top_k_desc_init(ps_top_k_desc_t *top_k_desc, ps_alg_kind_t alg_kind,
+                               const ps_memory_desc_t *src_desc, const ps_memory_desc_t *dst_desc,
+                               const ps_memory_desc_t *indices_desc, int axis);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t data_desc;
+  ps_memory_desc_t indices_desc;
+  ps_memory_desc_t updates_desc;
+} ps_scatter_desc_t;
+
+/* src [R, ...], indices [N] (PS_ARG_SRC_1), updates [N, ...] (PS_ARG_SRC_2) -> dst, a copy of src
+ * in which each update in turn replaces the row at its index (ps_alg_kind_undef), or is combined
+ * with it by binary add, mul, max or min. An index out of range fails the execution. */
+ps_status_t ps_scatter_desc_init(ps_scatter_desc_t *scatter_desc, ps_alg_kind_t alg_kind,
+                                 const ps_memory_desc_t *data_desc,
+                                 const ps_memory_desc_t *indices_desc,
+                                 const ps_memory_desc_t *updates_desc);
 
 /* ---- Primitive descriptors ------------------------------------------------------------------- */
 

@@ -84,7 +84,7 @@ TEST(binary, 200) {
   const Shape shape = random_shape(pick(1, 4));
   const auto alg = pick(family_of(ps_binary).algorithms);
   const auto type = one_in(2) ? ps_f32 : pick(kAllTypes);
-  const bool compares = alg >= ps_binary_ge && alg != ps_binary_select;
+  const bool compares = alg >= ps_binary_ge && alg <= ps_binary_ne;
   const Desc a = random_layout(with_some_ones(shape), type),
              b = random_layout(with_some_ones(shape), type);
   const Desc condition = random_layout(with_some_ones(shape), ps_boolean);

@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
@@ -128,7 +129,8 @@ ELTWISE = {
 BINARY = {
     "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "div": np.divide,
     "sub": np.subtract, "ge": np.greater_equal, "gt": np.greater, "le": np.less_equal,
-    "lt": np.less, "eq": np.equal, "ne": np.not_equal,
+    "lt": np.less, "eq": np.equal, "ne": np.not_equal, "mod": np.mod, "fmod": np.fmod,
+    "pow": lambda a, b: np.float32(a.astype(float) ** b),
 }  # fmt: skip
 REDUCTIONS = {"max": np.max, "min": np.min, "sum": np.sum, "mul": np.prod, "mean": np.mean}
 
@@ -157,6 +159,8 @@ def test_binary(name, dtype):
     a, b = np.array([[-7], [2], [2**53 + 1]], dtype), np.array([[2, -3, 1]], dtype)
     extra = {"src_2": np.eye(3, dtype=bool)} if name == "select" else {}
     expected = np.where(extra["src_2"], a, b) if extra else BINARY[name](a, b)
+    if (name, dtype) == ("pow", np.int64):
+        expected = np.where(b < 0, 0, a ** abs(b))
     if (name, dtype) == ("div", np.int64):
         expected = np.sign(a * b) * (abs(a) // abs(b))
     check_reference(
@@ -278,3 +282,23 @@ def test_lrn(algorithm, axes):
 @pytest.mark.parametrize("x", [normal(3, 4, 5), 2**55 + np.arange(24).reshape(2, 3, 4)])
 def test_prefix_sum(x):
     check_reference(operations.prefix_sum, x.cumsum(1), src=x, axis=1)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_narrow_float_and_every_tie_between_two(dtype):
+    narrow = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        wide = narrow.astype(np.float32)
+        ties = wide[:-1] / 2 + wide[1:] / 2
+        # Denormal f32 counts as zero in a primitive.
+        near = np.concatenate(
+            [ties, *(np.nextafter(ties, end) for end in np.float32([-1e38, 1e38])), [65520]],
+            dtype="f4",
+        )
+        near = near[~(abs(near) < 2**-126)]
+        pairs = (narrow, wide), (near, near.astype(dtype))
+    for x, expected in pairs:
+        y = np.empty_like(expected)
+        operations.reorder(ENGINE, src=MemoryDesc.of(x), dst=MemoryDesc.of(y)).execute(src=x, dst=y)
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(y.astype(np.float32), expected.astype(np.float32))

@@ -42,3 +42,8 @@ def test_an_integer_beyond_64_bits_is_rounded_for_f32(number, neighbour, length)
     assert np.float32(found).tolist() == np.float32([[float(neighbour), float(number)]]).tolist()
     with pytest.raises(InputError, match="expected f32"):
         as_input(given([[neighbour, 10**400]], length)["x"], "f32")
+
+
+@pytest.mark.parametrize("number", [-(2**63), 2**63 - 1])
+def test_the_ends_of_s64_stay_exact_beside_a_float(number):
+    assert as_input([2.0, number, 2**60 + 1], "s64").tolist() == [2, number, 2**60 + 1]

@@ -163,3 +163,9 @@ def test_padding_is_skipped_on_request(tmp_path):
     with Server(path, "--skip-padding") as server:
         reply = server.infer(tmp_path.name, **{n: array.tolist() for n, array in inputs.items()})
     assert_close(np.float32(*reply.json()["outputs"].values()), expected, 2e-5)
+
+
+@pytest.mark.parametrize(("dtype", "rounded"), [("bf16", 256), ("f16", 257)])
+def test_narrow_floats(server, dtype, rounded):
+    reply = server.infer(dtype, x=[[0.5, 256.95, "-Infinity"]])
+    assert reply.json() == {"outputs": {"y": [[0.5, rounded, "-Infinity"]]}}

@@ -107,6 +107,7 @@ def test_config_leaves_out_the_batch_axis(client):
     ("model", "dtype"),
     {
         "f32": "f4",
+        "f16": "f2",
         "s64": "i8",
         "s32": "i4",
         "s16": "i2",

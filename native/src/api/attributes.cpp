@@ -1,4 +1,5 @@
 #include "api/handles.h"
+#include "core/arithmetic.h"
 
 using namespace primserve;
 
@@ -148,7 +149,7 @@ ps_status_t ps_post_ops_append_binary(ps_post_ops_t post_ops, ps_alg_kind_t alg,
   return guard([&] {
     check_algorithm(ps_binary, alg);
     check(deref(src_desc), "a post-op's source");
-    require(alg != ps_binary_select, "select cannot be a post-op");
+    require(has_vector_form(alg), ps_alg_kind2str(alg), " cannot be a post-op");
     require(src_desc->format != ps_any, "a post-op's source needs a layout, not `any`");
     append(post_ops, {.kind = ps_binary, .alg = alg, .src = *src_desc});
   });

@@ -18,7 +18,7 @@ const char* ps_status2str(ps_status_t status) {
 const char* ps_dt2str(ps_data_type_t data_type) {
   switch (data_type) {
     case ps_data_type_undef: return "undef";
-    NAME(f32) NAME(s32) NAME(s16) NAME(s8) NAME(u8) NAME(s64) NAME(boolean)
+    NAME(f32) NAME(s32) NAME(s16) NAME(s8) NAME(u8) NAME(s64) NAME(boolean) NAME(bf16) NAME(f16)
   }
   return "unknown dt";
 }
@@ -39,7 +39,7 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(convolution) NAME(deconvolution) NAME(eltwise) NAME(softmax) NAME(pooling) NAME(lrn)
     NAME(batch_normalization) NAME(inner_product) NAME(rnn) NAME(matmul) NAME(binary)
     NAME(reduction) NAME(layer_normalization) NAME(gather) NAME(attention) NAME(chain)
-    NAME(prefix_sum) NAME(prelu) NAME(resampling)
+    NAME(prefix_sum) NAME(prelu) NAME(resampling) NAME(top_k) NAME(scatter)
   }
   return "unknown prim_kind";
 }
@@ -69,6 +69,7 @@ const char* ps_alg_kind2str(ps_alg_kind_t alg_kind) {
     NAME(binary_add) NAME(binary_mul) NAME(binary_max) NAME(binary_min) NAME(binary_div)
     NAME(binary_sub) NAME(binary_ge) NAME(binary_gt) NAME(binary_le) NAME(binary_lt)
     NAME(binary_eq) NAME(binary_ne) NAME(binary_select)
+    NAME(binary_pow) NAME(binary_mod) NAME(binary_fmod)
     NAME(reduction_max) NAME(reduction_min) NAME(reduction_sum) NAME(reduction_mul)
     NAME(reduction_mean) NAME(reduction_norm_lp_max) NAME(reduction_norm_lp_sum)
     NAME(reduction_norm_lp_power_p_max) NAME(reduction_norm_lp_power_p_sum)

@@ -1,11 +1,30 @@
 // The binary algorithms on single numbers.
 #pragma once
 
+#include <cmath>
 #include <type_traits>
 
 #include "primserve.h"
 
 namespace primserve {
+
+// Only these can be post-ops.
+inline bool has_vector_form(ps_alg_kind_t alg) { return alg < ps_binary_select; }
+
+inline double power(double a, double b) { return std::pow(a, b); }
+
+inline int64_t power(int64_t a, int64_t b) {
+  if (b < 0 && a != 1 && a != -1) return 0;
+  uint64_t result = 1, square = a;
+  for (uint64_t left = b; left; left /= 2, square *= square) {
+    if (left % 2) result *= square;
+  }
+  return int64_t(result);
+}
+
+// With the sign of a.
+inline double remainder_of(double a, double b) { return std::fmod(a, b); }
+inline int64_t remainder_of(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
 
 // Integers wrap, as NumPy's do.
 template <class Number>
@@ -20,6 +39,12 @@ Number binary_value(ps_alg_kind_t alg, Number a, Number b) {
       return b == -1 ? Number(-Ring(a)) : a / b;
     case ps_binary_max: return a != a || a > b ? a : b;
     case ps_binary_min: return a != a || a < b ? a : b;
+    case ps_binary_pow: return Number(power(a, b));
+    case ps_binary_fmod: return Number(remainder_of(a, b));
+    case ps_binary_mod: {
+      const Number rest = Number(remainder_of(a, b));
+      return rest == 0 ? Number(std::copysign(0., b)) : (rest < 0) != (b < 0) ? rest + b : rest;
+    }
     case ps_binary_ge: return a >= b;
     case ps_binary_gt: return a > b;
     case ps_binary_le: return a <= b;

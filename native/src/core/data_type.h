@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/narrow_float.h"
 
 namespace primserve {
 
@@ -16,11 +17,20 @@ enum class Boolean : uint8_t {};
 inline const std::vector<ps_data_type_t> kAllTypes = {ps_f32, ps_s32, ps_s16,    ps_s8,
                                                       ps_u8,  ps_s64, ps_boolean};
 
+// Primitives that only move values take the narrow floats too.
+inline const std::vector<ps_data_type_t> kStoredTypes = {ps_f32, ps_bf16, ps_f16, ps_s32,    ps_s16,
+                                                         ps_s8,  ps_u8,   ps_s64, ps_boolean};
+
+inline bool is_narrow_float(ps_data_type_t type) { return type == ps_bf16 || type == ps_f16; }
+inline bool is_float(ps_data_type_t type) { return type == ps_f32 || is_narrow_float(type); }
+
 // Calls `body` with a value of the C++ type that stores `type`.
 template <class Body>
 auto with_type(ps_data_type_t type, Body body) {
   switch (type) {
     case ps_f32: return body(float{});
+    case ps_bf16: return body(BFloat16{});
+    case ps_f16: return body(Float16{});
     case ps_s32: return body(int32_t{});
     case ps_s16: return body(int16_t{});
     case ps_s8: return body(int8_t{});
@@ -38,7 +48,11 @@ inline int64_t size_of(ps_data_type_t type) {
 // To an integer: rounds to nearest even and saturates; NaN gives 0. To a boolean: value != 0.
 template <class To, class From>
 To convert(From value) {
-  if constexpr (std::is_same_v<From, Boolean>) {
+  if constexpr (std::is_class_v<From>) {
+    return convert<To>(float(value));
+  } else if constexpr (std::is_class_v<To>) {
+    return To(convert<float>(value));
+  } else if constexpr (std::is_same_v<From, Boolean>) {
     return To(value != Boolean{});
   } else if constexpr (std::is_same_v<To, Boolean>) {
     return Boolean(value != 0);

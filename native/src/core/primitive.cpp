@@ -140,6 +140,11 @@ std::shared_ptr<const Operation> choose_best(const Request& request) {
   const Family& family = *request.family;
   family.check(request);
   const char* kind = ps_prim_kind2str(family.kind);
+  for (const Argument& argument : family.arguments(request)) {
+    const ps_data_type_t type = argument.desc.data_type;
+    if (is_narrow_float(type) && !std::ranges::count(family.data_types, type))
+      fail(ps_unimplemented, kind, " does not take ", ps_dt2str(type));
+  }
   const unsigned used = (request.attr.leaves_values() ? 0 : kScalesAndPostOps) |
                         (present(request.attr.live_rows) ? kLiveRows : 0) |
                         (request.attr.has_rnn_quantization() ? kRnnQuantization : 0);

@@ -57,10 +57,10 @@ class Binary {
 
   void combine(ps_alg_kind_t alg, Row a, Row b, Number* dst, int64_t count) const {
     if constexpr (kIsFloat) {
-      kernels_->binary(alg, {a.data, a.varies}, {b.data, b.varies}, dst, count);
-    } else {
-      for (int64_t i = 0; i < count; ++i) dst[i] = binary_value(alg, a[i], b[i]);
+      if (has_vector_form(alg))
+        return kernels_->binary(alg, {a.data, a.varies}, {b.data, b.varies}, dst, count);
     }
+    for (int64_t i = 0; i < count; ++i) dst[i] = binary_value(alg, a[i], b[i]);
   }
 
   void run_piece(const Pointers& data, const Offsets& at, int64_t count) const {

@@ -1,3 +1,4 @@
+#include "primitives/indices.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -9,11 +10,9 @@ void check_op(const Request& request) {
   const Op& op = request.op<Op>();
   const Desc &src = op.src_desc, &indices = op.indices_desc, &dst = op.dst_desc;
   check(src, "src");
-  check(indices, "indices");
+  check_indices(indices);
   check(dst, "dst");
   check_axis(op.axis, src);
-  require(indices.data_type == ps_s32 || indices.data_type == ps_s64,
-          "expected s32 or s64 indices, got ", indices);
   Shape expected = shape(src);
   expected.insert(expected.erase(expected.begin() + op.axis), indices.dims,
                   indices.dims + indices.ndims);
@@ -31,11 +30,6 @@ std::string describe(const Request& request) {
   const Op& op = request.op<Op>();
   return join("undef,fsrc:", format_name(op.src_desc), " fdst:", format_name(op.dst_desc),
               ",axis:", op.axis, ",", shape_text(op.src_desc), ":", shape_text(op.indices_desc));
-}
-
-void check_index(int64_t index, int64_t extent) {
-  require(index >= -extent && index < extent, "index ", index, " is outside a table of ", extent,
-          " entries");
 }
 
 template <class Integer>
@@ -94,7 +88,7 @@ const Listed kFamily({
     .op_query = ps_query_gather_d,
     .op_size = sizeof(Op),
     .algorithms = {},
-    .data_types = kAllTypes,
+    .data_types = kStoredTypes,
     .attributes = 0,
     .check = check_op,
     .arguments = arguments,

@@ -25,7 +25,7 @@ Index unravel(const Desc& desc, int64_t position) {
 void write_results(const Args& args, const Attributes& attr, int threads, const Desc& dst,
                    const std::function<double(const Index&)>& value) {
   const Tensor y(args, PS_ARG_DST, dst);
-  const bool rounds_down = attr.round_mode == ps_round_down && dst.data_type != ps_f32;
+  const bool rounds_down = attr.round_mode == ps_round_down && !is_float(dst.data_type);
   // Scales and post-ops work in f32. Without them, a large integer keeps all its digits.
   const bool in_f32 = attr.has_scales() || !attr.post_ops.entries.empty();
   for_each_index(threads, dst, [&](const Index& index) {

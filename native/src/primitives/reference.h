@@ -30,7 +30,7 @@ class Tensor {
   }
 
   void copy(const Index& index, const Tensor& source, const Index& from) const {
-    source.desc_.data_type == ps_f32 ? set(index, source.at(from))
+    is_float(source.desc_.data_type) ? set(index, source.at(from))
                                      : set(index, source.at<int64_t>(from));
   }
 

@@ -87,7 +87,7 @@ const Listed kFamily({
     .op_query = ps_query_undef,
     .op_size = sizeof(Op),
     .algorithms = {},
-    .data_types = kAllTypes,
+    .data_types = kStoredTypes,
     .attributes = kScalesAndPostOps | kRnnQuantization,
     .check = check_op,
     .arguments = arguments,

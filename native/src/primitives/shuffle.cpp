@@ -76,7 +76,7 @@ const Listed kFamily({
     .op_query = ps_query_shuffle_d,
     .op_size = sizeof(Op),
     .algorithms = {},
-    .data_types = kAllTypes,
+    .data_types = kStoredTypes,
     .attributes = 0,
     .check = check_op,
     .arguments = arguments,

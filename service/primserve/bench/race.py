@@ -1,6 +1,7 @@
 """Times engines on one file. They take turns, and each is stopped while another runs."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -44,13 +45,20 @@ class Result:
         return median(theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True))
 
     def difference_from(self, other: "Result") -> float:
-        """The largest difference in any output, as a share of that output's largest value."""
-        pairs = [
-            (a.astype(float), b.astype(float))
-            for a, b in zip(self.outputs, other.outputs, strict=True)
-        ]
-        shares = [np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in pairs if b.size]
-        return float(np.max(shares, initial=0))
+        return difference(self.outputs, other.outputs)
+
+
+def difference(outputs: Sequence[Array], expected: Sequence[Array]) -> float:
+    """The largest difference in any output, as a share of that output's largest finite value."""
+    shares = [0.0]
+    for found, wanted in zip(outputs, expected, strict=True):
+        a, b = found.astype(float), wanted.astype(float)
+        finite = np.isfinite(b)
+        if a.shape != b.shape or not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+            return math.inf
+        a, b = a[finite], b[finite]
+        shares.append(np.abs(a - b).max(initial=0) / (np.abs(b).max(initial=0) or 1))
+    return float(np.max(shares))
 
 
 def installed_peers() -> list[str]:

@@ -6,6 +6,7 @@ import typer
 
 import primserve
 from primserve.cli.bench import bench
+from primserve.cli.check import check
 from primserve.cli.models import import_model, inspect, run
 from primserve.cli.serve import serve
 
@@ -14,6 +15,7 @@ app.command()(serve)
 app.command()(run)
 app.command("import")(import_model)
 app.command()(inspect)
+app.command()(check)
 app.command()(bench)
 
 

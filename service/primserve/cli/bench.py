@@ -13,7 +13,7 @@ from primserve.bench.contestant import latencies
 from primserve.bench.race import Entry, installed_peers, race
 from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, Threads, parse_sizes, read_inputs
 from primserve.cli.tables import describe_shapes, print_table
-from primserve.formats.values import to_array
+from primserve.graph.lowering import result_role
 from primserve.native import Engine
 
 
@@ -21,7 +21,10 @@ def _print_profile(steps: list[primserve.StepProfile], peak: float) -> None:
     """Steps that differ only in their weights share a row."""
     groups: dict[tuple[str, ...], list[primserve.StepProfile]] = {}
     for step in steps:
-        shapes = ("x".join(map(str, step.shapes.get(role, ()))) for role in ("weights", "dst"))
+        shapes = (
+            "x".join(map(str, step.shapes.get(role, ())))
+            for role in ("weights", result_role(step.shapes))
+        )
         post_ops = " ".join(name.partition("_")[2] for name in step.post_ops)
         groups.setdefault((step.primitive, step.implementation, *shapes, post_ops), []).append(step)
     total = sum(step.milliseconds for step in steps)
@@ -89,10 +92,7 @@ def bench(
     if compare and not installed_peers():
         raise primserve.Error("--compare needs onnxruntime or openvino: install the `bench` extra")
     model, engine = primserve.load(path, threads), Engine(threads)
-    given = read_inputs(inputs, model) if inputs else model.sample_inputs(parse_sizes(sizes))
-    model.run(given)
-    arrays = {t.name: to_array(given[t.name], t.dtype, primserve.InputError) for t in model.inputs}
-
+    arrays = read_inputs(inputs, model) if inputs else model.sample_inputs(parse_sizes(sizes))
     times = np.array(latencies(lambda: model.run(arrays), seconds)) * 1e3
     print_table(
         f"{describe_shapes(arrays)}; {engine.isa}, {engine.threads} threads",

@@ -1,6 +1,7 @@
 """The commands that work on one model file."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,8 @@ from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, Threads, parse_
 from primserve.cli.tables import describe_shapes, print_table
 from primserve.formats.numpy_files import write_npz
 from primserve.formats.values import to_json
+from primserve.graph.lowering import result_role
+from primserve.graph.ops.markers import WildcardError
 
 
 def run(
@@ -52,8 +55,14 @@ def import_model(
 
 
 def inspect(path: ModelPath, sizes: Sizes = None, threads: Threads = None) -> None:
-    """Show a model's inputs and outputs, and the primitives that it compiles to."""
-    model = primserve.load(path, threads)
+    """Show a model's ops, its inputs and outputs, and the primitives that it compiles to."""
+    kinds = Counter(kind for kind, _ in formats.list_ops(path))
+    typer.echo(f"Ops: {', '.join(f'{kind} ({count})' for kind, count in kinds.most_common())}\n")
+    try:
+        model = primserve.load(path, threads)
+    except WildcardError as error:
+        typer.echo(f"It does not compile. {error}")
+        return
     tensors = [("input", each) for each in model.inputs] + [
         ("output", each) for each in model.outputs
     ]
@@ -71,8 +80,8 @@ def inspect(path: ModelPath, sizes: Sizes = None, threads: Threads = None) -> No
                 s.name,
                 s.primitive,
                 s.implementation,
-                s.shapes["dst"],
-                s.layouts["dst"],
+                s.shapes[result_role(s.shapes)],
+                s.layouts[result_role(s.layouts)],
                 " ".join(s.post_ops),
             )
             for s in model.profile(inputs, runs=1)

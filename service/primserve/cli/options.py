@@ -8,7 +8,9 @@ import typer
 from primserve.errors import InputError
 from primserve.formats import numpy_files
 from primserve.formats.json_text import parse_json
+from primserve.native import Array
 from primserve.runtime import Model
+from primserve.runtime.inputs import input_arrays
 
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A .json or .onnx file, or a folder that holds one.")
@@ -31,7 +33,11 @@ def parse_sizes(sizes: list[str] | None) -> dict[str, int]:
     return {name: int(value) for name, _, value in pairs}
 
 
-def read_inputs(path: Path, model: Model) -> dict[str, Any]:
+def read_inputs(path: Path, model: Model) -> dict[str, Array]:
+    return input_arrays(_read(path, model), {info.name: info.dtype for info in model.inputs})
+
+
+def _read(path: Path, model: Model) -> dict[str, Any]:
     if path.suffix.lower() not in (".npy", ".npz"):
         request = parse_json(path.read_bytes(), InputError)
         if not isinstance(request, dict) or not isinstance(request.get("inputs"), dict):

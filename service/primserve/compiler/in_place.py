@@ -65,7 +65,7 @@ def concat_in_place(calls: list[Call]) -> list[Call]:
     for call in calls:
         parts = _parts(call)
         if not any(source in writers for source, _ in parts):
-            dst = call.arguments["dst"]
+            dst = call.result
             windowed = call.operation in (operations.convolution, operations.pooling)
             if windowed and uses[dst.buffer] == 2 and dst.buffer.kind == "arena":
                 writers[dst] = len(rewritten)

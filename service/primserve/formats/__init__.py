@@ -1,8 +1,13 @@
-"""Reading and writing models."""
+"""Reading and writing models. Each format's module offers `read` and `list_ops`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from primserve.errors import ModelError
+from primserve.formats.json_text import parse_json
 from primserve.graph.graph import Graph, blame
 
 MODEL_FILES = ("model.json", "model.onnx")
@@ -19,21 +24,36 @@ def find_model_file(path: Path) -> Path:
     return found[0]
 
 
-def read(path: Path, max_ops: int | None = None) -> Graph:
-    """The weights stay in their file until the graph is compiled."""
-    # Each reader is imported on first use, since its libraries take a while to load.
+@contextmanager
+def _opening(path: Path) -> Iterator[tuple[Path, Any]]:
+    """The model's file, and its JSON document unless it is an ONNX file."""
     try:
         path = find_model_file(path)
         with blame(path.name):
-            if path.suffix.lower() == ".json":
-                from primserve.formats.network import read_network
-
-                return read_network(path, max_ops)
-            if path.suffix.lower() == ".onnx":
-                from primserve.formats.onnx import read_onnx
-
-                return read_onnx(path, max_ops)
-            path.stat()
-            raise ModelError("expected a .json or .onnx file")
+            if path.suffix.lower() not in (".json", ".onnx"):
+                path.stat()
+                raise ModelError("expected a .json or .onnx file")
+            yield path, parse_json(path.read_bytes()) if path.suffix.lower() == ".json" else None
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
+
+
+def _reader(path: Path, document: Any) -> Any:
+    """Each is imported on first use, since its libraries take a while to load."""
+    if path.suffix.lower() == ".onnx":
+        return import_module("primserve.formats.onnx")
+    is_onednn = isinstance(document, dict) and "graph" in document and "ops" not in document
+    return import_module(f"primserve.formats.{'onednn' if is_onednn else 'network'}")
+
+
+def read(path: Path, max_ops: int | None = None) -> Graph:
+    """The weights stay in their file until the graph is compiled."""
+    with _opening(path) as (file, document):
+        graph: Graph = _reader(file, document).read(file, document, max_ops)
+        return graph
+
+
+def list_ops(path: Path) -> list[tuple[str, bool]]:
+    """The kind of each op in a file, and whether we know it. The model need not be loadable."""
+    with _opening(path) as (file, document):
+        return list(_reader(file, document).list_ops(file, document))

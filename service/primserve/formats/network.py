@@ -2,6 +2,9 @@
 
 import json
 import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,25 +15,33 @@ import safetensors.numpy
 from pydantic import TypeAdapter
 
 from primserve.errors import ModelError
+from primserve.formats.builder import Declared, Statement, build
 from primserve.formats.files import beside
-from primserve.formats.json_text import parse_json
 from primserve.formats.network_schema import (
     ConstantSpec,
+    DType,
     Network,
+    OpSpec,
+    listed,
     op_attributes,
+    op_class,
     parse_op,
     validate,
 )
-from primserve.formats.ordering import Wiring, check_op_count, dependency_order
+from primserve.formats.ordering import Wiring, check_op_count
 from primserve.formats.values import to_array
-from primserve.graph.graph import Graph, blame, model_input, name_results
+from primserve.graph.graph import Graph, blame, model_input
+from primserve.graph.op import Op
 from primserve.graph.ops.layout import Reorder
-from primserve.graph.tensor import Input, Tensor, apply_all, constant, deferred_constant
+from primserve.graph.ops.several import Result
+from primserve.graph.tensor import Input, Tensor, constant, deferred_constant
 
-_NETWORK = TypeAdapter(Network)
+_NETWORK, _DTYPE = TypeAdapter(Network), TypeAdapter[str](DType)
 SAVED_FILES = _NETWORK_FILE, _WEIGHTS_FILE = "model.json", "weights.safetensors"
 _STORED_TYPES = {
     "F32": "f32",
+    "BF16": "bf16",
+    "F16": "f16",
     "I64": "s64",
     "I32": "s32",
     "I16": "s16",
@@ -66,8 +77,23 @@ def _weights(path: Path, wanted: set[str]) -> tuple[dict[str, Tensor], list[str]
     return tensors, names
 
 
-def read_network(path: Path, max_ops: int | None = None) -> Graph:
-    network = validate(_NETWORK, parse_json(path.read_bytes()))
+def _statement(index: int, spec: OpSpec, free_dimensions: set[str]) -> Statement:
+    title = spec.name or next(iter(spec.outputs + spec.inputs), "")
+    wiring = Wiring(f"ops[{index}] ({spec.op} {title!r})", spec.inputs, spec.outputs)
+    with blame(wiring.label):
+        op, attributes, declared = op_class(spec.op), dict(spec.attrs), []
+        # Any op may name the type of its first result.
+        if "dtype" in attributes and all(each.name != "dtype" for each in fields(op)):
+            declared = [Declared(validate(_DTYPE, attributes.pop("dtype"), "attrs", "dtype"))]
+        return Statement(wiring, parse_op(op, attributes, free_dimensions), spec.name, declared)
+
+
+def list_ops(path: Path, document: Any) -> list[tuple[str, bool]]:
+    return [listed(spec.op) for spec in validate(_NETWORK, document).ops]
+
+
+def read(path: Path, document: Any, max_ops: int | None) -> Graph:
+    network = validate(_NETWORK, document)
     check_op_count(len(network.ops), max_ops)
     tensors: dict[str, Tensor] = {}
     stored: list[str] = []
@@ -86,22 +112,15 @@ def read_network(path: Path, max_ops: int | None = None) -> Graph:
         tensor.name = name
 
     free = {dim for spec in network.inputs for dim in spec.shape if isinstance(dim, str)}
-    wiring = [
-        Wiring(
-            f"ops[{index}] ({spec.op} {spec.name or spec.outputs[0]!r})", spec.inputs, spec.outputs
-        )
-        for index, spec in enumerate(network.ops)
-    ]
-    for index in dependency_order(wiring, {*tensors, *stored}, network.outputs):
-        spec = network.ops[index]
-        with blame(wiring[index].label):
-            results = apply_all(parse_op(spec, free), *[tensors[name] for name in spec.inputs])
-            if len(spec.outputs) > len(results):
-                raise ModelError(f"expected {len(results)} outputs, got {len(spec.outputs)}")
-        for name, result in zip(spec.outputs, results, strict=False):
-            name_results(spec.name or name, result)
-            tensors[name] = result
-    return Graph(inputs, {name: tensors[name] for name in network.outputs}, network.name)
+    statements = [_statement(index, spec, free) for index, spec in enumerate(network.ops)]
+    return Graph(inputs, build(statements, tensors, network.outputs, stored), network.name)
+
+
+def _free_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += f"~{len(taken)}"
+    taken.add(name)
+    return name
 
 
 def _unique_names(graph: Graph, tensors: list[Tensor]) -> dict[Tensor, str]:
@@ -111,31 +130,46 @@ def _unique_names(graph: Graph, tensors: list[Tensor]) -> dict[Tensor, str]:
     taken = {*names.values(), *graph.outputs, "__metadata__"}
     for tensor in tensors:
         if tensor not in names:
-            name = tensor.name or "tensor"
-            while name in taken:
-                name += f"~{len(taken)}"
-            names[tensor] = name
-            taken.add(name)
+            names[tensor] = _free_name(tensor.name or "tensor", taken)
     return names
+
+
+def _ops(graph: Graph, tensors: list[Tensor], names: dict[Tensor, str]) -> list[dict[str, Any]]:
+    ops: list[dict[str, Any]] = []
+
+    def add(op: Op, inputs: Sequence[Tensor], outputs: list[str]) -> None:
+        entry = {"op": str(op), "inputs": [names[each] for each in inputs], "outputs": outputs}
+        ops.append(entry | ({"attrs": attrs} if (attrs := op_attributes(op)) else {}))
+
+    # The results of one op, by their index. A repeat of that op starts another set.
+    siblings: defaultdict[tuple[Op, tuple[Tensor, ...]], list[dict[int, str]]] = defaultdict(list)
+    for tensor in tensors:
+        if isinstance(op := tensor.op, Result):
+            sets = siblings[op.base, tensor.inputs]
+            if not sets or op.index in sets[-1]:
+                sets.append({})
+            sets[-1][op.index] = names[tensor]
+        elif not tensor.is_constant and not isinstance(op, Input):
+            add(op, tensor.inputs, [names[tensor]])
+    taken = {*names.values(), *graph.outputs}
+    for (base, inputs), sets in siblings.items():
+        for each in sets:
+            add(
+                base,
+                inputs,
+                [each.get(i) or _free_name("unused", taken) for i in range(max(each) + 1)],
+            )
+    for name, tensor in graph.outputs.items():
+        if names[tensor] != name:
+            add(Reorder(), [tensor], [name])
+    return ops
 
 
 def write_network(graph: Graph, folder: Path) -> Path:
     """Saves a graph that no pass has touched. Returns the path of its JSON file."""
     tensors = graph.tensors()
     names = _unique_names(graph, tensors)
-    nodes = [
-        (tensor.op, tensor.inputs, names[tensor])
-        for tensor in tensors
-        if not tensor.is_constant and not isinstance(tensor.op, Input)
-    ]
-    nodes += [
-        (Reorder(), (each,), name) for name, each in graph.outputs.items() if names[each] != name
-    ]
-    ops = [
-        {"op": str(op), "inputs": [names[each] for each in inputs], "outputs": [output]}
-        | ({"attrs": attrs} if (attrs := op_attributes(op)) else {})
-        for op, inputs, output in nodes
-    ]
+    ops = _ops(graph, tensors, names)
     inputs = [
         {
             "name": t.name,

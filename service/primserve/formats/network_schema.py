@@ -1,7 +1,7 @@
 """The network JSON format, version 1."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, fields
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
@@ -67,7 +67,7 @@ class OpSpec(_Strict):
     op: str
     name: str = ""
     inputs: list[Name] = []
-    outputs: list[Name] = Field(min_length=1)
+    outputs: list[Name] = []
     attrs: dict[str, Any] = {}
 
 
@@ -80,7 +80,7 @@ class Network(_Strict):
     weights: str | None = Field(None, description="A safetensors file beside this one")
     constants: dict[str, ConstantSpec] = {}
     ops: list[OpSpec]
-    outputs: list[Name]
+    outputs: list[Name] = []
 
 
 _Parsed = TypeVar("_Parsed")
@@ -100,7 +100,7 @@ def validate(adapter: TypeAdapter[_Parsed], data: Any, *where: str) -> _Parsed:
                 message = f"unknown key{suggestion(str(each['loc'][-1]), keys)}"
             elif each["type"] != "missing":
                 message += f", got {repr(each['input'])[:60]}"
-            faults.append(f"{''.join(parts).lstrip('.') or 'the network'}: {message}")
+            faults.append(f"{''.join(parts).lstrip('.') or 'the file'}: {message}")
         raise ModelError("; ".join(faults)) from None
 
 
@@ -111,6 +111,15 @@ def op_class(name: str) -> type[Op]:
     if found is None:
         raise UnsupportedError(f"unknown op {name!r}{suggestion(name, REGISTRY)}")
     return found
+
+
+def listed(name: str) -> tuple[str, bool]:
+    """An op's proper name, and whether it can be computed."""
+    try:
+        name = op_class(name).__name__
+    except UnsupportedError:
+        return name, False
+    return name, name != "Wildcard"
 
 
 def _not_boolean(value: Any) -> Any:
@@ -142,15 +151,14 @@ def _attributes(name: str) -> dict[str, tuple[Any, TypeAdapter[Any]]]:
     }
 
 
-def parse_op(spec: OpSpec, free_dimensions: Collection[str]) -> Op:
+def parse_op(op: type[Op], given: Mapping[str, Any], free_dimensions: Collection[str]) -> Op:
     def extent(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(extent, value))
         return dims.parse(value, free_dimensions) if isinstance(value, str) else value
 
-    op = op_class(spec.op)
     known, attributes = _attributes(op.__name__), {}
-    for name, value in spec.attrs.items():
+    for name, value in given.items():
         if name not in known:
             hint = suggestion(name, known) or f"; it has {', '.join(known) or 'none'}"
             raise ModelError(f"unknown attribute {name!r}{hint}")

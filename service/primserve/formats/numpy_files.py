@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from primserve.errors import InputError
+from primserve.formats.values import in_numpy_type
 from primserve.native import Array
 
 NPY_MAGIC, NPZ_MAGIC = npy.MAGIC_PREFIX, b"PK"
@@ -58,7 +59,7 @@ def read_npz(data: bytes, check_size: Callable[[int], None] | None = None) -> di
 
 
 def write_npy(array: Array) -> bytes:
-    np.save(file := io.BytesIO(), array)
+    np.save(file := io.BytesIO(), in_numpy_type(array))
     return file.getvalue()
 
 

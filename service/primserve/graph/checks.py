@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from primserve.errors import ModelError
 from primserve.graph import dims
 from primserve.graph.dims import Dim, Shape
+
+
+class _Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
 
 
 class Requirement(NamedTuple):
@@ -45,6 +50,12 @@ class Checks:
     def at_least(self, what: str, value: Dim, least: Dim) -> None:
         if not dims.is_nonnegative(value - least):
             self._require(Requirement(what, value, least=least))
+
+    def same_shape(self, found: _Shaped, expected: _Shaped) -> None:
+        what = f"the shape of {found}, which must be {list(expected.shape)}"
+        self.equal(f"the rank in {what}", len(found.shape), len(expected.shape))
+        for extent, wanted in zip(found.shape, expected.shape, strict=True):
+            self.equal(what, extent, wanted)
 
     def axis(self, axis: int, rank: int) -> int:
         """The axis, counted from the front."""

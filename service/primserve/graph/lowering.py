@@ -1,11 +1,12 @@
 """What an op's `lower` works with: views of its inputs, and a list of primitive calls to add to."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from primserve.graph import dims
 from primserve.graph.dims import Dim, Shape
+from primserve.graph.op import TensorType
 from primserve.graph.tensor import Tensor
 from primserve.graph.view import Buffer, Order, View, dense_strides
 from primserve.native import DTYPES, Array, Engine, MemoryDesc, PostOp, Primitive, operations
@@ -27,6 +28,15 @@ class Call:
     works_in_bands: bool = False
     stages: tuple["Call", ...] = ()
 
+    @property
+    def result(self) -> View:
+        return self.arguments[result_role(self.arguments)]
+
+
+def result_role(roles: Collection[str]) -> str:
+    """Which of a primitive's arguments is its first result."""
+    return next(each for each in ("diff_src", "diff_weights", "dst_layer", "dst") if each in roles)
+
 
 _FACTS = ("flops", "accumulates", "works_in_bands")
 
@@ -36,12 +46,14 @@ class Lowering:
         self.engine = engine
         self.calls: list[Call] = []
         self.views: dict[Tensor, View] = {}
+        # The results of each op that has several, by the op and its inputs.
+        self.siblings: dict[Hashable, Sequence[View]] = {}
         self._copies: dict[Hashable, View] = {}
 
     def view(self, tensor: Tensor) -> View:
         return self.dense(tensor) if tensor.is_constant else self.views[tensor]
 
-    def empty(self, like: Tensor | View, order: Order | None = None) -> View:
+    def empty(self, like: Tensor | View | TensorType, order: Order | None = None) -> View:
         """New memory, dense in the given order."""
         buffer = Buffer("arena", dims.product(like.shape) * DTYPES[like.dtype].itemsize)
         return View(buffer, like.dtype, like.shape, dense_strides(like.shape, order))
@@ -52,7 +64,7 @@ class Lowering:
         facts = {name: named.pop(name) for name in _FACTS if name in named}
         parameters = {name: each for name, each in named.items() if name not in arguments}
         self.calls.append(Call(source, operation, arguments, parameters, **facts))
-        return arguments["dst"]
+        return self.calls[-1].result
 
     def call_alike(self, result: Tensor, operation: Callable[..., Primitive], **named: Any) -> View:
         """For a primitive whose one input and result share a dense layout, in any order."""

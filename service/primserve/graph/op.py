@@ -25,13 +25,20 @@ class TensorType(NamedTuple):
     dtype: str
     shape: Shape
 
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
 
 @dataclass(frozen=True)
 class Op:
     """The fields of a subclass are the op's attributes.
 
-    A canonical op has one result, and defines `infer` and `lower`. Any other op, or form of an op,
-    says in `expand` how to build it from canonical ones. Passes see only canonical ops.
+    A canonical op has one result (but see `Several`), and defines `infer` and `lower`. Any other
+    op, or form of an op, says in `expand` how to build it from those. Passes see only them.
     """
 
     # The least and the most inputs.
@@ -40,6 +47,10 @@ class Op:
     fold: ClassVar[Callable[..., Array] | None] = None
     # Whether `fold` also works on arrays of symbolic extents.
     folds_extents: ClassVar[bool] = False
+    # How many of the results are bf16 or f16 if the data is. Statistics and the like stay f32.
+    data_results: ClassVar[int] = 1
+    # The attribute that holds the result's shape, if the inputs do not tell it.
+    shape_attribute: ClassVar[str] = ""
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -47,6 +58,10 @@ class Op:
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | tuple[Tensor, ...] | None:
         """The results in terms of other ops, or None if this is canonical."""
         return None
+
+    def optional_results(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Results after the usual ones, which are built only if a model names them."""
+        return ()
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         raise NotImplementedError

@@ -66,6 +66,13 @@ class Tensor:
         raise UnsupportedError(f"{self.name!r} must be a constant, or computed from shapes alone")
 
     @property
+    def extents(self) -> Shape:
+        """The values of a list of integers that is known before a run."""
+        if self.dtype not in ("s32", "s64"):
+            raise ModelError(f"expected integers, but {self.name!r} is {self}")
+        return tuple(self.value.ravel().tolist())
+
+    @property
     def scalar(self) -> float | None:
         """The value of a constant with one element."""
         return float(self.value.item()) if self.is_constant and self.size == 1 else None
@@ -170,13 +177,13 @@ def apply_all(op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
         results = _fold(op, inputs, inferred) or Tensor(op, inputs, *inferred)
     if isinstance(results, Tensor):
         results = (results,)
-    demanding(check, results[0])
-    return results
+    return tuple(demanding(check, each) for each in results)
 
 
 def demanding(check: Checks, tensor: Tensor) -> Tensor:
     """Hangs on a tensor the checks that only a run's shapes can settle."""
-    tensor.requirements = (*tensor.requirements, *check.deferred)
+    if check.deferred:
+        tensor.requirements = (*tensor.requirements, *check.deferred)
     return tensor
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Self
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +17,8 @@ Array = NDArray[Any]
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f16": np.dtype(np.float16),
     "s64": np.dtype(np.int64),
     "s32": np.dtype(np.int32),
     "s16": np.dtype(np.int16),
@@ -23,6 +26,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "u8": np.dtype(np.uint8),
     "boolean": np.dtype(np.bool_),
 }
+FLOATS = ("f32", "bf16", "f16")
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _DESC_TYPE = ffi.typeof("ps_memory_desc_t *")

@@ -1,9 +1,12 @@
 """Checks a caller's inputs against a model's."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from primserve.errors import InputError, suggestion
+from primserve.formats.values import to_array
 from primserve.graph.op import TensorType
+from primserve.native import Array
 
 
 def check_names(given: Collection[str], expected: Collection[str]) -> None:
@@ -13,6 +16,23 @@ def check_names(given: Collection[str], expected: Collection[str]) -> None:
             raise InputError(f"the model has no input {name!r}{hint}")
     if missing := [repr(name) for name in expected if name not in given]:
         raise InputError(f"missing input{'s' * (len(missing) > 1)} {', '.join(missing)}")
+
+
+def input_arrays(given: Mapping[str, Any], dtypes: Mapping[str, str]) -> dict[str, Array]:
+    """In the model's order and types."""
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"expected a dict of the inputs {list(dtypes)}, got {type(given).__name__}"
+        )
+    if given.keys() != dtypes.keys():
+        check_names(given, dtypes)
+    arrays = {}
+    for name, dtype in dtypes.items():
+        try:
+            arrays[name] = to_array(given[name], dtype, InputError)
+        except InputError as error:
+            raise InputError(f"input {name!r}: {error}") from None
+    return arrays
 
 
 def free_sizes(

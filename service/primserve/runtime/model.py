@@ -13,12 +13,11 @@ import numpy as np
 from primserve import formats, native
 from primserve.compiler import Program, batching_obstacle, compile_graph
 from primserve.errors import InputError, ModelError, suggestion
-from primserve.formats.values import to_array
 from primserve.graph import dims
 from primserve.graph.graph import Graph
 from primserve.graph.op import TensorType
 from primserve.native import DTYPES, Array, Engine, PrimitiveError
-from primserve.runtime.inputs import check_names, free_sizes
+from primserve.runtime.inputs import check_names, free_sizes, input_arrays
 from primserve.runtime.plan import Plan, StepProfile, unmet_requirement
 from primserve.runtime.primitives import PrimitiveFactory
 
@@ -74,6 +73,7 @@ class Model:
             raise ModelError(f"cannot compile the model: {error}") from error
         self.inputs = _infos(self._program.inputs)
         self.outputs = _infos(self._program.outputs)
+        self._dtypes = {info.name: info.dtype for info in self.inputs}
         self.threads = engine.threads
         # Not a bound method, so that no cycle delays the release of the weights.
         make_plan = partial(_make_plan, self._program, PrimitiveFactory(self._program))
@@ -82,12 +82,13 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Computes every output from arrays, or nested lists, of the inputs."""
-        arrays = self._arrays(inputs)
+        arrays = [*input_arrays(inputs, self._dtypes).values()]
         return self._run(self._plan(tuple([array.shape for array in arrays])), arrays)
 
     def profile(self, inputs: Mapping[str, Any] | None = None, runs: int = 3) -> list[StepProfile]:
         """The compiled stream, with each primitive's median time over some runs."""
-        arrays = self._arrays(self.sample_inputs() if inputs is None else inputs)
+        given = self.sample_inputs() if inputs is None else inputs
+        arrays = [*input_arrays(given, self._dtypes).values()]
         plan = self._plan(tuple(array.shape for array in arrays))
         seconds = np.zeros((max(runs, 1), len(self._program.steps)))
         for row in seconds:
@@ -130,22 +131,6 @@ class Model:
         """Bytes held for the packed `weights`, and as `workspace` between runs."""
         workspace = sum(each.nbytes for each in self._workspaces.copy())
         return {"weights": self._program.constants.nbytes, "workspace": workspace}
-
-    def _arrays(self, inputs: Mapping[str, Any]) -> list[Array]:
-        expected = self._program.inputs
-        if not isinstance(inputs, Mapping):
-            raise InputError(
-                f"expected a dict of the inputs {list(expected)}, got {type(inputs).__name__}"
-            )
-        if inputs.keys() != expected.keys():
-            check_names(inputs, expected)
-        arrays = []
-        for name, (dtype, _) in expected.items():
-            try:
-                arrays.append(to_array(inputs[name], dtype, InputError))
-            except InputError as error:
-                raise InputError(f"input {name!r}: {error}") from None
-        return arrays
 
     def _run(
         self, plan: Plan, arrays: list[Array], seconds: Array | None = None

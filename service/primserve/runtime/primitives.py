@@ -68,7 +68,9 @@ class PrimitiveFactory:
             )
         named: dict[str, Any] = {}
         for name, value in recipe.parameters:
-            named[name] = sizes.of(value) if type(value) is tuple else value
+            named[name] = value
+            if type(value) is tuple and float not in map(type, value):
+                named[name] = sizes.of(value)
         for name, layout in recipe.layouts:
             if isinstance(layout, MemoryDesc):
                 named[name] = layout

@@ -10,10 +10,10 @@ import numpy as np
 
 from primserve.graph.graph import Graph
 from primserve.graph.ops.binary import Add, Multiply
+from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.layout import Broadcast, reshape
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.normalization import LayerNorm
-from primserve.graph.ops.window import Convolution
 from primserve.graph.tensor import Tensor, apply, constant
 
 

@@ -4,17 +4,15 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-import numpy as np
-
-from primserve.errors import UnsupportedError
-from primserve.formats.onnx.file import dtype_of
+from primserve.formats.onnx.casts import NARROW_INTEGERS, cast
+from primserve.formats.onnx.maths import divide, equal, less, multiply, where
 from primserve.formats.onnx.node import CONVERTERS, Node, converts
 from primserve.graph import dims
 from primserve.graph.op import Op
 from primserve.graph.ops import binary, eltwise, reduction
-from primserve.graph.ops.layout import TypeCast, reshape
-from primserve.graph.tensor import Tensor, apply, constant
-from primserve.native import DTYPES
+from primserve.graph.ops.layout import reshape
+from primserve.graph.ops.prelu import PReLU
+from primserve.graph.tensor import Tensor, apply, check_dtype, constant
 
 # Operators that are one op of ours, on the same inputs.
 _DIRECT: dict[str, Callable[[Node], Op]] = {
@@ -65,12 +63,19 @@ _PAIRWISE: dict[str, Op] = {
 }
 
 
+def _wrapping(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype not in NARROW_INTEGERS or not isinstance(op, binary.Numeric):
+        return apply(op, a, b)
+    check_dtype(a.dtype, b)
+    return cast(apply(op, cast(a, "s64"), cast(b, "s64")), a.dtype)
+
+
 def _direct(make: Callable[[Node], Op], node: Node) -> Tensor:
     return apply(make(node), *node.inputs)
 
 
 def _pairwise(op: Op, node: Node) -> Tensor:
-    return reduce(partial(apply, op), node.inputs[1:], node[0])
+    return reduce(partial(_wrapping, op), node.inputs[1:], node[0])
 
 
 def _reduce(op: type[reduction.Reduce], node: Node) -> Tensor:
@@ -87,20 +92,20 @@ CONVERTERS.update({op.__name__: partial(_reduce, op) for op in reduction.Reduce.
 
 @converts("Neg")
 def _negate(node: Node) -> Tensor:
-    return apply(binary.Multiply(), node[0], constant(-1, node[0].dtype))
+    return cast(
+        multiply(cast(node[0], "f32" if node[0].dtype == "f32" else "s64"), -1), node[0].dtype
+    )
 
 
 @converts("Abs")
 def _magnitude(node: Node) -> Tensor:
     x = node[0]
-    return (
-        apply(eltwise.Abs(), x) if x.dtype == "f32" else apply(binary.Maximum(), x, _negate(node))
-    )
+    return apply(eltwise.Abs(), x) if x.dtype == "f32" else where(less(x, 0), _negate(node), x)
 
 
 @converts("Not")
 def _invert(node: Node) -> Tensor:
-    return apply(binary.Equal(), node[0], constant(False))
+    return equal(node[0], False)
 
 
 @converts("IsNaN")
@@ -119,57 +124,41 @@ def _is_infinite(node: Node) -> Tensor:
 
 @converts("Sign")
 def _sign(node: Node) -> Tensor:
-    y = x = node[0]
-    for side, value in ((binary.Less(), -1), (binary.Greater(), 1)):
-        y = apply(
-            binary.Select(), apply(side, x, constant(0, x.dtype)), constant(value, x.dtype), y
-        )
-    return y
+    x = node[0]
+    return where(less(0, x), 1, x if x.dtype == "u8" else where(less(x, 0), -1, x))
 
 
 @converts("Selu")
 def _selu(node: Node) -> Tensor:
     y = apply(eltwise.Elu(node.attribute("alpha", 1.6732632)), node[0])
-    return apply(binary.Multiply(), y, constant(node.attribute("gamma", 1.050701), "f32"))
+    return multiply(y, node.attribute("gamma", 1.050701))
 
 
 @converts("Mean")
 def _mean(node: Node) -> Tensor:
-    return apply(binary.Divide(), _pairwise(binary.Add(), node), constant(len(node.inputs), "f32"))
+    return divide(_pairwise(binary.Add(), node), len(node.inputs))
 
 
 @converts("Mod")
 def _remainder(node: Node) -> Tensor:
-    a, b = node[0], node[1]
-    if a.dtype not in ("s32", "s64"):
-        raise UnsupportedError(f"expected s32 or s64, got {a}")
-
-    def truncated(x: Tensor) -> Tensor:
-        return apply(
-            binary.Subtract(), x, apply(binary.Multiply(), apply(binary.Divide(), x, b), b)
-        )
-
-    # A second round gives the remainder the divisor's sign.
-    return (
-        truncated(a)
-        if node.attribute("fmod", 0)
-        else truncated(apply(binary.Add(), truncated(a), b))
-    )
+    return apply(binary.Mod(fmod=bool(node.attribute("fmod", 0))), node[0], node[1])
 
 
 @converts("Pow")
 def _power(node: Node) -> Tensor:
-    x, exponent = node[0], node[1].scalar
-    if exponent is None:
-        raise UnsupportedError("the exponent must be one constant")
-    return apply(eltwise.Pow(exponent), reshape(x, (1,) * (node[1].rank - x.rank) + x.shape))
+    """The exponent may have another type than the base and the result."""
+    x, exponent = node[0], node[1]
+    if x.dtype == "f32" and exponent.scalar is not None:
+        return apply(
+            eltwise.Pow(exponent.scalar), reshape(x, (1,) * (exponent.rank - x.rank) + x.shape)
+        )
+    dtype = "f32" if "f32" in (x.dtype, exponent.dtype) else "s64"
+    return cast(apply(binary.Power(), cast(x, dtype), cast(exponent, dtype)), x.dtype)
 
 
 @converts("PRelu")
 def _prelu(node: Node) -> Tensor:
-    x = node[0]
-    positive = apply(binary.Greater(), x, constant(0, x.dtype))
-    return apply(binary.Select(), positive, x, apply(binary.Multiply(), x, node[1]))
+    return apply(PReLU(per_channel_broadcast=False), node[0], node[1])
 
 
 @converts("Clip")
@@ -181,22 +170,3 @@ def _clip(node: Node) -> Tensor:
         return apply(eltwise.Clamp(least, most), x)
     x = apply(binary.Maximum(), x, low) if low else x
     return apply(binary.Minimum(), x, high) if high else x
-
-
-def _toward_zero(x: Tensor) -> Tensor:
-    if x.is_constant:
-        return constant(np.trunc(x.value))
-    negative = apply(binary.Less(), x, constant(0, "f32"))
-    return apply(binary.Select(), negative, apply(eltwise.Ceil(), x), apply(eltwise.Floor(), x))
-
-
-@converts("Cast", "CastLike")
-def _cast(node: Node) -> Tensor:
-    x = node[0]
-    dtype = node[1].dtype if node.optional(1) else dtype_of(node.attribute("to", 0))
-    if x.dtype == "f32" and dtype not in ("f32", "boolean"):
-        x = _toward_zero(x)
-    elif dtype in ("s16", "s8", "u8") and not np.can_cast(DTYPES[x.dtype], DTYPES[dtype]):
-        # ONNX wraps what does not fit, and our cast saturates.
-        raise UnsupportedError(f"narrowing {x.dtype} to {dtype} is not supported")
-    return apply(TypeCast(dtype), x)

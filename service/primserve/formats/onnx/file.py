@@ -18,6 +18,8 @@ from primserve.native import DTYPES
 
 _DTYPES: dict[int, str] = {
     messages.TensorProto.FLOAT: "f32",
+    messages.TensorProto.FLOAT16: "f16",
+    messages.TensorProto.BFLOAT16: "bf16",
     messages.TensorProto.INT64: "s64",
     messages.TensorProto.INT32: "s32",
     messages.TensorProto.INT16: "s16",
@@ -112,8 +114,10 @@ class OnnxFile:
             file, start, length = self._file, raw.payload, raw.end - raw.payload
         else:
             listed = {"f32": proto.float_data, "s64": proto.int64_data}.get(dtype, proto.int32_data)
-            values = np.frombuffer(proto.raw_data, DTYPES[dtype]) if proto.raw_data else listed
-            return constant(np.array(values, DTYPES[dtype]).reshape(shape))
+            # Narrow floats are listed as their bits.
+            bits = np.dtype(np.uint16) if dtype in ("f16", "bf16") else DTYPES[dtype]
+            values = np.frombuffer(proto.raw_data, bits) if proto.raw_data else listed
+            return constant(np.array(values, bits).view(DTYPES[dtype]).reshape(shape))
         if length != size:
             raise ModelError(f"expected {size} bytes for shape {list(shape)}, got {length}")
         file.check_range(start, length)

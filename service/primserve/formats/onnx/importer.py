@@ -8,13 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from primserve.errors import ModelError, UnsupportedError
-from primserve.formats.onnx import arithmetic, indexing, layers, resize, shapes  # noqa: F401
+from primserve.formats.onnx import (  # noqa: F401
+    arithmetic,
+    coordinates,
+    einsum,
+    indexing,
+    layers,
+    recurrent,
+    resize,
+    shapes,
+)
 from primserve.formats.onnx.file import OnnxFile, dtype_of
 from primserve.formats.onnx.node import CONVERTERS, Node
 from primserve.formats.onnx.schema import messages
 from primserve.formats.ordering import Wiring, check_op_count, dependency_order
 from primserve.graph.graph import Graph, blame, model_input, name_results
-from primserve.graph.tensor import Tensor
+from primserve.graph.ops.layout import TypeCast, widened
+from primserve.graph.tensor import Tensor, apply
 
 _STANDARD = ("", "ai.onnx")
 
@@ -60,6 +70,14 @@ def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor
     return model_input(info.name, dtype, shape)
 
 
+def _output(info: messages.ValueInfoProto, tensor: Tensor) -> Tensor:
+    code = info.type.tensor_type.elem_type
+    if code in (messages.TensorProto.FLOAT16, messages.TensorProto.BFLOAT16):
+        tensor = apply(TypeCast(dtype_of(code)), tensor)
+        name_results(info.name, tensor)
+    return tensor
+
+
 def _build(file: OnnxFile) -> Graph:
     graph = file.model.graph
     missing = Counter(name for node in graph.node if (name := _operator(node)) not in CONVERTERS)
@@ -76,12 +94,15 @@ def _build(file: OnnxFile) -> Graph:
     inputs = [
         _input(info, identifiers) for info in graph.input if info.name not in file.initializers
     ]
-    tensors = {tensor.name: tensor for tensor in inputs}
+    # Narrow floats are f32 from here on, and become narrow again as outputs.
+    tensors = {tensor.name: widened(tensor) for tensor in inputs}
+    for name, tensor in tensors.items():
+        tensor.name = name
     if len(tensors) != len(inputs):
         raise ModelError("two inputs have the same name")
     for name, (proto, raw) in file.initializers.items():
         with _malformed(f"initializer {name!r}"):
-            tensors[name] = file.tensor(proto, raw)
+            tensors[name] = widened(file.tensor(proto, raw))
             tensors[name].name = name
 
     nodes, outputs = list(graph.node), [info.name for info in graph.output]
@@ -107,10 +128,19 @@ def _build(file: OnnxFile) -> Graph:
         for name, result in zip(node.output, results, strict=False):
             name_results(str(name), result)
             tensors[name] = result
-    return Graph(inputs, {name: tensors[name] for name in outputs}, str(graph.name))
+    return Graph(
+        inputs,
+        {info.name: _output(info, tensors[info.name]) for info in graph.output},
+        str(graph.name),
+    )
 
 
-def read_onnx(path: Path, max_ops: int | None = None) -> Graph:
+def list_ops(path: Path, document: None) -> list[tuple[str, bool]]:
+    names = map(_operator, OnnxFile(path).model.graph.node)
+    return [(name, name in CONVERTERS) for name in names]
+
+
+def read(path: Path, document: None, max_ops: int | None) -> Graph:
     try:
         file = OnnxFile(path)
         check_op_count(len(file.model.graph.node), max_ops)

@@ -1,102 +1,36 @@
 """Converters for the operators that pick, repeat or rearrange elements by position."""
 
-from functools import partial, reduce
-
-import numpy as np
+from functools import partial
 
 from primserve.errors import ModelError, UnsupportedError
-from primserve.formats.onnx.counting import gather
+from primserve.formats.onnx.maths import clip, minimum, modulo, multiply, subtract, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.ops.binary import (
-    Add,
-    Equal,
     GreaterEqual,
     LessEqual,
-    Maximum,
-    Minimum,
-    Multiply,
-    NotEqual,
-    Select,
-    Subtract,
 )
-from primserve.graph.ops.indexing import Gather, Pad, Range, Slice
-from primserve.graph.ops.layout import Broadcast, TypeCast, reshape, transpose, with_extent
-from primserve.graph.ops.reduction import CumSum, ReduceMax, ReduceMin
-from primserve.graph.tensor import Tensor, apply, constant, demanding
-
-
-def _extent(value: Dim) -> Tensor:
-    return constant(np.array(value, object))
-
-
-def _positions(like: Tensor, axis: int) -> Tensor:
-    """0, 1, 2, ... along one axis, shaped to broadcast to a tensor."""
-    count = like.shape[axis]
-    return reshape(apply(Range(count)), with_extent((1,) * like.rank, axis % like.rank, count))
-
-
-def _reversed(x: Tensor, axis: int) -> Tensor:
-    return apply(Gather(axis), x, apply(Range(-1, x.shape[axis] - 1, -1)))
-
-
-def _at_coordinates(table: Tensor, coordinates: list[Tensor]) -> Tensor:
-    """The entries at one index for each of the table's leading axes."""
-    leading, offsets = table.shape[: len(coordinates)], []
-    for axis, indices in enumerate(coordinates):
-        # Looking an index up, and not multiplying it, checks its range and wraps a negative one.
-        starts = apply(
-            Multiply(), apply(Range(leading[axis])), _extent(dims.product(leading[axis + 1 :]))
-        )
-        offsets.append(gather(starts, indices))
-    rows = reshape(table, (dims.product(leading), *table.shape[len(leading) :]))
-    return gather(rows, reduce(partial(apply, Add()), offsets))
-
-
-@converts("Gather")
-def _gather(node: Node) -> Tensor:
-    return gather(node[0], node[1], node.attribute("axis", 0))
-
-
-@converts("GatherElements")
-def _gather_elements(node: Node) -> Tensor:
-    table, indices = node[0], node[1]
-    axis = Checks().axis(node.attribute("axis", 0), table.rank)
-    Checks().equal("the rank of the indices", indices.rank, table.rank)
-    return _at_coordinates(
-        table, [indices if i == axis else _positions(indices, i) for i in range(table.rank)]
-    )
-
-
-@converts("GatherND")
-def _gather_nd(node: Node) -> Tensor:
-    table, indices = node[0], node[1]
-    (depth,), batch = dims.static(indices.shape[-1:]), node.attribute("batch_dims", 0)
-    Checks().that(
-        depth and 0 <= batch <= table.rank - depth, f"indices {indices} do not suit {table}"
-    )
-    given = [apply(Gather(-1), indices, constant(index)) for index in range(depth)]
-    return _at_coordinates(table, [_positions(given[0], axis) for axis in range(batch)] + given)
-
-
-def _mirrored(at: Tensor, edge: Dim) -> Tensor:
-    return apply(Subtract(), _extent(2 * edge), at)
+from primserve.graph.ops.indexing import Gather, Pad, Range, Slice, positions, reversed_along
+from primserve.graph.ops.layout import Broadcast, reshape, transpose, with_extent
+from primserve.graph.ops.reduction import CumSum, TopK
+from primserve.graph.tensor import Tensor, apply, apply_all, constant
 
 
 def _pad_from_inside(x: Tensor, axis: int, begin: Dim, end: Dim, mode: str) -> Tensor:
-    last, check = x.shape[axis] - 1, Checks()
-    at = apply(Range(x.shape[axis] + end, -begin))
+    extent = x.shape[axis]
+    at = apply(Range(extent + end, -begin))
     if mode == "edge":
-        at = apply(Minimum(), apply(Maximum(), at, _extent(0)), _extent(last))
+        at = clip(at, 0, extent - 1)
+    elif mode == "wrap":
+        at = modulo(at, extent)
     elif mode == "reflect":
-        check.at_least("the extent to reflect", last, dims.maximum(begin, end))
-        at = apply(Maximum(), at, _mirrored(at, 0))
-        at = apply(Minimum(), at, _mirrored(at, last))
+        at = modulo(at, 2 * extent - 2)
+        at = minimum(at, subtract(2 * extent - 2, at))
     else:
         raise UnsupportedError(f"mode {mode!r} is not supported")
-    return demanding(check, apply(Gather(axis), x, at))
+    return apply(Gather(axis), x, at)
 
 
 @converts("Pad")
@@ -131,11 +65,11 @@ def _tile(node: Node) -> Tensor:
 @converts("Trilu")
 def _triangle(node: Node) -> Tensor:
     x, shift = node[0], node.optional(1) or constant(0)
-    diagonal = apply(Subtract(), _positions(x, -1), _positions(x, -2))
+    diagonal = subtract(positions(x, -1), positions(x, -2))
     kept = apply(
         GreaterEqual() if node.attribute("upper", 1) else LessEqual(), diagonal, reshape(shift, ())
     )
-    return apply(Select(), kept, x, constant(0, x.dtype))
+    return where(kept, x, 0)
 
 
 def _blocks(node: Node) -> tuple[int, list[int]]:
@@ -165,31 +99,33 @@ def _depth_to_space(node: Node) -> Tensor:
 def _cumulative_sum(node: Node) -> Tensor:
     x, (axis,) = node[0], dims.static(node.required_extents(1, "axis"))
     backwards = node.attribute("reverse", 0)
-    y = _reversed(x, axis) if backwards else x
+    y = reversed_along(x, axis) if backwards else x
     if node.attribute("exclusive", 0):
         y = apply(Slice(axis, 0, x.shape[axis]), apply(Pad(axis, 1, 0), y, constant(0, x.dtype)))
     y = apply(CumSum(axis), y)
-    return _reversed(y, axis) if backwards else y
+    return reversed_along(y, axis) if backwards else y
 
 
-def _arg_extreme(extreme: type[ReduceMax | ReduceMin], node: Node) -> Tensor:
-    x = node[0]
-    axes, check = (Checks().axis(node.attribute("axis", 0), x.rank),), Checks()
-    # Positions are compared as floats, whose reductions are vectorised.
-    check.at_least("the longest axis that f32 can count", 2**24, x.shape[axes[0]])
-    check.at_least("the extent to search", x.shape[axes[0]], 1)
-    best = apply(Equal(), x, apply(extreme(axes, keep_dims=True), x))
-    is_winner = apply(Maximum(), best, apply(NotEqual(), x, x))
-    pick, loser = (
-        (ReduceMax, -np.inf) if node.attribute("select_last_index", 0) else (ReduceMin, np.inf)
-    )
-    at = apply(
-        Select(), is_winner, apply(TypeCast("f32"), _positions(x, axes[0])), constant(loser, "f32")
-    )
-    return demanding(
-        check, apply(TypeCast("s64"), apply(pick(axes, bool(node.attribute("keepdims", 1))), at))
+@converts("TopK")
+def _top_k(node: Node) -> tuple[Tensor, ...]:
+    (k,) = node.extents(1) or (node.attribute("k"),)
+    return apply_all(
+        TopK(k, node.attribute("axis", -1), bool(node.attribute("largest", 1))), node[0]
     )
 
 
-converts("ArgMax")(partial(_arg_extreme, ReduceMax))
-converts("ArgMin")(partial(_arg_extreme, ReduceMin))
+def _arg_extreme(largest: bool, node: Node) -> Tensor:
+    x, from_the_end = node[0], node.attribute("select_last_index", 0)
+    axis = Checks().axis(node.attribute("axis", 0), x.rank)
+    # NaN counts as the largest value, and here it has to win the search for the smallest too.
+    if not largest and x.dtype == "f32":
+        x, largest = multiply(x, -1), True
+    _, at = apply_all(TopK(1, axis, largest), reversed_along(x, axis) if from_the_end else x)
+    at = subtract(x.shape[axis] - 1, at) if from_the_end else at
+    return (
+        at if node.attribute("keepdims", 1) else reshape(at, x.shape[:axis] + x.shape[axis + 1 :])
+    )
+
+
+converts("ArgMax")(partial(_arg_extreme, True))
+converts("ArgMin")(partial(_arg_extreme, False))

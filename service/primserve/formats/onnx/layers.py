@@ -1,26 +1,31 @@
 """Converters for convolutions, pooling, matrix products and normalisations."""
 
+import operator
 from dataclasses import replace
 from typing import Any
 
 from primserve.errors import ModelError, UnsupportedError
+from primserve.formats.onnx.casts import cast
+from primserve.formats.onnx.maths import add, divide, equal, multiply, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
-from primserve.graph.ops.binary import Add, Divide, Equal, Multiply, Select
-from primserve.graph.ops.deconvolution import ConvTranspose
-from primserve.graph.ops.eltwise import Pow, Sqrt
-from primserve.graph.ops.layout import along_channels, reshape
+from primserve.graph.ops.convolution import Convolution, ConvTranspose
+from primserve.graph.ops.eltwise import Pow
+from primserve.graph.ops.indexing import Pad
+from primserve.graph.ops.layout import Broadcast, TypeCast, reshape
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.normalization import (
     LRN,
     BatchNormInference,
+    GroupNorm,
     LayerNorm,
     LogSoftmax,
+    RMSNorm,
     SoftMax,
 )
+from primserve.graph.ops.pooling import AvgPool, MaxPool, Pool
 from primserve.graph.ops.reduction import ReduceL1, ReduceL2, ReduceMax, ReduceMean
-from primserve.graph.ops.window import AvgPool, Convolution, MaxPool, Pool
 from primserve.graph.tensor import Tensor, apply, apply_all, constant
 
 
@@ -46,33 +51,47 @@ def _convolution(node: Node) -> Tensor:
 
 @converts("ConvTranspose")
 def _transposed_convolution(node: Node) -> Tensor:
-    window = _window(node)
-    if node.attribute("output_shape", ()) or window["auto_pad"].startswith("SAME"):
-        raise UnsupportedError("output_shape and automatic padding are not supported")
-    groups, extra = node.attribute("group", 1), node.attribute("output_padding", ())
-    return apply(
-        ConvTranspose(groups=groups, weights_format="IOX", output_padding=extra, **window),
-        *node.inputs,
+    x, kernel, window = node[0], node[1].shape[2:], _window(node)
+    extras = node.attribute("output_padding", ()) or (0,) * len(kernel)
+    op = ConvTranspose(
+        groups=node.attribute("group", 1), weights_format="IOX", output_padding=extras, **window
     )
+    wanted = node.attribute("output_shape", ())[-len(kernel) :]
+    if wanted or op.auto_pad.startswith("SAME"):
+        op = replace(op, auto_pad="VALID").written_out(Checks(), x, kernel)
+        wanted = wanted or tuple(map(operator.mul, x.shape[2:], op.strides))
+        excess = [*map(operator.sub, apply(op, *node.inputs).shape[2:], wanted)]
+        extras = tuple(
+            extra + dims.maximum(-over, 0) for extra, over in zip(extras, excess, strict=True)
+        )
+        op = replace(op, output_padding=extras).padded_by(
+            [dims.maximum(over, 0) for over in excess], window["auto_pad"]
+        )
+    return apply(op, *node.inputs)
 
 
 def _pool(node: Node, op: Pool) -> Tensor:
-    x = node[0]
-    if not node.attribute("ceil_mode", 0) or op.auto_pad != "None":
-        return apply(op, x)
-    # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
-    op = op.written_out(Checks(), x, op.kernel)
-    axes = zip(op.pads_end, op.strides, op.spans(op.kernel), strict=True)
-    rounded = replace(
-        op, pads_end=tuple(dims.minimum(end + step, span) - 1 for end, step, span in axes)
-    )
-    if isinstance(op, AvgPool) and not op.exclude_pad:
-        # Cells that rounding adds never count, though those of the padding do.
-        if not any((*op.pads_begin, *op.pads_end)) and max(op.dilations) == 1:
-            return apply(replace(rounded, exclude_pad=True), x)  # type: ignore[call-arg]
-        if apply(rounded, x).shape != apply(op, x).shape:
-            raise UnsupportedError("ceil_mode with count_include_pad is not supported here")
-    return apply(rounded, x)
+    x = cast(node[0], "f32")
+    if node.attribute("ceil_mode", 0) and op.auto_pad == "None":
+        # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
+        op = op.written_out(Checks(), x, op.kernel)
+        axes = zip(op.pads_end, op.strides, op.spans(op.kernel), strict=True)
+        ends = tuple(dims.minimum(end + step, span) - 1 for end, step, span in axes)
+        if isinstance(op, AvgPool) and not op.exclude_pad:
+            if max(op.dilations) > 1:
+                raise UnsupportedError(
+                    "libraries disagree on ceil_mode with count_include_pad here"
+                )
+            # Cells that rounding adds never count, though those of the padding do.
+            given = tuple(map(dims.minimum, op.pads_end, ends))
+            for axis, pads in enumerate(zip(op.pads_begin, given, strict=True), start=2):
+                x = apply(Pad(axis, *pads), x, constant(0, "f32"))
+            op, ends = (
+                replace(op, pads_begin=(), exclude_pad=True),
+                tuple(map(operator.sub, ends, given)),
+            )
+        op = replace(op, pads_end=ends)
+    return apply(TypeCast(node[0].dtype), apply(op, x))
 
 
 @converts("MaxPool")
@@ -102,7 +121,7 @@ def _matmul(node: Node) -> Tensor:
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else apply(Multiply(), x, constant(factor, "f32"))
+    return x if factor == 1 else multiply(x, factor)
 
 
 @converts("Gemm")
@@ -110,7 +129,7 @@ def _gemm(node: Node) -> Tensor:
     op = MatMul(bool(node.attribute("transA", 0)), bool(node.attribute("transB", 0)))
     y = _times(apply(op, node[0], node[1]), node.attribute("alpha", 1.0))
     addend, beta = node.optional(2), node.attribute("beta", 1.0)
-    return apply(Add(), y, _times(addend, beta)) if addend and beta else y
+    return add(y, _times(addend, beta)) if addend and beta else y
 
 
 def _softmax(node: Node, op: type[SoftMax | LogSoftmax]) -> Tensor:
@@ -134,54 +153,44 @@ def _batch_norm(node: Node) -> Tensor:
     return apply(BatchNormInference(node.attribute("epsilon", 1e-5), "NCX"), *node.inputs)
 
 
-def _standardise(node: Node, axis: int) -> LayerNorm:
-    return LayerNorm(
-        axis, use_affine=False, keep_stats=False, epsilon=node.attribute("epsilon", 1e-5)
-    )
-
-
 @converts("LayerNormalization")
 def _layer_norm(node: Node) -> list[Tensor]:
-    x, op = node[0], _standardise(node, node.attribute("axis", -1))
-    y, *statistics = apply_all(replace(op, keep_stats=node.output_count > 1), x)
-    y = apply(Multiply(), y, node[1])
-    y = apply(Add(), y, node[2]) if node.optional(2) else y
+    x, epsilon = node[0], node.attribute("epsilon", 1e-5)
+    y, *statistics = apply_all(
+        LayerNorm(node.attribute("axis", -1), False, node.output_count > 1, epsilon), x
+    )
+    y = multiply(y, node[1])
+    y = add(y, node[2]) if node.optional(2) else y
     if not statistics:
         return [y]
     mean, variance = (reshape(s, s.shape + (1,) * (x.rank - s.rank)) for s in statistics)
-    return [y, mean, apply(Pow(-0.5), apply(Add(), variance, constant(op.epsilon, "f32")))]
+    return [y, mean, apply(Pow(-0.5), add(variance, epsilon))]
 
 
 @converts("InstanceNormalization", "GroupNormalization")
 def _group_norm(node: Node) -> Tensor:
     x = node[0]
     groups = node.attribute("num_groups", None) or x.shape[1]
-    y = apply(
-        _standardise(node, 2), reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    )
     # Before opset 21, the parameters are per group.
-    y = y if node[1].shape == (groups,) != x.shape[1:2] else reshape(y, x.shape)
-    scale, shift = (along_channels(Checks(), node[index], y, "NCX") for index in (1, 2))
-    return reshape(apply(Add(), apply(Multiply(), y, scale), shift), x.shape)
+    each = (groups, x.shape[1] // groups)
+    affine = (
+        reshape(apply(Broadcast(each), reshape(v, (groups, v.size // groups))), x.shape[1:2])
+        for v in (node[1], node[2])
+    )
+    return apply(GroupNorm(groups, True, False, node.attribute("epsilon", 1e-5), "NCX"), x, *affine)
 
 
 @converts("RMSNormalization")
 def _rms_norm(node: Node) -> Tensor:
-    x = node[0]
-    axes = tuple(range(Checks().axis(node.attribute("axis", -1), x.rank), x.rank))
-    power = apply(ReduceMean(axes, keep_dims=True), apply(Pow(2.0), x))
-    root = apply(Sqrt(), apply(Add(), power, constant(node.attribute("epsilon", 1e-5), "f32")))
-    return apply(Multiply(), apply(Divide(), x, root), node[1])
+    op = RMSNorm(node.attribute("axis", -1), node.attribute("epsilon", 1e-5))
+    return multiply(apply(op, node[0]), node[1])
 
 
 @converts("LpNormalization")
 def _lp_norm(node: Node) -> Tensor:
     reduce = {1: ReduceL1, 2: ReduceL2}[node.attribute("p", 2)]
-    norm, zero = (
-        apply(reduce((node.attribute("axis", -1),), keep_dims=True), node[0]),
-        constant(0, "f32"),
-    )
-    return apply(Select(), apply(Equal(), norm, zero), zero, apply(Divide(), node[0], norm))
+    norm = apply(reduce((node.attribute("axis", -1),), keep_dims=True), node[0])
+    return where(equal(norm, 0), 0, divide(node[0], norm))
 
 
 @converts("LRN")
@@ -193,7 +202,10 @@ def _lrn(node: Node) -> Tensor:
 
 
 @converts("Dropout")
-def _dropout(node: Node) -> Tensor:
+def _dropout(node: Node) -> list[Tensor]:
     if (training := node.optional(2)) and training.scalar != 0:
         raise UnsupportedError("training mode is not supported")
-    return node[0]
+    return [
+        node[0],
+        apply(Broadcast(node[0].shape), constant(1, "boolean" if node.opset >= 10 else "f32")),
+    ]

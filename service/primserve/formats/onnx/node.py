@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from primserve.errors import ModelError
 from primserve.formats.onnx.file import OnnxFile
+from primserve.formats.onnx.ratios import as_extents
 from primserve.formats.onnx.schema import messages
 from primserve.graph.dims import Dim
 from primserve.graph.tensor import Tensor
@@ -16,6 +17,7 @@ _VALUE_FIELDS: dict[int, str] = {
     messages.AttributeProto.TENSOR: "t",
     messages.AttributeProto.FLOATS: "floats",
     messages.AttributeProto.INTS: "ints",
+    messages.AttributeProto.STRINGS: "strings",
 }
 
 
@@ -47,7 +49,7 @@ class Node:
         attribute = self._attributes[name]
         field = _VALUE_FIELDS[attribute.type]
         value = getattr(attribute, field)
-        value = tuple(value) if field in ("floats", "ints") else value
+        value = tuple(value) if field in ("floats", "ints", "strings") else value
         value = value.decode(errors="replace") if isinstance(value, bytes) else value
         if default not in (..., None) and type(value) is not type(default):
             raise ModelError(f"attribute {name!r} has the wrong type: {value!r}")
@@ -56,9 +58,8 @@ class Node:
     def extents(self, index: int, name: str = "") -> tuple[Dim, ...] | None:
         """A list of integers from an input, or from the attribute that it was in older opsets."""
         if tensor := self.optional(index):
-            if tensor.dtype not in ("s32", "s64"):
-                raise ModelError(f"input {index}: expected integers, got {tensor}")
-            return tuple(tensor.value.ravel().tolist())
+            is_hidden = not tensor.is_known and tensor.dtype != "f32"
+            return ((is_hidden and as_extents(tensor)) or tensor).extents
         return self.attribute(name, ()) if name in self._attributes else None
 
     def required_extents(self, index: int, name: str) -> tuple[Dim, ...]:

@@ -5,7 +5,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from primserve.errors import ModelError, UnsupportedError
+from primserve.formats.onnx.maths import add, multiply
 from primserve.formats.onnx.node import Node, converts
+from primserve.formats.onnx.ratios import as_extents
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
@@ -17,6 +19,7 @@ from primserve.graph.ops.layout import (
     TypeCast,
     reshape,
     transpose,
+    widened,
 )
 from primserve.graph.tensor import Tensor, apply, constant, demanding
 
@@ -31,7 +34,7 @@ def _axes(listed: tuple[Dim, ...], rank: int) -> list[int]:
 @converts("Constant")
 def _constant(node: Node) -> Tensor:
     if (proto := node.attribute("value", None)) is not None:
-        return node.file.tensor(proto)
+        return widened(node.file.tensor(proto))
     for name in ("value_float", "value_floats", "value_int", "value_ints"):
         if (value := node.attribute(name, None)) is not None:
             return constant(value, "f32" if "float" in name else "s64")
@@ -41,7 +44,7 @@ def _constant(node: Node) -> Tensor:
 @converts("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
     proto = node.attribute("value", None)
-    value = constant(0, "f32") if proto is None else reshape(node.file.tensor(proto), ())
+    value = constant(0, "f32") if proto is None else reshape(widened(node.file.tensor(proto)), ())
     return apply(Broadcast(node.required_extents(0, "shape")), value)
 
 
@@ -63,11 +66,12 @@ def _size(node: Node) -> Tensor:
 
 @converts("Range")
 def _range(node: Node) -> Tensor:
-    if node[0].dtype == "f32":
-        start, limit, delta = (node[index].value.item() for index in range(3))
+    bounds = [node[index] for index in range(3)]
+    if node[0].dtype == "f32" and all(each.is_constant for each in bounds):
+        start, limit, delta = (each.value.item() for each in bounds)
         count = apply(Range(int(np.ceil((limit - start) / delta))))
-        return constant(start + count.value * delta, "f32")
-    (first,), (stop,), step = (node.required_extents(index, "a bound") for index in range(3))
+        return add(multiply(apply(TypeCast("f32"), count), delta), start)
+    (first,), (stop,), step = ((as_extents(each) or each).value.ravel().tolist() for each in bounds)
     return apply(TypeCast(node[0].dtype), apply(Range(stop, first, *dims.static(step))))
 
 

@@ -1,25 +1,20 @@
 """The ops, by family. Importing this package fills the registry."""
 
-from primserve.graph.ops import (
+from primserve.graph.ops import (  # noqa: F401
+    activation_gradients,
     binary,
-    deconvolution,
+    convolution,
     eltwise,
     indexing,
     layout,
+    markers,
     matmul,
     normalization,
+    normalization_gradients,
+    pooling,
+    prelu,
+    quantization,
+    recurrent,
     reduction,
-    window,
+    resampling,
 )
-
-__all__ = [
-    "binary",
-    "deconvolution",
-    "eltwise",
-    "indexing",
-    "layout",
-    "matmul",
-    "normalization",
-    "reduction",
-    "window",
-]

@@ -53,9 +53,7 @@ class Binary(Op):
         check_dtype(inputs[-2].dtype, inputs[-1])
         if self.auto_broadcast == "none":
             for tensor in inputs:
-                check.that(
-                    tensor.shape == inputs[0].shape, f"{inputs[0]} and {tensor} differ in shape"
-                )
+                check.same_shape(tensor, inputs[0])
         return TensorType(inputs[-1].dtype, check.broadcast(*(tensor.shape for tensor in inputs)))
 
     def follow(self, result: Tensor, axis: int) -> InputAxes | None:
@@ -86,7 +84,7 @@ class Numeric(Arithmetic):
         return super().infer(check, *inputs)
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
-        # The library saturates narrow integers, where the formats that we read wrap them.
+        # The library saturates narrow integers, where a reader might expect them to wrap.
         if inputs[0].dtype in ("s8", "u8", "s16"):
             raise UnsupportedError(f"arithmetic on {inputs[0].dtype} is not supported")
         return None
@@ -151,6 +149,61 @@ class Minimum(Arithmetic):
 
     def fold(self, a: Array, b: Array) -> Array:
         return _elementwise(np.minimum, dims.minimum, a, b)
+
+
+@register
+class Power(Binary):
+    """a^b. For integers, a negative power rounds toward zero"""
+
+    algorithm = "binary_pow"
+
+
+@register
+@dataclass(frozen=True)
+class Mod(Binary):
+    """The remainder of a / b, with the sign of b; or with fmod, that of a"""
+
+    fmod: bool = False
+
+    folds_extents = True
+
+    @property
+    def algorithm(self) -> str:  # type: ignore[override]
+        return "binary_fmod" if self.fmod else "binary_mod"
+
+    def fold(self, a: Array, b: Array) -> Array:
+        if self.fmod:
+            return _elementwise(
+                np.fmod, lambda x, y: x - y * _truncating_divide(x, y) if y != 0 else 0, a, b
+            )
+        return _elementwise(np.mod, lambda x, y: x - y * (x // y) if y != 0 else 0, a, b)
+
+
+@register
+@dataclass(frozen=True)
+class Sum(Op):
+    """The sum of inputs of one shape, each times its entry of scales, if those are given"""
+
+    scales: tuple[float, ...] = ()
+
+    arity = (1, 4096)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        check_dtype("f32", *inputs)
+        check.equal("the number of scales", len(self.scales), len(inputs), 0)
+        for each in inputs:
+            check.same_shape(each, inputs[0])
+        return TensorType("f32", inputs[0].shape)
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes:
+        return [axis] * len(result.inputs)
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        order, scales = to.view(result.inputs[0]).order, self.scales or (1.0,) * len(result.inputs)
+        inputs = {f"input:{i}": to.dense(each, order) for i, each in enumerate(result.inputs)}
+        return to.call(
+            result, operations.scaled_sum, scales=scales, dst=to.empty(result, order), **inputs
+        )
 
 
 @register

@@ -1,6 +1,7 @@
 """Ops that pick elements by position, and the ranges that say which."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.layout import Concat, reshape, with_extent
+from primserve.graph.ops.layout import Broadcast, Concat, TypeCast, reshape, with_extent
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import Array, operations
@@ -120,6 +121,33 @@ class Gather(Op):
 
 @register
 @dataclass(frozen=True)
+class Scatter(Op):
+    """Of (x, indices, updates): x with each update in turn at its index along the first axis"""
+
+    reduction: Literal["none", "add", "mul", "max", "min"] = "none"
+
+    arity = (3, 3)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        x, indices, updates = inputs
+        is_list = indices.rank == 1 and indices.dtype in ("s32", "s64")
+        check.that(
+            x.rank and is_list, f"expected a table and a list of indices, got {x} and {indices}"
+        )
+        check_dtype(x.dtype, updates)
+        check.same_shape(updates, TensorType(x.dtype, indices.shape + x.shape[1:]))
+        return TensorType(x.dtype, x.shape)
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        views = dict(zip(("src", "src_1", "src_2"), map(to.dense, result.inputs), strict=True))
+        algorithm = "alg_kind_undef" if self.reduction == "none" else f"binary_{self.reduction}"
+        return to.call(
+            result, operations.scatter, algorithm=algorithm, dst=to.empty(result), **views
+        )
+
+
+@register
+@dataclass(frozen=True)
 class Pad(Op):
     """Of the inputs (x, value): x with the value added at both ends of an axis"""
 
@@ -188,6 +216,29 @@ class Range(Op):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         return to.per_shape(result, (self.start, self.stop, self.step), _count)
+
+
+def positions(like: Tensor | TensorType, axis: int) -> Tensor:
+    """0, 1, 2, ... along one axis, shaped to broadcast to a tensor."""
+    count = like.shape[axis]
+    return reshape(apply(Range(count)), with_extent((1,) * like.rank, axis % like.rank, count))
+
+
+def reversed_along(x: Tensor, axis: int) -> Tensor:
+    return apply(Gather(axis), x, apply(Range(-1, x.shape[axis] - 1, -1)))
+
+
+@register
+@dataclass(frozen=True)
+class GenIndex(Op):
+    """In the shape of x: each element's s32 index along an axis"""
+
+    axis: int
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        indices = apply(TypeCast("s32"), positions(x, check.axis(self.axis, x.rank)))
+        return apply(Broadcast(x.shape), indices)
 
 
 def _count(start: int, stop: int, step: int) -> Array:

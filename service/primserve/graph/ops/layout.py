@@ -14,7 +14,7 @@ from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
-from primserve.native import DTYPES, Array, operations
+from primserve.native import DTYPES, FLOATS, Array, operations
 
 # Which entry of the shape is the channel: the second or the last.
 DataFormat = Literal["NCX", "NXC"]
@@ -121,6 +121,16 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return transpose(x, order)
 
 
+def channels_first(check: Checks, x: Tensor, data_format: DataFormat) -> Tensor:
+    check.that(3 <= x.rank <= 5, f"expected a batch, channels and 1 to 3 more axes, got {x}")
+    return x if data_format == "NCX" else move_axis(x, -1, 1)
+
+
+def in_format(y: Tensor, data_format: DataFormat) -> Tensor:
+    """Undoes `channels_first`."""
+    return y if data_format == "NCX" else move_axis(y, 1, -1)
+
+
 def along_channels(check: Checks, vector: Tensor, x: Tensor, data_format: DataFormat) -> Tensor:
     """A vector with one value per channel, shaped to broadcast to x."""
     check.that(x.rank >= 2 and vector.rank == 1, f"expected a vector for {x}, got {vector}")
@@ -211,6 +221,33 @@ class Concat(Op):
 
 
 @register
+@dataclass(frozen=True)
+class Shuffle(Op):
+    """An axis cut into groups of group_size, and read again with one entry from each in turn"""
+
+    group_size: int
+    axis: int = 1
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        axis = check.axis(self.axis, inputs[0].rank)
+        return None if axis == self.axis else apply(replace(self, axis=axis), *inputs)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        (x,), size = inputs, self.group_size
+        check.that(0 < size < 2**31, f"expected a positive group_size, got {size}")
+        check.equal(
+            f"whole groups of {size} in {x}", x.shape[self.axis], x.shape[self.axis] // size * size
+        )
+        return TensorType(x.dtype, x.shape)
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return None if axis == self.axis else [axis]
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        return to.call_alike(result, operations.shuffle, axis=self.axis, group_size=self.group_size)
+
+
+@register
 class Reorder(Op):
     """x itself: the compiler chooses layouts"""
 
@@ -228,7 +265,10 @@ class TypeCast(Op):
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         if self.dtype not in DTYPES:
             raise UnsupportedError(f"type {self.dtype} is not supported")
-        return inputs[0] if inputs[0].dtype == self.dtype else None
+        (x,) = inputs
+        if x.op == TypeCast("f32") and x.inputs[0].dtype == self.dtype and self.dtype in FLOATS:
+            return x.inputs[0]
+        return x if x.dtype == self.dtype else None
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         return TensorType(self.dtype, inputs[0].shape)
@@ -237,7 +277,7 @@ class TypeCast(Op):
         if DTYPES[self.dtype].kind not in "iu" or x.dtype.kind == "b":
             return x
         limits = np.iinfo(DTYPES[self.dtype])
-        if x.dtype.kind != "f":
+        if x.dtype.kind in "iu":
             return np.asarray(np.clip(x.astype(np.int64), limits.min, limits.max))
         rounded = np.maximum(np.rint(np.nan_to_num(x.astype(np.float64))), limits.min)
         return np.where(rounded >= limits.max, limits.max, rounded.astype(np.int64))
@@ -248,3 +288,8 @@ class TypeCast(Op):
     def lower(self, to: Lowering, result: Tensor) -> View:
         src = to.view(result.inputs[0])
         return to.copy(result, src, to.empty(result, src.order))
+
+
+def widened(x: Tensor) -> Tensor:
+    """bf16 and f16 as f32, which is what ops compute in."""
+    return apply(TypeCast("f32"), x) if x.dtype in FLOATS else x

@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from primserve.graph import dims
 from primserve.graph.checks import Checks
@@ -16,10 +17,14 @@ from primserve.native import MemoryDesc, operations
 @register
 @dataclass(frozen=True)
 class MatMul(Op):
-    """NumPy's matmul of a and b, plus an optional bias. The flags swap the last two axes"""
+    """NumPy's matmul of a and b, plus an optional bias. The flags swap the last two axes
+
+    Sums are f32 in every accumulation_mode.
+    """
 
     transpose_a: bool = False
     transpose_b: bool = False
+    accumulation_mode: Literal["strict", "relaxed", "any", "f32", "s32", "f16"] = "strict"
 
     arity = (2, 3)
 

@@ -6,13 +6,21 @@ from typing import Literal
 from primserve.errors import UnsupportedError
 from primserve.graph import dims
 from primserve.graph.checks import Checks
+from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.binary import Add, Divide, Multiply, SquaredDifference, Subtract
-from primserve.graph.ops.eltwise import Sqrt
-from primserve.graph.ops.layout import DataFormat, along_channels, move_axis, reshape
-from primserve.graph.ops.reduction import ReduceMean
-from primserve.graph.tensor import Tensor, apply, check_dtype, constant
+from primserve.graph.ops.binary import Add, Divide, Multiply, SquaredDifference, Subtract, Sum
+from primserve.graph.ops.eltwise import Sqrt, Square
+from primserve.graph.ops.layout import (
+    Broadcast,
+    DataFormat,
+    along_channels,
+    in_format,
+    move_axis,
+    reshape,
+)
+from primserve.graph.ops.reduction import ReduceMax, ReduceMean, all_but_channels
+from primserve.graph.tensor import Tensor, apply, apply_all, check_dtype, constant
 from primserve.graph.view import View, channels_last
 from primserve.native import operations
 
@@ -42,13 +50,21 @@ class AlongAxis(Op):
 @register
 @dataclass(frozen=True)
 class SoftMax(AlongAxis):
-    """e^x over its sum along an axis. With inf_as_zero, a row that would be NaN gives zeros"""
+    """e^x over its sum along an axis. With inf_as_zero, a row that would be NaN gives zeros
+
+    An optional second output is the logarithm of that sum.
+    """
 
     axis: int = 1
     mode: Literal["none", "inf_as_zero"] = "none"
 
     def algorithm(self) -> str:
         return "softmax_accurate" if self.mode == "none" else "softmax_nan_as_zero"
+
+    def optional_results(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        largest = ReduceMax((self.axis,), keep_dims=True)
+        logarithms = apply(LogSoftmax(self.axis), *inputs)
+        return (apply(Subtract(), apply(largest, *inputs), apply(largest, logarithms)),)
 
 
 @register
@@ -85,6 +101,38 @@ class BatchNormInference(Op):
         return apply(Add(), apply(Multiply(), x, scale), shift)
 
 
+def _statistics(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance."""
+    mean = apply(ReduceMean(axes, keep_dims=True), x)
+    variance = apply(ReduceMean(axes), apply(SquaredDifference(), x, mean))
+    return reshape(mean, variance.shape), variance
+
+
+@register
+@dataclass(frozen=True)
+class BatchNormForwardTraining(Op):
+    """Of (x, mean, variance) and optionally (gamma, beta): x normalised by its own statistics
+
+    The other outputs are the running mean and variance, which keep `momentum` of the given ones,
+    and the batch's mean and variance.
+    """
+
+    epsilon: float
+    momentum: float = 0.5
+    data_format: DataFormat = "NXC"
+
+    arity = (3, 5)
+
+    def expand(self, check: Checks, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, old, affine = inputs[0], inputs[1:3], inputs[3:]
+        check.equal("the number of inputs", len(inputs), 3, 5)
+        own = _statistics(x, all_but_channels(check, x, self.data_format))
+        neutral = (apply(Broadcast(own[0].shape), constant(value, "f32")) for value in (1, 0))
+        y = apply(BatchNormInference(self.epsilon, self.data_format), x, *(affine or neutral), *own)
+        blend = Sum((self.momentum, 1 - self.momentum))
+        return y, *(apply(blend, *pair) for pair in zip(old, own, strict=True)), *own
+
+
 @register
 @dataclass(frozen=True)
 class LayerNorm(Op):
@@ -114,9 +162,7 @@ class LayerNorm(Op):
         )
         if not self.keep_stats:
             return (y,)
-        mean = apply(ReduceMean((-1,), keep_dims=True), rows)
-        variance = apply(ReduceMean((-1,)), apply(SquaredDifference(), rows, mean))
-        return y, reshape(mean, x.shape[:axis]), reshape(variance, x.shape[:axis])
+        return y, *(reshape(each, x.shape[:axis]) for each in _statistics(rows, (-1,)))
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         x, *affine = inputs
@@ -138,18 +184,71 @@ class LayerNorm(Op):
 
 @register
 @dataclass(frozen=True)
+class GroupNorm(Op):
+    """x normalised within each sample and group of channels, times gamma, plus beta
+
+    With keep_stats, the means and the variances are two more outputs.
+    """
+
+    groups: Dim
+    use_affine: bool = True
+    keep_stats: bool = True
+    epsilon: float = 1e-5
+    data_format: DataFormat = "NXC"
+
+    arity = (1, 3)
+
+    def expand(self, check: Checks, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, *affine = inputs
+        check.equal("the number of inputs", len(inputs), 3 if self.use_affine else 1)
+        check.that(x.rank >= 2, f"expected a batch and channels, got {x}")
+        check.at_least("groups", self.groups, 1)
+        x = x if self.data_format == "NCX" else move_axis(x, -1, 1)
+        grouped = reshape(x, (x.shape[0], self.groups, x.shape[1] // self.groups, *x.shape[2:]))
+        y, *statistics = apply_all(LayerNorm(2, False, self.keep_stats, self.epsilon), grouped)
+        y = reshape(y, x.shape)
+        for op, vector in zip((Multiply(), Add()), affine, strict=False):
+            y = apply(op, y, along_channels(check, vector, y, "NCX"))
+        return in_format(y, self.data_format), *statistics
+
+
+@register
+@dataclass(frozen=True)
+class RMSNorm(Op):
+    """x over its root mean square on the axes from begin_norm_axis on, times an optional gamma"""
+
+    begin_norm_axis: int = -1
+    epsilon: float = 1e-5
+
+    arity = (1, 2)
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        x, *gamma = inputs
+        axis = check.axis(self.begin_norm_axis, x.rank)
+        power = apply(ReduceMean(tuple(range(axis, x.rank)), keep_dims=True), apply(Square(), x))
+        y = apply(Divide(), x, apply(Sqrt(), apply(Add(), power, constant(self.epsilon, "f32"))))
+        return apply(Multiply(), y, reshape(gamma[0], x.shape[axis:])) if gamma else y
+
+
+@register
+@dataclass(frozen=True)
 class LRN(Op):
-    """x (k + alpha mean(x^2))^-beta, with the mean over an odd number of neighbouring channels"""
+    """x (k + alpha mean(x^2))^-beta, with the mean over an odd number of neighbouring channels
+
+    With within_channel, it is over a square of neighbouring pixels.
+    """
 
     size: int
     alpha: float = 1e-4
     beta: float = 0.75
     k: float = 1.0
     data_format: DataFormat = "NXC"
+    within_channel: bool = False
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         (x,) = inputs
         check.that(x.rank >= 2 and 0 < self.size < 2**31, "expected channels, and a positive size")
+        check.that(x.rank == 4 or not self.within_channel, f"expected an image, got {x}")
         if self.size % 2 == 0:
             raise UnsupportedError("libraries disagree on the window of an even size")
         if self.data_format == "NCX":
@@ -161,12 +260,11 @@ class LRN(Op):
         return TensorType("f32", inputs[0].shape)
 
     def follow(self, result: Tensor, axis: int) -> InputAxes | None:
-        return None if axis == 1 else [axis]
+        return [axis] if axis == 0 or (axis == 1) == self.within_channel else None
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         order = channels_last(result.rank)
         src, dst = to.dense(result.inputs[0], order), to.empty(result, order)
         formula = {"size": self.size, "alpha": self.alpha, "beta": self.beta, "k": self.k}
-        return to.call(
-            result, operations.lrn, algorithm="lrn_across_channels", src=src, dst=dst, **formula
-        )
+        algorithm = "lrn_within_channel" if self.within_channel else "lrn_across_channels"
+        return to.call(result, operations.lrn, algorithm=algorithm, src=src, dst=dst, **formula)

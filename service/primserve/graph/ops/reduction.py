@@ -1,13 +1,17 @@
 """Reductions over axes. An empty list of axes reduces nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from primserve.graph import dims
 from primserve.graph.checks import Checks
+from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.eltwise import Abs, Sqrt, Square
-from primserve.graph.ops.layout import reshape
+from primserve.graph.ops.layout import DataFormat, reshape, with_extent
+from primserve.graph.ops.several import Several
 from primserve.graph.tensor import Tensor, apply
 from primserve.graph.view import View
 from primserve.native import Array, operations
@@ -25,8 +29,7 @@ class Reduce(Op):
         """The canonical form keeps its dimensions, and has its axes sorted, in the attribute."""
         x, *given = inputs
         check.that(not (given and self.axes), "axes are given both as an input and as an attribute")
-        check.that(all(each.dtype in ("s32", "s64") for each in given), "axes must be integers")
-        listed = given[0].value.ravel().tolist() if given else self.axes
+        listed = dims.static(given[0].extents) if given else self.axes
         axes = tuple(sorted(check.axis(axis, x.rank) for axis in listed))
         check.that(len(set(axes)) == len(axes), f"axes {list(listed)} repeat an axis")
         if not axes:
@@ -110,6 +113,53 @@ class ReduceL2(Reduce):
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
         squares = apply(Square(), inputs[0])
         return apply(Sqrt(), apply(ReduceSum(self.axes, self.keep_dims), squares, *inputs[1:]))
+
+
+def all_but_channels(check: Checks, x: Tensor, data_format: DataFormat) -> tuple[int, ...]:
+    check.that(x.rank >= 2, f"expected a batch and channels, got {x}")
+    return (0, *range(2, x.rank)) if data_format == "NCX" else tuple(range(x.rank - 1))
+
+
+@register
+@dataclass(frozen=True)
+class BiasAddBackward(Op):
+    """dy summed over all but its channels"""
+
+    data_format: DataFormat = "NXC"
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        return apply(ReduceSum(all_but_channels(check, inputs[0], self.data_format)), *inputs)
+
+
+@register
+@dataclass(frozen=True)
+class TopK(Several):
+    """The k largest or smallest values along an axis, best first, and their s64 indices
+
+    Of equal values the first comes first. NaN counts as the largest.
+    """
+
+    k: Dim
+    axis: int = -1
+    largest: bool = True
+
+    def infer_all(self, check: Checks, *inputs: Tensor) -> Sequence[TensorType]:
+        (x,) = inputs
+        axis = check.axis(self.axis, x.rank)
+        check.at_least(f"the extent of {x} to pick {self.k} from", x.shape[axis], self.k)
+        return [TensorType(dtype, with_extent(x.shape, axis, self.k)) for dtype in (x.dtype, "s64")]
+
+    def follow_result(self, index: int, result: Tensor, axis: int) -> InputAxes | None:
+        return None if axis == self.axis % result.rank else [axis]
+
+    def lower_all(self, to: Lowering, source: Tensor, *results: TensorType) -> Sequence[View]:
+        values, indices = map(to.empty, results)
+        algorithm = "reduction_max" if self.largest else "reduction_min"
+        views = {"src": to.view(source.inputs[0]), "dst": values, "dst_1": indices}
+        to.call(
+            source, operations.top_k, algorithm=algorithm, axis=self.axis % source.rank, **views
+        )
+        return values, indices
 
 
 @register

@@ -6,7 +6,7 @@ from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import describe
 from primserve.native.primitive import PostOps, Primitive
 
-__all__ = ["binary", "gather", "prefix_sum", "reduction"]
+__all__ = ["binary", "gather", "prefix_sum", "reduction", "scatter", "top_k"]
 
 
 def binary(
@@ -43,3 +43,33 @@ def gather(
     return Primitive.best(
         engine, describe("gather", lib.ps_gather_desc_init, src, src_1, dst, axis)
     )
+
+
+def top_k(
+    engine: Engine,
+    *,
+    algorithm: str,
+    src: MemoryDesc,
+    dst: MemoryDesc,
+    dst_1: MemoryDesc,
+    axis: int,
+) -> Primitive:
+    """`dst_1` receives the indices."""
+    init = lib.ps_top_k_desc_init
+    return Primitive.best(
+        engine, describe("top_k", init, constant(algorithm), src, dst, dst_1, axis)
+    )
+
+
+def scatter(
+    engine: Engine,
+    *,
+    algorithm: str,
+    src: MemoryDesc,
+    src_1: MemoryDesc,
+    src_2: MemoryDesc,
+    dst: MemoryDesc,
+) -> Primitive:
+    """`src_1` holds the indices, and `src_2` the updates."""
+    init = lib.ps_scatter_desc_init
+    return Primitive.best(engine, describe("scatter", init, constant(algorithm), src, src_1, src_2))

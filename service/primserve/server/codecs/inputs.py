@@ -1,6 +1,5 @@
 """What every codec does with the tensors that it has found."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,13 +17,6 @@ _DOUBLE = np.dtype(np.float64)
 _FEW_NUMBERS = 1024
 
 
-def _with_floats(value: Any) -> Any:
-    """NumPy has no type for an integer beyond 64 bits, which is how JavaScript writes 1e20."""
-    if type(value) is list:
-        return list(map(_with_floats, value))
-    return float(value) if type(value) is int and abs(value) <= sys.float_info.max else value
-
-
 def as_input(value: Any, dtype: str) -> Array:
     """An array of the type, or a few doubles, which the model rounds for a whole batch at once."""
     if dtype != "f32":
@@ -34,8 +26,6 @@ def as_input(value: Any, dtype: str) -> Array:
     except ValueError:
         array = None
     if array is None or array.dtype.kind not in "biuf":
-        if array is not None and array.dtype == object:
-            value = _with_floats(value)
         return to_array(value, dtype, InputError)  # which reads "NaN", or says what is wrong
     if array.dtype is _DOUBLE and array.size <= _FEW_NUMBERS:
         return array

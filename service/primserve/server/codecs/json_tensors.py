@@ -9,6 +9,7 @@ import simdjson
 
 from primserve.errors import InputError
 from primserve.formats.json_text import parse_json
+from primserve.formats.values import in_numpy_type
 from primserve.native import Array
 
 # Values outside tensors. No honest request comes near, and each costs a Python object.
@@ -137,6 +138,7 @@ def read_object(text: bytes, max_depth: int) -> dict[str, Any]:
 
 
 def _name_non_finite(array: Array) -> orjson.Fragment:
+    array = in_numpy_type(array)
     names = [
         b'"Infinity"' if value > 0 else b'"-Infinity"' if value < 0 else b'"NaN"'
         for value in array[~np.isfinite(array)].tolist()

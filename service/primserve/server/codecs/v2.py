@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictBool, TypeAdapter
 
 from primserve.errors import InputError, suggestion
 from primserve.formats.network_schema import validate
-from primserve.native import DTYPES, Array, dtype_name
+from primserve.native import DTYPES, FLOATS, Array, dtype_name
 from primserve.runtime.inputs import check_names
 from primserve.server.codecs.inputs import as_input
 from primserve.server.scheduler import Request
@@ -18,6 +18,8 @@ from primserve.server.served import ServedModel, Tensors
 
 DATATYPES = {
     "f32": "FP32",
+    "bf16": "BF16",
+    "f16": "FP16",
     "s64": "INT64",
     "s32": "INT32",
     "s16": "INT16",
@@ -141,7 +143,7 @@ def _classes(served: ServedModel, scores: Array, count: int) -> Array:
     batch = scores.shape[:1] if served.has_batch_axis else ()
     rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
     count = min(count, rows.shape[1])
-    style, labels = "f" if scores.dtype.kind == "f" else "d", served.labels
+    style, labels = "f" if dtype_name(scores.dtype) in FLOATS else "d", served.labels
 
     def describe(value: float, index: int) -> str:
         label = labels[index] if index < len(labels) else ""

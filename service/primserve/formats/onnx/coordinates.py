@@ -1,0 +1,65 @@
+"""Converters for the operators that read or write a table at indices that a tensor holds."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+from primserve.errors import UnsupportedError
+from primserve.formats.onnx.counting import gather
+from primserve.formats.onnx.maths import add, multiply
+from primserve.formats.onnx.node import Node, converts
+from primserve.graph import dims
+from primserve.graph.checks import Checks
+from primserve.graph.ops.indexing import Gather, Range, Scatter, positions
+from primserve.graph.ops.layout import reshape
+from primserve.graph.tensor import Tensor, apply, constant
+
+
+def _flattened(table: Tensor, coordinates: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The table with its leading axes merged, and their coordinates as indices into that."""
+    leading, offsets = table.shape[: len(coordinates)], []
+    for axis, indices in enumerate(coordinates):
+        # Looking an index up, and not multiplying it, checks its range and wraps a negative one.
+        starts = multiply(apply(Range(leading[axis])), dims.product(leading[axis + 1 :]))
+        offsets.append(gather(starts, indices))
+    rows = reshape(table, (dims.product(leading), *table.shape[len(leading) :]))
+    return rows, reduce(add, offsets)
+
+
+def at_coordinates(table: Tensor, coordinates: list[Tensor]) -> Tensor:
+    """The entries at one index for each of the table's leading axes."""
+    return gather(*_flattened(table, coordinates))
+
+
+def _along_one_axis(node: Node) -> list[Tensor]:
+    table, indices = node[0], node[1]
+    axis = Checks().axis(node.attribute("axis", 0), table.rank)
+    Checks().equal("the rank of the indices", indices.rank, table.rank)
+    return [indices if i == axis else positions(indices, i) for i in range(table.rank)]
+
+
+def _listed(node: Node) -> list[Tensor]:
+    table, indices = node[0], node[1]
+    (depth,), batch = dims.static(indices.shape[-1:]), node.attribute("batch_dims", 0)
+    Checks().that(
+        depth and 0 <= batch <= table.rank - depth, f"indices {indices} do not suit {table}"
+    )
+    given = [apply(Gather(-1), indices, constant(index)) for index in range(depth)]
+    return [positions(given[0], axis) for axis in range(batch)] + given
+
+
+def _scatter(coordinates: Callable[[Node], list[Tensor]], node: Node) -> Tensor:
+    rows, indices = _flattened(node[0], coordinates(node))
+    reduction = node.attribute("reduction", "none")
+    if reduction not in ("none", "add", "mul", "max", "min"):
+        raise UnsupportedError(f"reduction {reduction!r} is not supported")
+    updates = reshape(node[2], (indices.size, *rows.shape[1:]))
+    return reshape(
+        apply(Scatter(reduction), rows, reshape(indices, [indices.size]), updates), node[0].shape
+    )
+
+
+converts("Gather")(lambda node: gather(node[0], node[1], node.attribute("axis", 0)))
+converts("GatherElements")(lambda node: at_coordinates(node[0], _along_one_axis(node)))
+converts("GatherND")(lambda node: at_coordinates(node[0], _listed(node)))
+converts("ScatterElements", "Scatter")(partial(_scatter, _along_one_axis))
+converts("ScatterND")(partial(_scatter, _listed))

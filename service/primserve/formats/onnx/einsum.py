@@ -1,0 +1,101 @@
+"""The converter for Einsum: a pair of operands at a time, each as one batched matrix product."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from primserve.errors import ModelError
+from primserve.formats.onnx.maths import multiply
+from primserve.formats.onnx.node import Node, converts
+from primserve.graph import dims
+from primserve.graph.checks import Checks
+from primserve.graph.dims import Shape
+from primserve.graph.ops.indexing import Slice
+from primserve.graph.ops.layout import Broadcast, reshape, transpose
+from primserve.graph.ops.matmul import MatMul
+from primserve.graph.ops.reduction import ReduceSum
+from primserve.graph.tensor import Tensor, apply, demanding
+
+# The axes that an ellipsis stands for, which line up at their right end.
+_UNNAMED = "ΑΒΓΔΕΖΗΘΙΚΛΜ"
+
+
+class _Term(NamedTuple):
+    tensor: Tensor
+    labels: str
+
+    def extents(self, labels: Sequence[str]) -> Shape:
+        return tuple(self.tensor.shape[self.labels.index(each)] for each in labels)
+
+    def ordered(self, labels: Sequence[str]) -> Tensor:
+        return transpose(self.tensor, map(self.labels.index, labels))
+
+    def summed(self, kept: Collection[str]) -> "_Term":
+        axes = tuple(axis for axis, label in enumerate(self.labels) if label not in kept)
+        return _Term(
+            apply(ReduceSum(axes), self.tensor),
+            "".join(each for each in self.labels if each in kept),
+        )
+
+
+def _term(text: str, tensor: Tensor) -> _Term:
+    """With the diagonal taken where a label repeats."""
+    unnamed = tensor.rank - len(text.replace("...", ""))
+    labels = text.replace("...", _UNNAMED[len(_UNNAMED) - max(unnamed, 0) :])
+    if len(labels) != tensor.rank:
+        raise ModelError(f"the term {text!r} does not suit {tensor}")
+    while label := next((each for each in labels if labels.count(each) > 1), ""):
+        pair = [axis for axis, each in enumerate(labels) if each == label][:2]
+        rest = [axis for axis in range(len(labels)) if axis not in pair]
+        square = transpose(tensor, rest + pair)
+        side = square.shape[-1]
+        tensor = apply(
+            Slice(-1, step=1 + dims.static([side])[0]),
+            reshape(square, (*square.shape[:-2], side * side)),
+        )
+        labels = "".join(labels[axis] for axis in rest) + label
+    return _Term(tensor, labels)
+
+
+def _product(check: Checks, a: _Term, b: _Term, kept: Collection[str]) -> _Term:
+    a, b = a.summed({*kept, *b.labels}), b.summed({*kept, *a.labels})
+    batch = [each for each in a.labels if each in b.labels and each in kept]
+    inner = [each for each in a.labels if each not in kept]
+    rows = [each for each in a.labels if each not in b.labels]
+    cols = [each for each in b.labels if each not in a.labels]
+    depth = check.broadcast(a.extents(inner), b.extents(inner))
+    height, width = dims.product(a.extents(rows)), dims.product(b.extents(cols))
+    left = apply(Broadcast(a.extents(batch + rows) + depth), a.ordered(batch + rows + inner))
+    right = apply(
+        Broadcast(b.extents(batch) + depth + b.extents(cols)), b.ordered(batch + inner + cols)
+    )
+    left = reshape(left, (*a.extents(batch), height, dims.product(depth)))
+    right = reshape(right, (*b.extents(batch), dims.product(depth), width))
+    y = apply(MatMul(), left, right) if inner else multiply(left, right)
+    return _Term(
+        reshape(y, y.shape[:-2] + a.extents(rows) + b.extents(cols)), "".join(batch + rows + cols)
+    )
+
+
+@converts("Einsum")
+def _einsum(node: Node) -> Tensor:
+    equation, check = node.attribute("equation", "").replace(" ", ""), Checks()
+    given, arrow, wanted = equation.partition("->")
+    texts = given.split(",")
+    is_valid = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", each) for each in (*texts, wanted))
+    check.that(
+        is_valid and len(texts) == len(node.inputs), f"{equation!r} does not suit the inputs"
+    )
+    terms = [*map(_term, texts, node.inputs)]
+    used = "".join(term.labels for term in terms)
+    if not arrow:
+        wanted = "..." + "".join(
+            sorted(each for each in given if each.isalpha() and given.count(each) == 1)
+        )
+    wanted = wanted.replace("...", "".join(each for each in _UNNAMED if each in used))
+    check.that(len({*wanted} & {*used}) == len(wanted), f"the result of {equation!r} is not valid")
+    result, *rest = terms
+    while rest:
+        term = rest.pop(0)
+        result = _product(check, result, term, wanted + "".join(each.labels for each in rest))
+    return demanding(check, result.summed(wanted).ordered(wanted))

@@ -1,0 +1,47 @@
+"""Short names for arithmetic in converters. A number or an extent takes the tensor's type."""
+
+from functools import partial
+
+import numpy as np
+
+from primserve.graph.dims import Dim, Expr
+from primserve.graph.op import Op
+from primserve.graph.ops import binary
+from primserve.graph.ops.layout import TypeCast
+from primserve.graph.tensor import Tensor, apply, constant
+
+Value = Tensor | Dim | float
+
+
+def as_tensor(value: Value, dtype: str) -> Tensor:
+    if isinstance(value, Expr):
+        return apply(TypeCast(dtype), constant(np.array(value, object)))
+    return value if isinstance(value, Tensor) else constant(value, dtype)
+
+
+def _alike(*values: Value) -> list[Tensor]:
+    dtype = next((each.dtype for each in values if isinstance(each, Tensor)), "f32")
+    return [as_tensor(each, dtype) for each in values]
+
+
+def _binary(op: Op, a: Value, b: Value) -> Tensor:
+    return apply(op, *_alike(a, b))
+
+
+add = partial(_binary, binary.Add())
+subtract = partial(_binary, binary.Subtract())
+multiply = partial(_binary, binary.Multiply())
+divide = partial(_binary, binary.Divide())
+modulo = partial(_binary, binary.Mod())
+maximum = partial(_binary, binary.Maximum())
+minimum = partial(_binary, binary.Minimum())
+equal = partial(_binary, binary.Equal())
+less = partial(_binary, binary.Less())
+
+
+def clip(x: Tensor, low: Value, high: Value) -> Tensor:
+    return minimum(maximum(x, low), high)
+
+
+def where(condition: Tensor, a: Value, b: Value) -> Tensor:
+    return apply(binary.Select(), condition, *_alike(a, b))

@@ -1,0 +1,332 @@
+"""Convolution, its transpose, and their gradients."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from primserve.graph import dims
+from primserve.graph.checks import Checks
+from primserve.graph.dims import Dim, Shape
+from primserve.graph.lowering import Lowering
+from primserve.graph.op import TensorType, register
+from primserve.graph.ops.indexing import Pad
+from primserve.graph.ops.layout import in_format, reshape, transpose, with_extent
+from primserve.graph.ops.window import Window, image
+from primserve.graph.tensor import Tensor, apply, check_dtype, constant
+from primserve.graph.view import View
+from primserve.native import MemoryDesc, operations
+
+# A transpose's weights, as those of the convolution that leads back from its result.
+_UNTRANSPOSED: dict[str, Literal["XIO", "OIX"]] = {"XOI": "XIO", "IOX": "OIX"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filtered(Window):
+    """The canonical forms have their weights' taps last: OIX, or IOX for a transpose."""
+
+    groups: int = 1
+    weights_format: str
+
+    def taps_last(self, check: Checks, weights: Tensor, rank: int) -> Tensor:
+        check.equal(f"the rank of weights {weights.name!r}", weights.rank, rank)
+        is_last = self.weights_format.endswith("X")
+        return weights if is_last else transpose(weights, [-1, -2, *range(rank - 2)])
+
+    def check_filters(self, check: Checks, weights: Tensor | TensorType) -> tuple[int, ...]:
+        shape = dims.static(weights.shape)
+        check.at_least("groups", self.groups, 1)
+        check.that(min(shape) > 0, f"weights {weights} are empty")
+        check.that(
+            shape[0] % self.groups == 0, f"{self.groups} groups do not divide {shape[0]} filters"
+        )
+        return shape
+
+    def convolved(
+        self, check: Checks, x: Tensor | TensorType, weights: Tensor | TensorType
+    ) -> TensorType:
+        outputs, per_group, *kernel = self.check_filters(check, weights)
+        check.equal(
+            f"the channels of {x} for weights {weights}", x.shape[1], per_group * self.groups
+        )
+        return TensorType(
+            "f32", (x.shape[0], outputs, *self.output_extents(check, x, tuple(kernel)))
+        )
+
+    def grouped(self, shape: Shape) -> Shape:
+        """The library gives groups an axis."""
+        return (self.groups, shape[0] // self.groups, *shape[1:]) if self.groups > 1 else shape
+
+
+def _with_bias(check: Checks, result: TensorType, *inputs: Tensor) -> TensorType:
+    check_dtype("f32", *inputs)
+    for bias in inputs[2:]:
+        expected = result.shape[1:2]
+        check.that(bias.shape == expected, f"expected a bias of shape {list(expected)}, got {bias}")
+    return result
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Filtered):
+    """x convolved with weights, without flipping them, plus an optional bias"""
+
+    weights_format: Literal["XIO", "OIX"] = "XIO"
+
+    arity = (2, 3)
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        x, weights, *bias = inputs
+        x = self.channels_first(check, x)
+        weights = self.taps_last(check, weights, x.rank)
+        op = replace(self.written_out(check, x, weights.shape[2:]), weights_format="OIX")
+        if isinstance(pad := x.op, Pad) and pad.axis >= 2 and x.inputs[1].scalar == 0:
+            # Zeros around the input are the convolution's own padding.
+            at = pad.axis - 2
+            begin = with_extent(op.pads_begin, at, op.pads_begin[at] + pad.begin)
+            end = with_extent(op.pads_end, at, op.pads_end[at] + pad.end)
+            op, x = replace(op, pads_begin=begin, pads_end=end), x.inputs[0]
+        return self.apply_canonical(op, x, weights, *bias)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        return _with_bias(check, self.convolved(check, inputs[0], inputs[1]), *inputs)
+
+    def post_op_axis(self, result: Tensor) -> int:
+        return 1
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        _, weights, *bias = result.inputs
+        _, channels, *kernel = dims.static(weights.shape)
+        may_use_winograd = kernel == [3, 3] and self.strides == (1, 1) and channels > 1
+        return to.call(
+            result,
+            operations.convolution,
+            flops=2 * result.size * dims.product(weights.shape[1:]),
+            accumulates=max(kernel) <= 3,
+            works_in_bands=self.suits_bands(weights.shape[2:]) and not may_use_winograd,
+            weights=to.packed(weights, self._packed_layout(to, weights)),
+            bias=to.dense(bias[0]) if bias else None,
+            **self.native_arguments(to, result),
+        )
+
+    def _packed_layout(self, to: Lowering, weights: Tensor) -> MemoryDesc:
+        """It depends on the weights alone, so one output pixel will do to ask for it."""
+        outputs, inputs, *kernel = dims.static(weights.shape)
+        ones, zeros = [1] * len(kernel), [0] * len(kernel)
+        primitive = operations.convolution(
+            to.engine,
+            src=MemoryDesc.named("f32", [1, inputs * self.groups, *kernel]),
+            weights=MemoryDesc.named("f32", dims.static(self.grouped(weights.shape))),
+            dst=MemoryDesc.named("f32", [1, outputs, *ones]),
+            strides=ones,
+            dilations=zeros,
+            pads_begin=zeros,
+            pads_end=zeros,
+        )
+        return primitive.argument("weights")
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class ConvTranspose(Filtered):
+    """Each element of x scatters its weights into the result. A bias is optional"""
+
+    weights_format: Literal["XOI", "IOX"] = "XOI"
+    output_padding: tuple[Dim, ...] = ()
+
+    arity = (2, 3)
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        x = self.channels_first(check, inputs[0])
+        weights = self.taps_last(check, inputs[1], x.rank)
+        is_same, kernel = self.auto_pad.startswith("SAME"), weights.shape[2:]
+        op = replace(self, auto_pad="VALID" if is_same else self.auto_pad, weights_format="IOX")
+        op = op.written_out(check, x, kernel)
+        if is_same:
+            overlaps = zip(op.spans(kernel), op.strides, strict=True)
+            op = op.padded_by(
+                [dims.maximum(span - step, 0) for span, step in overlaps], self.auto_pad
+            )
+        extras = list(self.output_padding or (0,) * len(kernel))
+        check.equal("the length of output_padding", len(extras), len(kernel))
+        for axis, (extra, step) in enumerate(zip(extras, op.strides, strict=True)):
+            check.at_least("output_padding", extra, 0)
+            # The library adds less than a stride. Whole ones are the work of zeros after x.
+            if isinstance(extra, int) and extra >= step:
+                x = apply(Pad(2 + axis, 0, extra // step), x, constant(0, "f32"))
+                extras[axis] = extra % step
+        return self.apply_canonical(
+            replace(op, output_padding=tuple(extras)), x, weights, *inputs[2:]
+        )
+
+    def _transposed_extents(self, extents: Shape, kernel: Shape) -> Shape:
+        axes = zip(
+            extents, self.strides, self.spans(kernel), self.pads_begin, self._ends(), strict=True
+        )
+        return tuple(
+            (extent - 1) * step + span - begin - end for extent, step, span, begin, end in axes
+        )
+
+    def _ends(self) -> Shape:
+        return tuple(
+            end - extra for end, extra in zip(self.pads_end, self.output_padding, strict=True)
+        )
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        x, weights = inputs[:2]
+        channels, per_group, *kernel = self.check_filters(check, weights)
+        check.equal(f"the channels of {x} for weights {weights}", x.shape[1], channels)
+        for extent in x.shape[2:]:
+            check.at_least(f"an extent of {x}", extent, 1)
+        shape = (
+            x.shape[0],
+            per_group * self.groups,
+            *self._transposed_extents(x.shape[2:], tuple(kernel)),
+        )
+        return _with_bias(check, TensorType("f32", shape), *inputs)
+
+    def post_op_axis(self, result: Tensor) -> int:
+        return 1
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        x, given, *bias = result.inputs
+        shape = self.grouped(given.shape)
+        order = list(range(len(shape)))
+        order.insert(self.groups > 1, order.pop(1 + (self.groups > 1)))
+        if given.is_constant:
+            outputs_first = transpose(reshape(given, shape), order)
+            weights = to.packed(outputs_first, self._packed_layout(to, outputs_first))
+        else:
+            weights = to.reshaped(given, shape).transposed(order)
+        return to.call(
+            result,
+            operations.deconvolution,
+            flops=2 * x.size * dims.product(given.shape[1:]),
+            weights=weights,
+            bias=to.dense(bias[0]) if bias else None,
+            **self.native_arguments(to, result) | {"pads_end": self._ends()},
+        )
+
+    def _packed_layout(self, to: Lowering, weights: Tensor) -> MemoryDesc:
+        """It does not depend on the image, so one pixel will do to ask for it."""
+        rank = len(self.strides)
+        outputs, inputs, *kernel = dims.static(weights.shape[-rank - 2 :])
+        spans, zeros = dims.static(self.spans(tuple(kernel))), (0,) * rank
+        primitive = operations.deconvolution(
+            to.engine,
+            src=MemoryDesc.named("f32", [1, inputs * self.groups, *[1] * rank]),
+            weights=MemoryDesc.named("f32", dims.static(weights.shape)),
+            dst=MemoryDesc.named("f32", [1, outputs * self.groups, *spans]),
+            **replace(self, pads_begin=zeros, pads_end=zeros).native_window(),
+        )
+        return primitive.argument("weights")
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionBackwardData(Filtered):
+    """Of (dy, weights): dx, of dst_shape. That may be a third input"""
+
+    weights_format: Literal["XIO", "OIX"] = "XIO"
+    dst_shape: tuple[Dim, ...] = ()
+    output_padding: tuple[int, ...] = ()
+
+    arity = (2, 3)
+    shape_attribute = "dst_shape"
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        """What no window reached is the transpose's output padding."""
+        dy, x = self.channels_first(check, inputs[0]), self.stated_input(check, inputs[2:])
+        weights = self.taps_last(check, inputs[1], x.rank)
+        op = self.written_out(check, x, weights.shape[2:])
+        check.same_shape(dy, op.convolved(check, x, weights))
+        axes = zip(op.slack(x, weights.shape[2:]), op.strides, strict=True)
+        unreached = tuple(room - room // step * step for room, step in axes)
+        transposed = ConvTranspose(
+            groups=self.groups, weights_format="IOX", output_padding=unreached, **op.geometry()
+        )
+        return in_format(apply(transposed, dy, weights), self.data_format)
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionBackwardWeights(Filtered):
+    """Of (x, dy): dweights, of weights_shape. That may be a third input"""
+
+    weights_format: Literal["XIO", "OIX"] = "XIO"
+    weights_shape: tuple[Dim, ...] = ()
+
+    arity = (2, 3)
+    shape_attribute = "weights_shape"
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        x, dy = (self.channels_first(check, each) for each in inputs[:2])
+        shape = self.stated_shape(check, inputs[2:])
+        if self.weights_format == "XIO":
+            shape = (shape[-1], shape[-2], *shape[:-2])
+        op = replace(
+            self.written_out(check, x, shape[2:]), weights_format="OIX", weights_shape=shape
+        )
+        if op == self and len(inputs) == 2:
+            return None
+        dw = apply(op, x, dy)
+        return dw if self.weights_format == "OIX" else transpose(dw, [*range(2, dw.rank), 1, 0])
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        weights = TensorType("f32", self.weights_shape)
+        check_dtype("f32", *inputs)
+        check.same_shape(inputs[1], self.convolved(check, inputs[0], weights))
+        return weights
+
+    def follow(self, result: Tensor, axis: int) -> None:
+        return None
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        (x, dy), dw = result.inputs, to.empty(result)
+        to.call(
+            result,
+            operations.convolution_backward_weights,
+            flops=2 * dy.size * dims.product(result.shape[1:]),
+            src=image(to, x),
+            diff_dst=image(to, dy),
+            diff_weights=dw.reshaped(self.grouped(result.shape)),
+            **self.native_window(),
+        )
+        return dw
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class ConvTransposeBackwardData(Filtered):
+    """Of (dy, weights): dx"""
+
+    weights_format: Literal["XOI", "IOX"] = "XOI"
+
+    arity = (2, 2)
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        weights_format = _UNTRANSPOSED[self.weights_format]
+        return apply(
+            Convolution(groups=self.groups, weights_format=weights_format, **self.geometry()),
+            *inputs,
+        )
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class ConvTransposeBackwardWeights(Filtered):
+    """Of (x, dy): dweights, of weights_shape. That may be a third input"""
+
+    weights_format: Literal["XOI", "IOX"] = "XOI"
+    weights_shape: tuple[Dim, ...] = ()
+
+    arity = (2, 3)
+    shape_attribute = "weights_shape"
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+        x, dy, *shape = inputs
+        op = ConvolutionBackwardWeights(
+            groups=self.groups,
+            weights_format=_UNTRANSPOSED[self.weights_format],
+            weights_shape=self.weights_shape,
+            **self.geometry(),
+        )
+        return apply(op, dy, x, *shape)

@@ -1,0 +1,52 @@
+"""Ops whose one primitive has several results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from primserve.graph.checks import Checks
+from primserve.graph.lowering import Lowering
+from primserve.graph.op import InputAxes, Op, TensorType
+from primserve.graph.tensor import Tensor, apply
+from primserve.graph.view import View
+
+
+class Several(Op):
+    """In the graph each result is a `Result` of its own, so passes need not know of the others."""
+
+    def expand(self, check: Checks, *inputs: Tensor) -> tuple[Tensor, ...]:
+        count = len(self.infer_all(check, *inputs))
+        return tuple(apply(Result(self, index), *inputs) for index in range(count))
+
+    def infer_all(self, check: Checks, *inputs: Tensor) -> Sequence[TensorType]:
+        raise NotImplementedError
+
+    def lower_all(self, to: Lowering, source: Tensor, *results: TensorType) -> Sequence[View]:
+        """`source` is any one of the results."""
+        raise NotImplementedError
+
+    def follow_result(self, index: int, result: Tensor, axis: int) -> InputAxes | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Result(Op):
+    base: Several
+    index: int
+
+    arity = (1, 8)
+
+    def __str__(self) -> str:
+        return str(self.base)
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        return self.base.infer_all(check, *inputs)[self.index]
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return self.base.follow_result(self.index, result, axis)
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        key = self.base, result.inputs
+        if key not in to.siblings:
+            types = self.base.infer_all(Checks(), *result.inputs)
+            to.siblings[key] = self.base.lower_all(to, result, *types)
+        return to.siblings[key][self.index]
