@@ -64,7 +64,9 @@ CONFIG_TYPES = {
     "TYPE_INT16": 7,
     "TYPE_INT32": 8,
     "TYPE_INT64": 9,
+    "TYPE_FP16": 10,
     "TYPE_FP32": 11,
+    "TYPE_BF16": 14,
 }
 
 
