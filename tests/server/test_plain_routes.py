@@ -60,7 +60,7 @@ def test_the_stream_shows_fused_and_timed_primitives(server):
 
 
 def test_every_openapi_example_works(server):
-    assert server.http.get("/", follow_redirects=True).url.path == "/docs"
+    assert "openapi.json" in server.http.get("/docs").text
     tried = set()
     for path, methods in server.http.get("/openapi.json").json()["paths"].items():
         for method, operation in methods.items():

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, RedirectResponse, Response
+from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 import primserve
@@ -12,6 +12,7 @@ from primserve.errors import InputError
 from primserve.server.core import Core
 from primserve.server.http import plain_routes, v2_routes
 from primserve.server.http.openapi import FAILURES, complete
+from primserve.server.http.page import page
 from primserve.server.metrics import make_registry
 
 
@@ -45,5 +46,5 @@ def make_app(core: Core) -> FastAPI:
     app.state.core, app.state.metrics = core, make_registry(core)
     app.include_router(plain_routes.router)
     app.include_router(v2_routes.router)
-    app.add_api_route("/", lambda: RedirectResponse("docs"), include_in_schema=False)
+    app.add_api_route("/", page, include_in_schema=False)
     return app
