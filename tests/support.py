@@ -1,6 +1,8 @@
 """Small models for tests, and their oracles."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,13 @@ import primserve
 from primserve.native import dtype_name
 
 DIGITS = Path(__file__).parents[1] / "models" / "digits"
+
+
+def primserve_command(*arguments, status=0):
+    command = [Path(sys.executable).with_name("primserve"), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == status, result.stderr
+    return result.stdout + result.stderr
 
 
 def normal(*shape, seed=0):

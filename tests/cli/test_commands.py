@@ -1,24 +1,31 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
+import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
 
 import primserve
+from primserve.cli import app
 from tests.architectures import tokens, transformer
-from tests.support import DIGITS, OnnxBuilder, assert_matches_onnxruntime, network, op
-
-
-def primserve_command(*arguments, status=0):
-    command = [Path(sys.executable).with_name("primserve"), *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert result.returncode == status, result.stderr
-    return result.stdout + result.stderr
+from tests.support import (
+    DIGITS,
+    OnnxBuilder,
+    assert_matches_onnxruntime,
+    network,
+    op,
+    primserve_command,
+)
 
 
 def test_version():
     assert primserve_command("--version") == f"primserve {primserve.__version__}\n"
+
+
+@pytest.mark.parametrize("command", get_command(app).commands)
+def test_help(command):
+    """Square brackets in a help text are markup, and can break it."""
+    assert f"{command} [OPTIONS]" in CliRunner().invoke(app, [command, "--help"]).output
 
 
 def test_run_prints_json():

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from primserve.cli import hub
 from primserve.errors import InputError
 from primserve.formats import numpy_files
 from primserve.formats.json_text import parse_json
@@ -12,8 +13,18 @@ from primserve.native import Array
 from primserve.runtime import Model
 from primserve.runtime.inputs import input_arrays
 
+
+def model_path(text: str) -> Path:
+    return hub.download(text).file if text.startswith(hub.SCHEME) else Path(text)
+
+
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A .json or .onnx file, or a folder that holds one.")
+    Path,
+    typer.Argument(
+        metavar="MODEL",
+        parser=model_path,
+        help="A .json or .onnx file, a folder that holds one, or hf://OWNER/NAME.",
+    ),
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: all the cores that we may use.")]
 Sizes = Annotated[

@@ -1,20 +1,27 @@
 """The command that starts the server. Its flags are made from the fields of `Settings`."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import Field, fields
 from inspect import Parameter, signature
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import typer
 
+from primserve.cli import hub
 from primserve.server.settings import MIB, Settings
 
 
 def serve(
     paths: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="PATH", help="A repository or a model.", show_default="./models"),
+        list[str] | None,
+        typer.Argument(
+            metavar="PATH",
+            help="A repository, a model, or hf://OWNER/NAME.",
+            show_default="./models",
+        ),
     ] = None,
     **flags: Any,
 ) -> None:
@@ -22,7 +29,14 @@ def serve(
     from primserve.server import process  # takes a while, which the other commands are spared
 
     given = {name: value for name, value in flags.items() if value is not None}
-    process.serve(paths or [Path("models")], Settings(**given))
+    with ExitStack() as stack:
+
+        def local(path: str) -> Path:
+            if not path.startswith(hub.SCHEME):
+                return Path(path)
+            return hub.download(path).link(Path(stack.enter_context(TemporaryDirectory())))
+
+        process.serve([*map(local, paths or ["models"])], Settings(**given))
 
 
 def _parse_size(text: str) -> int:

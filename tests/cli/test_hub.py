@@ -1,0 +1,138 @@
+"""`hf://` models, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, urlsplit
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.server import harness
+from tests.support import DIGITS, OnnxBuilder, primserve_command
+
+COMMIT = "c" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(path := urlsplit(self.path).path)
+        _, _, name, *rest = path.removeprefix("/api/models").split("/", 5)
+        files = self.server.repositories.get(name)
+        if files is None:
+            self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        elif rest and rest[1] not in ("main", "v1", COMMIT):
+            self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
+        elif path.startswith("/api"):
+            siblings = [{"rfilename": file} for file in files]
+            self.reply(json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
+        else:
+            self.reply(files[rest[2]])
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, body, status=200, headers=()):
+        self.send_response(status)
+        described = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}
+        for name, value in (described | {"Content-Length": len(body)} | dict(headers)).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    b = OnnxBuilder()
+    y = b.Mul(b.input("x", "batch", 2), np.float32([2, 3]))
+    split = b.save(tmp_path, y, save_as_external_data=True, location="w.data", size_threshold=0)
+    escaping = onnx.load(split, load_external_data=False)
+    escaping.graph.initializer[0].external_data[0].value = "../w.data"
+    weights = (tmp_path / "w.data").read_bytes()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked, server.repositories = (
+            [],
+            {
+                "usual": {
+                    "onnx/model.onnx": split.read_bytes(),
+                    "onnx/w.data": weights,
+                    "onnx/model_int8.onnx": harness.onnx_times(8),
+                    "README.md": b"",
+                },
+                "single": {"deep/net.onnx": harness.onnx_times(5)},
+                "several": {"encoder.onnx": b"cut", "decoder.onnx": b""},
+                "torch": {"model.safetensors": b""},
+                "escaping": {"onnx/model.onnx": escaping.SerializeToString(), "w.data": weights},
+                "digits": {
+                    file.name: file.read_bytes() for file in DIGITS.iterdir() if file.is_file()
+                },
+            },
+        )
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_HUB_DISABLE_PROGRESS_BARS"):
+            monkeypatch.delenv(name, raising=False)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_serve_downloads_names_and_runs_and_no_route_downloads(hub):
+    files = ("usual", "usual@v1/onnx/model_int8.onnx", "single", "digits/model.json")
+    with harness.Server(*(f"hf://org/{file}" for file in files)) as server:
+        assert server.started["models"] == ["digits", "single", "usual", "usual-int8"]
+        for name, expected in {"usual": [2, 3], "usual-int8": [8, 8], "single": [5, 5]}.items():
+            assert [*server.infer(name, x=[[1, 1]]).json()["outputs"].values()] == [[expected]]
+        assert server.http.get("/v2/health/ready").status_code == 200
+        assert not [path for path in hub.asked if path.endswith(("README.md", "train.py"))]
+
+        hub.asked.clear()
+        assert server.http.put("/models/usual").status_code == 200
+        address = "hf://org/several/encoder.onnx"
+        for reply in (
+            server.http.put(f"/models/{address}"),
+            server.http.put("/models/mine", content=address),
+            server.http.put("/models/mine", json=harness.times(2) | {"weights": address}),
+            server.http.post(f"/v2/repository/models/{quote(address, safe='')}/load"),
+            server.infer(quote(address, safe=""), x=[[1]]),
+        ):
+            assert reply.status_code in (400, 404, 405)
+        assert hub.asked == []
+
+
+def test_the_other_commands_and_the_cache_without_a_network(hub, tmp_path):
+    np.save(inputs := tmp_path / "x.npy", [[1, 10]])
+    assert "Mul" in primserve_command("inspect", "hf://org/usual/onnx/")
+    primserve_command("inspect", "hf://org/single")
+    hub.shutdown()
+    hub.server_close()
+    assert "[[2.0, 30.0]]" in primserve_command("run", "hf://org/usual", inputs)
+    assert "[[5.0, 50.0]]" in primserve_command("run", "hf://org/single/deep/net.onnx", inputs)
+    for address in ("hf://org/several", "hf://org/usual/onnx/model_int8.onnx"):
+        message = primserve_command("check", address, status=1)
+        assert message.startswith("error: cannot get org/")
+        assert "Connection refused" in message
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("org", "expected hf://OWNER/NAME"),
+        ("org/absent", "the hub has no org/absent"),
+        ("org/usual@v9", "no such revision"),
+        ("org/usual/onnx/modl.onnx", "did you mean 'onnx/model.onnx'"),
+        ("org/usual/README.md", "expected a .json or .onnx file"),
+        ("org/several", "hf://org/several/decoder.onnx\n  hf://org/several/encoder.onnx\n"),
+        ("org/several/encoder.onnx", "encoder.onnx: the file is cut off"),
+        ("org/torch", "has no ONNX file"),
+        ("org/escaping", "outside the model's folder"),
+    ],
+)
+def test_a_failure_names_its_cause(hub, address, message):
+    assert message in primserve_command("inspect", f"hf://{address}", status=1)
