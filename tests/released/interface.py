@@ -1,0 +1,176 @@
+"""Lists the public interface. Run as a module, it adds what is new to interface.txt.
+
+What a caller must give shares a line with its name, and each optional thing has a line of its own.
+So a compatible change only ever adds lines.
+"""
+
+import asyncio
+import dataclasses
+import inspect
+import json
+import re
+from pathlib import Path
+
+import cffi
+import typer
+
+import primserve
+import primserve.formats.onnx
+from native.declare import declarations
+from primserve import native
+from primserve.cli import app
+from primserve.formats.network_schema import Network
+from primserve.formats.onnx.node import CONVERTERS
+from primserve.graph.op import REGISTRY
+from primserve.native.library import lib
+from primserve.server.core import Core
+from primserve.server.grpc.calls import CALLS
+from primserve.server.http.app import make_app
+from primserve.server.settings import Settings
+
+RECORD = Path(__file__).with_name("interface.txt")
+HEADER = Path(__file__).parents[2] / "native/include/primserve.h"
+
+
+def c_names():
+    text = re.sub(r"/\*.*?\*/", "", declarations(HEADER.read_text()), flags=re.DOTALL)
+    ffi = cffi.FFI()
+    ffi.cdef(text)
+    for name in dir(lib):
+        # Looking a function up proves that the library exports it. A `_last` only counts the rest.
+        if isinstance(value := getattr(lib, name), int) and not name.endswith("_last"):
+            yield f"{name} = {value}"
+    prototypes = re.findall(r"(?<=;)([\w\s*]+)\(([^)]*)\)(?=;)", re.sub("#.*", "", text))
+    for head, parameters in prototypes:
+        unnamed = re.sub(r"(?<=[\w*])(\s+|(?<=\*))\w+(?=\s*(\[\w*\])?(,|$))", "", parameters)
+        result, name = re.fullmatch(r"\s*(.*?)\s*(\w+)", head, re.DOTALL).groups()
+        yield " ".join(f"{name}({unnamed.strip()}) -> {result}".split())
+    for name in ffi.list_types()[0]:
+        yield name
+        for index, (field, of) in enumerate(getattr(ffi.typeof(name), "fields", None) or ()):
+            yield f"{name} field {index} {field}: {of.type.cname}"
+
+
+def _function(name, function):
+    required, bound = [], ("self", "cls")
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+    for index, each in enumerate(parameters):
+        if each.default is not each.empty:
+            place = "keyword" if each.kind is each.KEYWORD_ONLY else f"argument {index}"
+            yield f"{name} {place} {each.name}={each.default!r}"
+        elif each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            yield f"{name} takes {each.kind.description} arguments"
+        else:
+            required.append(f"{each.name}=" if each.kind is each.KEYWORD_ONLY else each.name)
+    yield f"{name}({', '.join(required)})"
+
+
+def _class(name, kind):
+    yield name
+    if issubclass(kind, Exception):
+        yield from (f"{name} is {base.__name__}" for base in kind.__mro__[1:-2])
+    elif kind not in _MADE_FOR_THE_CALLER:
+        yield from _function(name, kind)
+    source = inspect.getsource(kind)
+    assigned = re.findall(r"self\.(\w+)(?=(?:, self\.\w+)*(?::[^=\n]+)? = )", source)
+    for member in {*vars(kind), *inspect.get_annotations(kind), *assigned}:
+        if member.startswith("_") or member == "handle":
+            continue
+        if inspect.isfunction(value := getattr(kind, member, None)) or inspect.ismethod(value):
+            yield from _function(f"{name}.{member}", value)
+        else:
+            yield f"{name}.{member}"
+
+
+# Their constructors take internal things, or grow with each new field.
+_MADE_FOR_THE_CALLER = (
+    primserve.Model,
+    primserve.StepProfile,
+    primserve.TensorInfo,
+    native.Primitive,
+    native.PrimitiveInfo,
+)
+
+
+def python_names():
+    for module in (primserve, native, native.operations):
+        own = [
+            name
+            for name, value in vars(module).items()
+            if name[0] != "_" and getattr(value, "__module__", "").startswith(module.__name__)
+        ]
+        for member in getattr(module, "__all__", own):
+            name, value = f"{module.__name__}.{member}", getattr(module, member)
+            if inspect.isclass(value) and value.__module__.startswith("primserve"):
+                yield from _class(name, value)
+            elif inspect.isfunction(inspect.unwrap(value)):
+                yield from _function(name, value)
+            else:
+                yield name
+
+
+def commands():
+    root = typer.main.get_command(app)
+    for name, command in {"": root, **root.commands}.items():
+        name, required = f"primserve {name}".strip(), []
+        for each in command.params:
+            flags = each.opts if each.param_type_name == "option" else [each.name.upper()]
+            if each.required:
+                required.append("|".join(flags))
+                continue
+            default = "" if each.default is None else f" = {each.default}"
+            yield from (f"{name} [{flag}{default}]" for flag in flags)
+            if each.envvar:
+                yield f"{name} reads {each.envvar}"
+        yield " ".join([name, *required])
+
+
+async def _application():
+    return make_app(Core([], Settings(), on_loopback=True))
+
+
+def routes():
+    application = asyncio.run(_application())
+    document = application.openapi()
+    yield from ("GET /", f"GET {application.docs_url}", f"GET {application.openapi_url}")
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            yield (route := f"{method.upper()} {path}")
+            for each in operation.get("parameters", ()):
+                if each["in"] != "path":
+                    yield f"{route} takes {each['name']}"
+            reply = re.search(r"schemas/(\w+)", json.dumps(operation["responses"].get("200")))
+            fields = document["components"]["schemas"][reply[1]]["properties"] if reply else ()
+            yield from (f"{route} gives {field}" for field in fields)
+    yield from (f"gRPC {call}" for call in CALLS)
+
+
+def network_format():
+    yield from (f"key {key}" for key in Network.model_fields)
+    yield from (f"type {dtype}" for dtype in native.DTYPES)
+    for name, op in REGISTRY.items():
+        defaults = {each.name: each.default for each in dataclasses.fields(op)}
+        required = sorted(key for key, value in defaults.items() if value is dataclasses.MISSING)
+        yield f"op {name}({', '.join(required)})"
+        for key in defaults.keys() - required:
+            yield f"op {name} attribute {key}={json.dumps(defaults[key])}"
+
+
+def offered():
+    parts = {
+        "c": c_names(),
+        "command": commands(),
+        "network": network_format(),
+        "onnx": CONVERTERS,
+        "python": python_names(),
+        "route": routes(),
+    }
+    return {f"{part} {line}" for part, lines in parts.items() for line in lines}
+
+
+def recorded():
+    return set(RECORD.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | offered())))
