@@ -1,3 +1,4 @@
+import asyncio
 import os
 import tempfile
 from pathlib import Path
@@ -5,6 +6,9 @@ from pathlib import Path
 import pytest
 
 from primserve.server import layout, uploads
+from primserve.server.errors import RequestError
+from primserve.server.repository import Repository
+from primserve.server.settings import Settings
 from primserve.server.uploads import Upload
 
 
@@ -71,3 +75,20 @@ def test_a_read_only_repository_is_left_alone(tmp_path, monkeypatch):
     upload.discard()
     assert not upload.folder.exists()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_read_only_file_system_starts_and_refuses_uploads(tmp_path, monkeypatch):
+    (tmp_path / ".committed" / "left").mkdir(parents=True)
+
+    def refuse(*arguments):
+        raise OSError(30, "Read-only file system")
+
+    async def upload():
+        async with Repository([tmp_path], Settings()).stage("m"):
+            pass
+
+    monkeypatch.setattr(os, "mkdir", refuse)
+    monkeypatch.setattr(Path, "rename", refuse)
+    with pytest.raises(RequestError, match="cannot store the model: Read-only") as refused:
+        asyncio.run(upload())
+    assert refused.value.status == 507

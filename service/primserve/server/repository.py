@@ -133,13 +133,15 @@ class Repository:
         source = (await asyncio.to_thread(layout.find_models, self._paths)).get(name)
         folder = source.parent if source else next(iter(self._folders), None)
         # A model that was named on the command line would clash with its upload after a restart.
-        upload = Upload(name, folder / name if folder and folder in self._folders else None)
+        target = folder / name if folder and folder in self._folders else None
         try:
-            yield upload
+            upload = Upload(name, target)
+            try:
+                yield upload
+            finally:
+                await asyncio.to_thread(upload.discard)
         except OSError as error:
             raise RequestError(507, f"cannot store the model: {error.strerror}") from error
-        finally:
-            await asyncio.to_thread(upload.discard)
 
     async def install(self, upload: Upload, replace: bool) -> Entry:
         """The upload is the model's next version or, with `replace`, its whole folder."""

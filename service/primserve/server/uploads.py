@@ -44,10 +44,12 @@ def _put_in_place(committed: Path) -> None:
 def recover(repository: Path) -> None:
     """Finishes, or clears away, what a killed server left."""
     for committed in repository.glob(f"{_COMMITTED}/*"):
-        _put_in_place(committed)
+        with suppress(OSError):  # the repository is read-only, or another server was quicker
+            _put_in_place(committed)
     for staged in repository.glob(f"{_STAGED}/*"):
-        if time.time() - staged.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-            shutil.rmtree(staged, ignore_errors=True)
+        with suppress(OSError):
+            if time.time() - staged.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(staged)
 
 
 class Upload:
