@@ -1,10 +1,10 @@
 # Any Debian-based image with Python 3.11+ will do.
-ARG BASE=python:3.12-slim-bookworm
+ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ make
 RUN python3 -m venv /opt/primserve
-COPY pyproject.toml CMakeLists.txt README.md /source/
+COPY pyproject.toml CMakeLists.txt README.md LICENSE /source/
 COPY native /source/native
 COPY service /source/service
 # The hash that /version reports: --build-arg PRIMSERVE_COMMIT=$(git rev-parse HEAD)
@@ -12,11 +12,14 @@ ARG PRIMSERVE_COMMIT=unknown
 RUN /opt/primserve/bin/pip install --no-cache-dir "/source[grpc]"
 
 FROM ${BASE}
-RUN useradd --uid 10001 primserve
+RUN groupadd --gid 10001 primserve && useradd --uid 10001 --gid 10001 primserve
+# A base without the standard library's bytecode would compile it anew at each start.
+RUN python3 -m compileall -q -x '/(tests?|site-packages)/' \
+    "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 COPY --from=build /opt/primserve /opt/primserve
 COPY --chown=10001:10001 models /models
 ENV PATH=/opt/primserve/bin:$PATH PRIMSERVE_HOST=0.0.0.0
-USER 10001
+USER 10001:10001
 EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --start-period=60s CMD ["python3", "-c", "import os, http.client as h, ssl; \
 port = int(os.environ.get('PRIMSERVE_PORT', 8000)); \

@@ -1,0 +1,99 @@
+"""Each file for an engine: valid by that engine's own check, and true to the server."""
+
+import json
+import subprocess
+import sys
+from dataclasses import fields
+from importlib.util import find_spec
+
+import pytest
+import typer
+import yaml
+
+from primserve.cli import app
+from primserve.server.settings import Settings
+from tests.deploy.support import ROOT, program
+from tests.server.harness import Server
+from tests.support import DIGITS
+
+
+def documents(name):
+    return {each["kind"]: each for each in yaml.safe_load_all((ROOT / "deploy" / name).read_text())}
+
+
+KUBERNETES, KSERVE = documents("kubernetes.yaml"), documents("kserve.yaml")["ServingRuntime"]
+POD = KUBERNETES["Deployment"]["spec"]["template"]
+
+
+def compose(*profile):
+    command = [program("docker-compose"), *profile, "config", "--format", "json"]
+    env = {"PRIMSERVE_API_KEY": "k", "PRIMSERVE_ADMIN_KEY": "a"}
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=env))["services"]
+
+
+def test_compose_serves_the_models_folder_on_loopback():
+    ((name, service),) = compose().items()
+    assert name == "primserve"
+    assert [(v["source"], v["target"]) for v in service["volumes"]] == [
+        (str(ROOT / "models"), "/models")
+    ]
+    assert ("127.0.0.1", "8000") in [(p["host_ip"], p["published"]) for p in service["ports"]]
+
+
+def test_the_scale_profile():
+    services = compose("--profile", "scale")
+    assert services.keys() == {"primserve", "replica", "proxy", "prometheus"}
+    assert services["replica"]["deploy"]["replicas"] == 2
+    assert "PRIMSERVE_ADMIN_KEY" not in services["replica"]["environment"]
+    variables = {f"PRIMSERVE_{setting.name.upper()}" for setting in fields(Settings)}
+    for service in services.values():
+        assert service.get("environment", {}).keys() <= variables
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
+        assert all((ROOT / v["source"]).exists() for v in service["volumes"] if v["type"] == "bind")
+
+
+def test_prometheus():
+    check = [program("promtool"), "check", "config", "--syntax-only"]
+    subprocess.run([*check, ROOT / "deploy/prometheus.yml"], check=True)
+
+
+@pytest.mark.parametrize("kind", KUBERNETES)
+def test_kubernetes_schemas(kind):
+    schemas = pytest.importorskip("kubernetes_validate")
+    schemas.validate(KUBERNETES[kind], "1.33", strict=True)
+    with pytest.raises(schemas.ValidationError):
+        schemas.validate(KUBERNETES[kind] | {"spec": {"misspelt": 1}}, "1.33", strict=True)
+
+
+@pytest.mark.skipif(not find_spec("kserve"), reason="kserve is not installed")
+def test_kserve_schema():
+    misspelt = KSERVE | {"spec": KSERVE["spec"] | {"misspelt": 1}}
+    lines = "\n".join(map(json.dumps, (KSERVE, misspelt)))
+    command = [sys.executable, ROOT / "tests/deploy/kserve_types.py"]
+    verdicts = subprocess.check_output(command, input=lines, text=True)
+    assert verdicts.splitlines() == ["ok", "unknown field 'misspelt'"]
+
+
+@pytest.mark.parametrize("pod", [POD["spec"], KSERVE["spec"]], ids=["kubernetes", "kserve"])
+def test_a_pods_flags_and_probes_are_the_servers(pod, tmp_path):
+    (container,) = pod["containers"]
+    command, _, *flags = container["args"]
+    parsed = typer.main.get_command(app).commands[command].make_context(command, flags).params
+    ports = {port["name"]: port["containerPort"] for port in container.get("ports", ())}
+    (tmp_path / "broken.onnx").write_text("not a model")
+    with Server(DIGITS, tmp_path) as unready:
+        for probe in container.keys() & {"startupProbe", "livenessProbe", "readinessProbe"}:
+            get = container[probe]["httpGet"]
+            assert ports.get(get["port"], get["port"]) == parsed["port"]
+            expected = 503 if probe == "readinessProbe" else 200
+            assert unready.http.get(get["path"]).status_code == expected
+
+
+def test_the_kubernetes_objects_name_each_other():
+    deployment, service, scaler = KUBERNETES.values()
+    assert service["spec"]["selector"] == POD["metadata"]["labels"]
+    assert scaler["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+    targets = [port["targetPort"] for port in service["spec"]["ports"]]
+    assert targets == [port["name"] for port in POD["spec"]["containers"][0]["ports"]]
+    grace = POD["spec"]["terminationGracePeriodSeconds"]
+    assert grace > Settings.shutdown_delay + 2 * Settings.shutdown_timeout
