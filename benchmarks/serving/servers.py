@@ -1,6 +1,7 @@
 """Server processes on loopback, and the models and requests that the serving benchmarks use."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -21,6 +22,12 @@ from benchmarks import zoo
 WORKLOADS = ("mlp", "minilm", "resnet-18")
 
 _START_SECONDS = 60
+
+_SCRIPT = """
+wrk.method = "POST"
+wrk.headers["Content-Type"] = "application/json"
+wrk.body = io.open("request.json", "rb"):read("*a")
+"""
 
 
 @dataclass
@@ -69,6 +76,18 @@ def _is_ready(server: Server) -> bool:
     with suppress(ConnectionError):
         return server.ask("GET", "/v2/health/ready")[0] == 200
     return False
+
+
+def rate(url: str, body: bytes, seconds: int) -> float:
+    """The requests a second that wrk gets answered over 16 connections."""
+    command = ["wrk", "-t1", "-c16", f"-d{seconds}s", "--timeout", "30s", "-s", "post.lua", url]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "request.json").write_bytes(body)
+        Path(folder, "post.lua").write_text(_SCRIPT)
+        report = subprocess.check_output(command, cwd=folder, text=True)
+    if "Non-2xx" in report or "Socket errors" in report:
+        raise SystemExit(f"some requests failed:\n{report}")
+    return float(re.findall(r"Requests/sec:\s*(\S+)", report)[0])
 
 
 def tool(name: str) -> Path:

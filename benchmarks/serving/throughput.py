@@ -6,9 +6,7 @@ The two servers take turns, and each is stopped while the other is timed.
 """
 
 import json
-import re
 import signal
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,15 +16,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks.serving.servers import WORKLOADS, Server, start, tool, workload
+from benchmarks.serving.servers import WORKLOADS, Server, rate, start, tool, workload
 
 _TARGETS = {"mlp": 2.0, "minilm": 1.4, "resnet-18": 1.7}
-
-_SCRIPT = """
-wrk.method = "POST"
-wrk.headers["Content-Type"] = "application/json"
-wrk.body = io.open("request.json", "rb"):read("*a")
-"""
 
 
 def _outputs(server: Server, route: str, body: bytes) -> np.ndarray:
@@ -34,22 +26,17 @@ def _outputs(server: Server, route: str, body: bytes) -> np.ndarray:
     return np.concatenate([np.ravel(values) for values in outputs.values()])
 
 
-def _turn(server: Server, route: str, body: bytes, folder: Path, seconds: int) -> float:
-    command = ["wrk", "-t1", "-c16", f"-d{seconds}s", "--timeout", "30s", "-s", "post.lua"]
+def _turn(server: Server, route: str, body: bytes, seconds: int) -> float:
     server.process.send_signal(signal.SIGCONT)
-    report = subprocess.check_output([*command, server.url + route], cwd=folder, text=True)
+    found = rate(server.url + route, body, seconds)
     _outputs(server, route, body)  # waits out what wrk left behind
     server.process.send_signal(signal.SIGSTOP)
-    if "Non-2xx" in report or "Socket errors" in report:
-        raise SystemExit(f"some requests failed:\n{report}")
-    return float(re.findall(r"Requests/sec:\s*(\S+)", report)[0])
+    return found
 
 
 def _compare(name: str, folder: Path, turns: int, seconds: int) -> None:
     model, body = workload(name, folder)
     route = f"/models/{name}/infer"
-    (folder / "request.json").write_bytes(body)
-    (folder / "post.lua").write_text(_SCRIPT)
     with (
         start(tool("primserve"), "serve", model) as ours,
         start(sys.executable, "-m", "benchmarks.serving.peer", model) as peer,
@@ -58,10 +45,9 @@ def _compare(name: str, folder: Path, turns: int, seconds: int) -> None:
         if np.abs(found - expected).max() > 2e-4 * np.abs(expected).max():
             raise SystemExit(f"{name}: the two servers disagree")
         for server in (peer, ours):
-            _turn(server, route, body, folder, 1)
+            _turn(server, route, body, 1)
         rates = [
-            [_turn(server, route, body, folder, seconds) for server in (ours, peer)]
-            for _ in range(turns)
+            [_turn(server, route, body, seconds) for server in (ours, peer)] for _ in range(turns)
         ]
     ratios = [mine / theirs for mine, theirs in rates]
     mine, theirs = map(median, zip(*rates, strict=True))

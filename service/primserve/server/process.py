@@ -120,15 +120,19 @@ async def _serve(paths: Sequence[Path], settings: Settings) -> None:
     logs.log("stopped")
 
 
-def serve(paths: Sequence[Path], settings: Settings) -> None:
-    """Returns once a signal has stopped the server, and its open requests are answered."""
-    if bool(settings.tls_cert) != bool(settings.tls_key):
-        raise Error("--tls-cert and --tls-key go together")
+def prepare(paths: Sequence[Path]) -> list[Path]:
+    """Sets the interpreter up for serving, and gives the paths as `Core` needs them."""
     for path in paths:
         if not path.exists():
             raise Error(f"{path} does not exist; expected a model, or a folder of models")
     logs.configure()
     sys.setswitchinterval(_SWITCH_SECONDS)
     # Not `resolve`: in a Hugging Face cache, only the link has the model's name and neighbours.
-    absolute = [path.resolve() if path.is_dir() else path.absolute() for path in paths]
-    uvloop.run(_serve(absolute, settings))
+    return [path.resolve() if path.is_dir() else path.absolute() for path in paths]
+
+
+def serve(paths: Sequence[Path], settings: Settings) -> None:
+    """Returns once a signal has stopped the server, and its open requests are answered."""
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise Error("--tls-cert and --tls-key go together")
+    uvloop.run(_serve(prepare(paths), settings))

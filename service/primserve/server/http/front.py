@@ -1,6 +1,7 @@
 """What every HTTP request passes through: its id, its key, the form of a failure, and the log."""
 
 from time import perf_counter
+from typing import Protocol
 
 import orjson
 from starlette.types import Message, Receive, Scope
@@ -9,7 +10,6 @@ from primserve.server.codecs.plain import Reply
 from primserve.server.core import Core
 from primserve.server.errors import message_of, status_of
 from primserve.server.http.app import make_app
-from primserve.server.http.exchange import Exchange
 from primserve.server.http.infer import ROUTE, infer
 from primserve.server.http.watch import Watcher
 from primserve.server.logs import choose_request_id, log_request
@@ -25,15 +25,28 @@ def failure(status: int, error: BaseException) -> Reply:
     return orjson.dumps({"error": message_of(error)}), described
 
 
+class Call(Protocol):
+    """A request, from our own connection or from another server's."""
+
+    method: str
+    path: str
+    headers: dict[str, str]
+
+    @property
+    def receive(self) -> Receive: ...
+
+    def scope(self) -> Scope: ...
+
+
 class Front:
     def __init__(self, core: Core) -> None:
         self._core, self._app = core, make_app(core)
         self._watcher = Watcher(core.settings.request_timeout)
 
-    async def __call__(self, exchange: Exchange) -> tuple[int, Reply]:
-        """Unlike an ASGI app, it returns its reply, which `Connection` writes."""
-        core, method, path, started = self._core, exchange.method, exchange.path, perf_counter()
-        headers, receive = exchange.headers, exchange.receive
+    async def __call__(self, call: Call) -> tuple[int, Reply]:
+        """Unlike an ASGI app, it returns its reply, which the caller writes."""
+        core, method, path, started = self._core, call.method, call.path, perf_counter()
+        headers, receive = call.headers, call.receive
         request_id = choose_request_id(headers.get("x-request-id"))
         try:
             if path not in _OPEN_PATHS:
@@ -42,7 +55,7 @@ class Front:
                 status = 200
                 body, described = await infer(core, self._watcher, route, headers, receive)
             else:
-                status, (body, described) = await self._ask_app(exchange.scope(), receive)
+                status, (body, described) = await self._ask_app(call.scope(), receive)
         except Exception as error:
             status = status_of(error)
             body, described = failure(status, error)
