@@ -93,11 +93,12 @@ function showModel(model) {
   const ready = model.state === "ready";
   const facts = [
     `version ${model.versions.at(-1)}`,
+    model.precision,
     `${bytes(model.memory.weights)} of weights`,
     model.batching ? "merges requests" : "runs requests singly",
   ];
   $("name").textContent = model.name;
-  $("facts").textContent = ready ? facts.join(" · ") : model.state;
+  $("facts").textContent = ready ? facts.filter(Boolean).join(" · ") : model.state;
   $("facts").title = model.batching_obstacle ?? "";
   $("reason").textContent = model.reason ? `The last load failed: ${model.reason}` : "";
   $("note").textContent =
