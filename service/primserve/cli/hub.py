@@ -119,7 +119,7 @@ def _model_name(repository: str, file: str) -> str:
 
 
 def download(address: str) -> Download:
-    """Fetches what the cache lacks, with progress on standard error."""
+    """Fetches what the cache lacks, with progress on a terminal."""
     if not (parts := _ADDRESS.fullmatch(address)):
         raise Error(f"expected hf://OWNER/NAME[@REVISION][/FILE], got {address!r}")
     try:
