@@ -9,6 +9,7 @@ import dataclasses
 import inspect
 import json
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import cffi
@@ -93,6 +94,10 @@ _MADE_FOR_THE_CALLER = (
 
 
 def python_names():
+    # Read and not imported, since Ray is optional.
+    adapter = find_spec("primserve.ray_serve").origin
+    if "\ndef build(" in Path(adapter).read_text():
+        yield "primserve.ray_serve.build"
     for module in (primserve, native, native.operations):
         own = [
             name
