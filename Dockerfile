@@ -9,7 +9,9 @@ COPY native /source/native
 COPY service /source/service
 # The hash that /version reports: --build-arg PRIMSERVE_COMMIT=$(git rev-parse HEAD)
 ARG PRIMSERVE_COMMIT=unknown
-RUN /opt/primserve/bin/pip install --no-cache-dir "/source[grpc]"
+RUN /opt/primserve/bin/pip install --no-cache-dir --no-compile "/source[grpc]"
+# A layer rounds the files' times, which would make half of pip's own bytecode stale.
+RUN python3 -m compileall -q --invalidation-mode unchecked-hash /opt/primserve/lib
 
 FROM ${BASE}
 RUN groupadd --gid 10001 primserve && useradd --uid 10001 --gid 10001 primserve

@@ -81,7 +81,7 @@ def container(root, config):
     yield running
     running.http.close()
     if running.process.poll() is None:
-        os.kill(running.pid, signal.SIGKILL)  # a change of user has undone --kill-child
+        os.kill(running.pid, signal.SIGINT)  # not `unshare`, which would leave it running
     running.process.wait()
 
 
@@ -94,6 +94,20 @@ def test_it_is_at_most_300_mb_above_its_base(root):
     added = size(root) - below
     print(f"\n{added / 1e6:.0f} MB above a base of {below / 1e6:.0f} MB")
     assert added <= 300e6
+
+
+def test_a_start_compiles_no_python(root):
+    python = [
+        "chroot",
+        root,
+        "/opt/primserve/bin/python",
+        "-Bvc",
+        "import primserve.server.process",
+    ]
+    trace = subprocess.check_output(python, stderr=subprocess.STDOUT, text=True)
+    loaded = re.findall(r"# code object from '?([^'\n]+)", trace)
+    assert loaded
+    assert not [path for path in loaded if not path.endswith(".pyc")]
 
 
 def test_it_holds_no_compiler(root):
