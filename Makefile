@@ -43,6 +43,7 @@ format: .venv/lint-extra
 
 docs: install
 	$(BIN)/python docs/generate.py > docs/ops.md
+	$(BIN)/python docs/chart.py > docs/speed.svg
 
 clean:
 	rm -rf .venv build dist
