@@ -49,12 +49,12 @@ CASES = [
 ]
 
 
-def _row(*cells: object) -> str:
+def row(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
 
-def _header(*titles: str) -> str:
-    return f"{_row(*titles)}\n{_row(*['---'] * len(titles))}"
+def header(*titles: str) -> str:
+    return f"{row(*titles)}\n{row(*['---'] * len(titles))}"
 
 
 def _each(results: list[Result], figure: str, scale: float) -> str:
@@ -74,9 +74,7 @@ def main() -> None:
         parser.error(f"the cases are: {', '.join(map(str, CASES))}")
 
     print(
-        _header(
-            "Case", "primserve, ms", "ONNX Runtime", "OpenVINO", "Ratio", "Target", "Difference"
-        )
+        header("Case", "primserve, ms", "ONNX Runtime", "OpenVINO", "Ratio", "Target", "Difference")
     )
     targeted, costs, differences = [], [], []
     for case in cases:
@@ -89,18 +87,18 @@ def main() -> None:
         targeted += [ratio] * bool(case.target)
         times = [f"{result.latency * 1e3:.2f}" for result in results]
         print(
-            _row(case, *times, f"{ratio:.2f}", case.target or "", f"{differences[-1]:.0e}"),
+            row(case, *times, f"{ratio:.2f}", case.target or "", f"{differences[-1]:.0e}"),
             flush=True,
         )
         figures = (("import_seconds", 1e3), ("load_seconds", 1e3), ("peak_bytes", 1e-6))
-        costs.append(_row(case, *(_each(results, *figure) for figure in figures)))
+        costs.append(row(case, *(_each(results, *figure) for figure in figures)))
     if targeted:
         print(
             f"\nGeometric mean of the {len(targeted)} with targets: {geometric_mean(targeted):.2f}"
         )
     print(
         "",
-        _header("Case", "Import, ms", "Load to first answer, ms", "Peak memory, MB"),
+        header("Case", "Import, ms", "Load to first answer, ms", "Peak memory, MB"),
         *costs,
         sep="\n",
     )

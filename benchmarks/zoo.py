@@ -108,8 +108,28 @@ def _speech_recogniser(repository: str, path: Path) -> None:
     _export(AutoModelForCTC.from_pretrained(repository), inputs, {0: "batch", 1: "samples"}, path)
 
 
+def _statically_quantised(name: str, path: Path) -> None:
+    """As ONNX Runtime's tool does it: QDQ, with a scale for each channel of the weights."""
+    from onnxruntime import quantization
+
+    class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
+        left = [sample_inputs(name, (8,))]  # noqa: RUF012
+
+        def get_next(self) -> Any:
+            return self.left.pop() if self.left else None
+
+    # Unsigned activations are the peers' quick form on x86.
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        fetch(name), path, Samples(), per_channel=True, activation_type=unsigned
+    )
+
+
 _RECIPES: dict[str, Callable[[Path], None]] = {
     "minilm": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-int8": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "resnet-50-int8": partial(_statically_quantised, "resnet-50"),
+    "mobilenet-v2-int8": partial(_statically_quantised, "mobilenet-v2"),
     "resnet-18": partial(_image_classifier, "microsoft/resnet-18"),
     "resnet-50": partial(_image_classifier, "microsoft/resnet-50"),
     "mobilenet-v2": partial(_untrained_image_classifier, "mobilenet_v2", {"tf_padding": False}),

@@ -3,7 +3,9 @@
 import math
 
 import numpy as np
+import onnx
 from onnx import TensorProto
+from onnxruntime import quantization
 
 from tests.support import OnnxBuilder, normal
 
@@ -127,3 +129,57 @@ def tokens(batch, length):
         batch, length
     )
     return {"ids": random.integers(0, VOCABULARY, (batch, length)), "mask": mask}
+
+
+def residual(folder):
+    """Every kind of layer that runs in int8."""
+    b = OnnxBuilder()
+    x = b.Relu(
+        b.Conv(
+            b.input("image", "n", 3, "h", "w"), b.weight(24, 3, 3, 3), b.weight(24), strides=[2, 2]
+        )
+    )
+    x = b.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    y = b.Relu(b.Conv(x, b.weight(24, 1, 3, 3), b.weight(24), group=24, pads=[1] * 4))
+    x = b.Relu(b.Add(x, b.Conv(y, b.weight(24, 24, 1, 1), b.weight(24))))
+    x = b.Flatten(b.GlobalAveragePool(b.Conv(x, b.weight(20, 24, 3, 3), pads=[1] * 4)))
+    return b.save(folder, b.Gemm(x, b.weight(10, 20), b.weight(10), transB=1))
+
+
+QUANTIZED_FORMS = ["QDQ", "QOperator"]
+
+
+def quantized(folder, form="QDQ", activations="QUInt8"):
+    """`residual`, as ONNX Runtime's tool quantises it."""
+
+    class Samples(quantization.CalibrationDataReader):
+        left = iter([images(8)])
+
+        def get_next(self):
+            return next(self.left, None)
+
+    path, types = folder / f"{form}.onnx", quantization.QuantType
+    options = {
+        "quant_format": quantization.QuantFormat[form],
+        "activation_type": types[activations],
+    }
+    quantization.quantize_static(
+        _typed(residual(folder)), path, Samples(), per_channel=True, **options
+    )
+    return path
+
+
+def quantized_transformer(folder):
+    """In ONNX's dynamic form. With weights of 7 bits, ONNX Runtime does not saturate either."""
+    path = folder / "dynamic.onnx"
+    quantization.quantize_dynamic(
+        _typed(transformer(folder)), path, per_channel=True, reduce_range=True
+    )
+    return path
+
+
+def _typed(path):
+    model = onnx.load(path)
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    onnx.save(onnx.shape_inference.infer_shapes(model), path)
+    return path

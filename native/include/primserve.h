@@ -42,7 +42,7 @@ typedef enum {
   ps_s16 = 4,
   ps_s8 = 5,
   ps_u8 = 6,
-  ps_bf16 = 7, /* this and f16 are for storage: reorder converts them */
+  ps_bf16 = 7, /* this and f16 are for storage; matmul and convolution take bf16 weights */
   ps_s64 = 16,
   ps_boolean = 17, /* one byte, 0 or 1 */
   ps_f16 = 18
@@ -81,6 +81,8 @@ typedef enum {
   ps_Goiw16g_s8s8, ps_gOhwi4o, ps_gOihw4o, ps_gOIhw4i4o, ps_gOIhw4o4i, ps_gOIhw4o4i_s8s8,
   ps_gOIhw2i8o4i, ps_gOIhw2i8o4i_s8s8, ps_Goihw16g_s8s8, ps_gOdhwi4o, ps_gOidhw4o, ps_gOIdhw4i4o,
   /* clang-format on */
+  ps_byte_panels, /* s8 weights and notes on them: only `any` gives it, and only a reorder fills it
+                   */
   ps_format_last
 } ps_memory_format_t;
 
@@ -127,7 +129,8 @@ typedef enum {
   ps_prelu,
   ps_resampling,
   ps_top_k,
-  ps_scatter
+  ps_scatter,
+  ps_dynamic_quantization
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -279,6 +282,7 @@ typedef enum {
   ps_query_resampling_d,
   ps_query_top_k_d,
   ps_query_scatter_d,
+  ps_query_dynamic_quantization_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -344,6 +348,8 @@ typedef enum {
 #define PS_ARG_ATTR_OUTPUT_SCALES 513
 #define PS_ARG_MULTIPLE_SRC 1024 /* plus the input's index */
 #define PS_ARG_MULTIPLE_DST 2048 /* plus the output's index */
+#define PS_ARG_SCALES 4096       /* plus the role of the tensor that they scale */
+#define PS_ARG_ZERO_POINTS 8192  /* likewise */
 #define PS_ARG_POST_OP_SRC 16384 /* plus the index of a binary post-op */
 #define PS_ARG_STAGE 32768       /* times the index of a stage of a chain, plus a role */
 
@@ -449,7 +455,8 @@ ps_status_t ps_engine_get_kind(ps_engine_t engine, ps_engine_kind_t *kind);
 /* What was made on the engine may outlive it. */
 ps_status_t ps_engine_destroy(ps_engine_t engine);
 
-/* The best instruction set in use: "avx512", "avx2", "neon" or "portable". */
+/* The best instruction set in use: "avx512", "avx2", "neon" or "portable", or with a dot product of
+ * bytes "avx512_vnni", "avx2_vnni" or "neon_dot". */
 ps_status_t ps_engine_get_isa(ps_engine_t engine, const char **isa);
 
 /* How many threads of the process's one pool a primitive may use. The default is the smaller of
@@ -577,6 +584,18 @@ ps_status_t ps_primitive_attr_set_rnn_weights_qparams(ps_primitive_attr_t attr, 
  * argument PS_ARG_LIVE_ROWS, or the last input. */
 ps_status_t ps_primitive_attr_set_live_rows(ps_primitive_attr_t attr,
                                             const ps_memory_desc_t *flags_desc);
+
+/* For reorder, binary, and forward pooling, convolution, inner product and matmul: the s8 or u8
+ * argument PS_ARG_SRC, _SRC_1, _WEIGHTS or _DST stands for scale * (q - zero point). A result is
+ * divided by its scale and rounded, and then its zero point is added. An s32 bias counts in units
+ * of the sum, and any other in those of the result.
+ *
+ * Scales are f32, and zero points have their tensor's type; weights have none. Both broadcast to
+ * dst, and either may be NULL. They are the arguments PS_ARG_SCALES + arg and
+ * PS_ARG_ZERO_POINTS + arg, or the last inputs, in the order in which they were set. */
+ps_status_t ps_primitive_attr_set_quantization(ps_primitive_attr_t attr, int arg,
+                                               const ps_memory_desc_t *scales_desc,
+                                               const ps_memory_desc_t *zero_points_desc);
 
 /* A list holds at most four post-ops; a fifth is out_of_memory. */
 #define PS_MAX_POST_OPS 4
@@ -1156,6 +1175,20 @@ ps_status_t ps_scatter_desc_init(ps_scatter_desc_t *scatter_desc, ps_alg_kind_t 
                                  const ps_memory_desc_t *data_desc,
                                  const ps_memory_desc_t *indices_desc,
                                  const ps_memory_desc_t *updates_desc);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t dst_desc;
+  ps_memory_desc_t scales_desc;
+} ps_dynamic_quantization_desc_t;
+
+/* f32 src -> u8 dst, f32 scales (PS_ARG_DST_1), and u8 zero points in their layout (PS_ARG_DST_2).
+ * The scales broadcast to src, and each spreads its values, and 0, over all of u8. */
+ps_status_t ps_dynamic_quantization_desc_init(ps_dynamic_quantization_desc_t *quantization_desc,
+                                              const ps_memory_desc_t *src_desc,
+                                              const ps_memory_desc_t *dst_desc,
+                                              const ps_memory_desc_t *scales_desc);
 
 /* ---- Primitive descriptors ------------------------------------------------------------------- */
 

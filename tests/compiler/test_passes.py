@@ -13,6 +13,7 @@ from tests.architectures import (
     TRANSFORMER_STYLES,
     convolutional,
     images,
+    quantized,
     tokens,
     transformer,
 )
@@ -23,7 +24,11 @@ CLASSIFIERS = [
     for style in TRANSFORMER_STYLES
 ]
 CONVOLUTIONAL = (convolutional, images(2))
+QUANTIZED = (quantized, images(2))
 MODELS_FOR_PASS = {
+    "arrange_quantization": [QUANTIZED],
+    "fuse_int8_products": [QUANTIZED],
+    "fuse_requantization": [QUANTIZED],
     "simplify": [CLASSIFIERS[1]],
     "recognise": [CONVOLUTIONAL, *CLASSIFIERS],
     "fuse_attention": CLASSIFIERS,
@@ -56,7 +61,9 @@ def test_results_are_the_same_without_a_pass(tmp_path, monkeypatch, name):
                 )
             without = primserve.load(path)
         assert stream(with_pass, inputs) != stream(without, inputs)
-        assert_close(*with_pass.run(inputs).values(), *without.run(inputs).values())
+        # Sums in another order may tip a rounding to int8, by one step of 255.
+        tolerance = 3 / 255 if build is quantized else 1e-5
+        assert_close(*with_pass.run(inputs).values(), *without.run(inputs).values(), tolerance)
 
 
 @pytest.mark.parametrize("style", TRANSFORMER_STYLES)

@@ -547,6 +547,18 @@ def _quantization(name, dice):
     return Case([given], attrs | {"scales": scales.tolist(), "zps": zeros.tolist()}, [result])
 
 
+@oracle("QuantizeByRange")
+def _quantize_by_range(name, dice):
+    x = dice.tensor(dice.shape())
+    axis = dice.axis(x.ndim)
+    shared, narrow = list(range(axis % x.ndim, x.ndim)), x.float()
+    low, high = narrow.amin(shared, True).clamp(max=0), narrow.amax(shared, True).clamp(min=0)
+    scales = (high - low) / 255
+    zeros = (-low / scales).round()
+    q = ((narrow / scales).round() + zeros).clamp(0, 255)
+    return Case([x], {"begin_axis": axis}, [q.to(torch.uint8), scales, zeros.to(torch.uint8)])
+
+
 @oracle("RNN", "LSTM", "GRU")
 def _recurrent(name, dice):
     (steps, batch, channels), units = dice.ints(1, 7, 3), dice.pick(3, 20)

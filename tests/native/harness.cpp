@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "api/handles.h"
+#include "drivers/copy.h"
 #include "primitives/reference.h"
 
 namespace {
@@ -57,6 +58,7 @@ Tensors execute(const ps_primitive_desc& pd, const Tensors& tensors) {
     const Values& values = tensors.at(a.role);
     for_each_element(a.desc, data,
                      [&]<class T>(int64_t i, T& x) { x = convert<T>(double(values[i])); });
+    compensate(a.desc, data);
     before.emplace_back(data, data + byte_size(a.desc));
   }
   add(PS_ARG_SCRATCHPAD, row_major_desc({pd.operation->scratchpad_size()}, ps_u8));

@@ -2,10 +2,8 @@ import shutil
 
 import pytest
 
-pytest.register_assert_rewrite("tests.server.harness")
-
-from tests.server import harness  # noqa: E402
-from tests.support import DIGITS, op  # noqa: E402
+from tests.server import harness
+from tests.support import DIGITS, op
 
 
 @pytest.fixture(scope="session")

@@ -102,6 +102,26 @@ ps_status_t ps_primitive_attr_set_live_rows(ps_primitive_attr_t attr,
   });
 }
 
+ps_status_t ps_primitive_attr_set_quantization(ps_primitive_attr_t attr, int arg,
+                                               const ps_memory_desc_t* scales_desc,
+                                               const ps_memory_desc_t* zero_points_desc) {
+  return guard([&] {
+    const Quantization given{arg, optional(scales_desc), optional(zero_points_desc)};
+    require(arg == PS_ARG_SRC || arg == PS_ARG_SRC_1 || arg == PS_ARG_WEIGHTS || arg == PS_ARG_DST,
+            "argument ", arg, " cannot be quantised");
+    for (const Desc* desc : {&given.scales, &given.zero_points}) {
+      if (present(*desc)) check(*desc, "a quantisation parameter");
+      require(desc->format != ps_any, "scales and zero points need a layout");
+    }
+    require(all_f32({&given.scales}), "expected f32 scales, got ", given.scales);
+    if (arg == PS_ARG_WEIGHTS && present(given.zero_points))
+      fail(ps_unimplemented, "weights take no zero points");
+    std::erase_if(deref(attr).quantization,
+                  [&](const Quantization& each) { return each.role == arg; });
+    attr->quantization.push_back(given);
+  });
+}
+
 ps_status_t ps_post_ops_create(ps_post_ops_t* post_ops) {
   return guard([&] { publish(post_ops, {}); });
 }

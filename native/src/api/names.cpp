@@ -39,7 +39,7 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(convolution) NAME(deconvolution) NAME(eltwise) NAME(softmax) NAME(pooling) NAME(lrn)
     NAME(batch_normalization) NAME(inner_product) NAME(rnn) NAME(matmul) NAME(binary)
     NAME(reduction) NAME(layer_normalization) NAME(gather) NAME(attention) NAME(chain)
-    NAME(prefix_sum) NAME(prelu) NAME(resampling) NAME(top_k) NAME(scatter)
+    NAME(prefix_sum) NAME(prelu) NAME(resampling) NAME(top_k) NAME(scatter) NAME(dynamic_quantization)
   }
   return "unknown prim_kind";
 }
@@ -179,7 +179,7 @@ const char* primserve::name_of(ps_memory_format_t format) {
     NAME(OIdhw4i4o) NAME(gOwi4o) NAME(gOiw4o) NAME(gOIw4i4o) NAME(gOIw4i16o4i)
     NAME(gOIw4i16o4i_s8s8) NAME(Goiw16g) NAME(Goiw16g_s8s8) NAME(gOhwi4o) NAME(gOihw4o)
     NAME(gOIhw4i4o) NAME(gOIhw4o4i) NAME(gOIhw4o4i_s8s8) NAME(gOIhw2i8o4i) NAME(gOIhw2i8o4i_s8s8)
-    NAME(Goihw16g_s8s8) NAME(gOdhwi4o) NAME(gOidhw4o) NAME(gOIdhw4i4o)
+    NAME(Goihw16g_s8s8) NAME(gOdhwi4o) NAME(gOidhw4o) NAME(gOIdhw4i4o) NAME(byte_panels)
   }
   return nullptr;
 }

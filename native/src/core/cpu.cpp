@@ -2,6 +2,12 @@
 
 #include <sched.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
@@ -16,13 +22,13 @@ namespace portable {
 extern const Kernels kernels;
 }
 namespace neon {
-extern const Kernels kernels;
+extern const Kernels kernels, extended_kernels;
 }
 namespace avx2 {
-extern const Kernels kernels;
+extern const Kernels kernels, extended_kernels;
 }
 namespace avx512 {
-extern const Kernels kernels;
+extern const Kernels kernels, extended_kernels;
 }
 
 namespace {
@@ -32,13 +38,23 @@ std::vector<const Kernels*> detect_kernels() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #if defined(PS_EMULATE_AVX512)
-    found.push_back(&avx512::kernels);
+    found = {&avx512::extended_kernels, &avx512::kernels, &avx2::extended_kernels};
 #else
-    if (__builtin_cpu_supports("avx512f")) found.push_back(&avx512::kernels);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+      if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512::extended_kernels);
+      found.push_back(&avx512::kernels);
+    }
+    // Not every compiler has a name for AVX-VNNI.
+    if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1) {
+      found.push_back(&avx2::extended_kernels);
+    }
 #endif
     found.push_back(&avx2::kernels);
   }
 #elif defined(__aarch64__)
+#if defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon::extended_kernels);
+#endif
   found.push_back(&neon::kernels);
 #endif
   found.push_back(&portable::kernels);
@@ -51,10 +67,11 @@ std::vector<const Kernels*> capped(std::vector<const Kernels*> tables) {
   std::string cap = setting;
   for (char& letter : cap) letter = char(std::tolower(static_cast<unsigned char>(letter)));
   // Ranked across architectures, so that one setting can serve a mixed fleet.
-  const std::vector<std::string> ranked = {"portable", "neon", "avx2", "avx512"};
+  const std::vector<std::string> ranked = {"portable",  "neon",   "neon_dot",   "avx2",
+                                           "avx2_vnni", "avx512", "avx512_vnni"};
   const auto limit = std::ranges::find(ranked, cap);
   require(limit != ranked.end(), "PRIMSERVE_MAX_ISA is '", setting,
-          "'; expected portable, neon, avx2 or avx512");
+          "'; expected portable, neon, neon_dot, avx2, avx2_vnni, avx512 or avx512_vnni");
   std::erase_if(tables, [&](auto* table) { return std::ranges::find(ranked, table->isa) > limit; });
   return tables;
 }

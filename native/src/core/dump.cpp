@@ -24,6 +24,7 @@ std::atomic<bool>& is_dumping() {
 uintptr_t main_kernel(ps_primitive_kind_t kind, const Candidate& chosen) {
   const Kernels& kernels = *chosen.kernels;
   if (chosen.name.starts_with("depthwise")) return uintptr_t(kernels.depthwise);
+  if (chosen.name.starts_with("int8")) return uintptr_t(kernels.multiply_bytes);
   switch (kind) {
     case ps_convolution:
     case ps_deconvolution:

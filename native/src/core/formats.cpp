@@ -33,17 +33,20 @@ Format parse(std::string_view name) {
   return format;
 }
 
+bool names_a_layout(int format) {
+  return format >= ps_x && format < ps_byte_panels && format != ps_wino_fmt &&
+         format != ps_rnn_packed;
+}
+
 }  // namespace
 
 const Format* find_format(ps_memory_format_t format) {
-  if (format < ps_x || format >= ps_format_last || format == ps_wino_fmt || format == ps_rnn_packed)
-    return nullptr;
+  if (!names_a_layout(format)) return nullptr;
   // Never destroyed, since other threads may run primitives while the process exits.
   static const Format* const formats = [] {
     auto all = std::make_unique<Format[]>(ps_format_last);
     for (int each = ps_x; each < ps_format_last; ++each) {
-      if (each != ps_wino_fmt && each != ps_rnn_packed)
-        all[each] = parse(name_of(ps_memory_format_t(each)));
+      if (names_a_layout(each)) all[each] = parse(name_of(ps_memory_format_t(each)));
     }
     return all.release();
   }();

@@ -42,7 +42,7 @@ int compensated_axes(const Desc& desc) {
 }
 
 std::optional<Desc> window_of(const Desc& desc, const Shape& extents, const Shape& origin) {
-  if (compensated_axes(desc)) return {};
+  if (has_appendix(desc)) return {};
   Desc window = desc;
   ps_blocking_desc_t& layout = window.layout_desc.blocking;
   for (int axis = 0; axis < desc.ndims; ++axis) {

@@ -3,6 +3,7 @@
 #include <climits>
 #include <numeric>
 
+#include "core/byte_panels.h"
 #include "core/formats.h"
 #include "core/layout.h"
 
@@ -124,8 +125,10 @@ void check(const Desc& desc, const char* name) {
           " is not a valid memory descriptor");
   without_layout(shape(desc), desc.data_type, desc.format);
   if (desc.format == ps_any) return;
-  require(desc.format == ps_blocked || find_format(desc.format), name, " has an unknown format");
+  require(desc.format == ps_blocked || desc.format == ps_byte_panels || find_format(desc.format),
+          name, " has an unknown format");
   check_layout(desc);
+  if (desc.format == ps_byte_panels) BytePanels{desc};
 }
 
 void check_axis(int axis, const Desc& desc) {
@@ -154,7 +157,7 @@ bool same_layout(const Desc& a, const Desc& b) {
         offset_along(a, axis, block - 1) != offset_along(b, axis, block - 1))
       return false;
   }
-  return compensated_axes(a) == compensated_axes(b) &&
+  return has_appendix(a) == has_appendix(b) && compensated_axes(a) == compensated_axes(b) &&
          blocking(a).offset_padding == blocking(b).offset_padding;
 }
 
@@ -176,6 +179,7 @@ int64_t element_count(const Desc& desc, int first_axis, int last_axis) {
 
 int64_t byte_size(const Desc& desc) {
   if (!present(desc) || desc.format == ps_any || element_count(desc) == 0) return 0;
+  if (desc.format == ps_byte_panels) return BytePanels(desc).count * BytePanels(desc).stride;
   const ps_blocking_desc_t& layout = blocking(desc);
   int64_t last = layout.offset_padding, sums = compensated_axes(desc) ? 1 : 0;
   for (int axis = 0; axis < desc.ndims; ++axis) {

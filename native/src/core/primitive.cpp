@@ -41,7 +41,7 @@ std::vector<Candidate> list_candidates(const Family& family) {
 
 // Whatever an implementation does to the padding of an output, it is zero afterwards.
 Runner finishing(Runner run, const Argument& output) {
-  if (!has_padding(output.desc) && !compensated_axes(output.desc)) return run;
+  if (!has_padding(output.desc) && !has_appendix(output.desc)) return run;
   return [run = std::move(run), output, padding = Padding(output.desc)](const Args& args) {
     run(args);
     padding.clear(args.get<void>(output.role));
@@ -66,6 +66,20 @@ void check_attributes(const Request& request) {
     require(!present(post_op.src) || broadcasts_to(post_op.src, dst), "a post-op's source ",
             post_op.src, " does not broadcast to dst ", dst);
   }
+  for (const auto& [role, scales, zero_points] : attr.quantization) {
+    const auto tensor = std::ranges::find(arguments, role, &Argument::role);
+    const ps_data_type_t type =
+        tensor == arguments.end() ? ps_data_type_undef : tensor->desc.data_type;
+    require(type == ps_s8 || type == ps_u8, "argument ", role, " is quantised, but not s8 or u8");
+    require(!present(zero_points) || zero_points.data_type == type, "zero points ", zero_points,
+            " differ in type from their tensor");
+    for (const Desc& each : {scales, zero_points}) {
+      require(!present(each) || broadcasts_to(each, dst), "parameters ", each,
+              " do not broadcast to dst ", dst);
+    }
+  }
+  if (!attr.quantization.empty() && !std::ranges::count(arguments, PS_ARG_DST, &Argument::role))
+    fail(ps_unimplemented, "only a forward pass takes quantised arguments");
 }
 
 }  // namespace
@@ -109,6 +123,10 @@ std::vector<Argument> list_arguments(const Request& request) {
     arguments.push_back({role++, post_op.src});
   }
   arguments.push_back({PS_ARG_LIVE_ROWS, request.attr.live_rows});
+  for (const auto& [tensor, scales, zero_points] : request.attr.quantization) {
+    arguments.push_back({PS_ARG_SCALES + tensor, scales});
+    arguments.push_back({PS_ARG_ZERO_POINTS + tensor, zero_points});
+  }
   std::erase_if(arguments, [](const Argument& argument) { return !present(argument.desc); });
   std::ranges::stable_partition(arguments, [](const Argument& a) { return !a.is_output; });
   return arguments;
@@ -116,6 +134,7 @@ std::vector<Argument> list_arguments(const Request& request) {
 
 std::shared_ptr<const Operation> try_candidate(const Request& request, size_t index) {
   const Candidate& candidate = candidates(*request.family)[index];
+  if (!request.attr.quantization.empty() && !candidate.implementation->quantizes) return nullptr;
   Request settled = request;
   Runner run = candidate.implementation->create(settled, *candidate.kernels);
   if (!run) return nullptr;
@@ -147,6 +166,7 @@ std::shared_ptr<const Operation> choose_best(const Request& request) {
   }
   const unsigned used = (request.attr.leaves_values() ? 0 : kScalesAndPostOps) |
                         (present(request.attr.live_rows) ? kLiveRows : 0) |
+                        (request.attr.quantization.empty() ? 0 : kQuantization) |
                         (request.attr.has_rnn_quantization() ? kRnnQuantization : 0);
   if (used) {
     if (used & ~family.attributes) fail(ps_unimplemented, kind, " does not take these attributes");

@@ -95,9 +95,10 @@ class Request {
 struct Implementation {
   const char* name;
   Runner (*create)(Request&, const Kernels&);
+  bool quantizes = false;  // if not, it is spared requests with quantised arguments
 };
 
-constexpr unsigned kScalesAndPostOps = 1, kLiveRows = 2, kRnnQuantization = 4;
+constexpr unsigned kScalesAndPostOps = 1, kLiveRows = 2, kRnnQuantization = 4, kQuantization = 8;
 
 // All that the library knows of one kind of primitive.
 struct Family {

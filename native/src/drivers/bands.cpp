@@ -205,7 +205,9 @@ Runner plan_bands(Request& request, const Kernels& kernels) {
   for (const auto& whole : request.stages) {
     const Candidate& chosen = candidates(*whole->settled.family)[whole->candidate];
     const Desc& src = whole->arguments[0].desc;
-    if (chosen.kernels != &kernels || chosen.name == "ref:any" || src.ndims != 4) return {};
+    if (chosen.kernels != &kernels || chosen.name == "ref:any" || src.ndims != 4 ||
+        !all_f32({&src}))
+      return {};
     if (!stages.emplace_back(*whole).suits()) return {};
   }
   const Bands bands(request, stages);

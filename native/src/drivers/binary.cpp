@@ -2,6 +2,7 @@
 
 #include "core/arithmetic.h"
 #include "drivers/copy.h"
+#include "drivers/integers.h"
 
 namespace primserve {
 namespace {
@@ -12,11 +13,11 @@ template <class Number>
 class Binary {
  public:
   // `tensors` and `roles` are dst, the sources, and then the operands of the post-ops.
-  Binary(const Request& request, const Kernels& kernels, const std::vector<Desc>& tensors,
-         const std::vector<int>& roles)
+  Binary(const Request& request, const Kernels& kernels, ps_alg_kind_t alg,
+         const std::vector<Desc>& tensors, const std::vector<int>& roles)
       : kernels_(&kernels),
         threads_(request.threads),
-        alg_(request.op<ps_binary_desc_t>().alg_kind),
+        alg_(alg),
         outer_(Nest::over(tensors)),
         inner_(outer_.take_innermost()) {
     const ps_data_type_t working = kIsFloat ? ps_f32 : ps_s64;
@@ -25,7 +26,8 @@ class Binary {
       const bool in_place = type == working && inner_.strides[i] <= 1;
       const RowConverter converter =
           i ? row_converter(type, working) : row_converter(working, type);
-      ports_.push_back({roles[i], size_of(type), in_place ? nullptr : converter});
+      ports_.push_back({roles[i], size_of(type), in_place ? nullptr : converter,
+                        request.attr.quantization_of(roles[i]).role ? type : ps_data_type_undef});
     }
     for (const PostOp& op : request.attr.post_ops.entries) {
       steps_.push_back({{op.alg, op.alpha, op.beta, op.scale, {}, 0}, op.kind == ps_binary});
@@ -34,19 +36,27 @@ class Binary {
 
   void operator()(const Args& args) const {
     Pointers data = {};
-    for (size_t i = 0; i < ports_.size(); ++i) data[i] = args.get<std::byte>(ports_[i].role);
-    outer_.for_each_piece(threads_, inner_, kPieceInL1, 1,
-                          [&](const Offsets& at, int64_t count) { run_piece(data, at, count); });
+    Conversions how = {};
+    for (size_t i = 0; i < ports_.size(); ++i) {
+      data[i] = args.get<std::byte>(ports_[i].role);
+      if (ports_[i].quantized) how[i] = conversion_of(args, ports_[i].role, ports_[i].quantized);
+    }
+    how[0].by_reciprocal = alg_ != ps_alg_kind_undef;
+    outer_.for_each_piece(threads_, inner_, kPieceInL1, 1, [&](const Offsets& at, int64_t count) {
+      run_piece(data, how, at, count);
+    });
   }
 
  private:
   static constexpr bool kIsFloat = std::is_same_v<Number, float>;
   using Pointers = std::array<std::byte*, kMaxOperands>;
+  using Conversions = std::array<Conversion, kMaxOperands>;
 
   struct Port {
     int role;
     int64_t element_size;
-    RowConverter converter;  // NULL if the data can be used where it is
+    RowConverter converter;    // NULL if the data can be used where it is
+    ps_data_type_t quantized;  // its type, if it has a scale or a zero point
   };
 
   struct Row {
@@ -63,7 +73,19 @@ class Binary {
     for (int64_t i = 0; i < count; ++i) dst[i] = binary_value(alg, a[i], b[i]);
   }
 
-  void run_piece(const Pointers& data, const Offsets& at, int64_t count) const {
+  Row dequantized(const Conversion& how, const void* source, int64_t step, float* buffer,
+                  int64_t count) const {
+    uint8_t adjacent[kPieceInL1];
+    if (step > 1) {
+      for (int64_t i = 0; i < count; ++i)
+        adjacent[i] = static_cast<const uint8_t*>(source)[i * step];
+    }
+    kernels_->from_integers(how, step > 1 ? adjacent : source, buffer, step ? count : 1);
+    return {buffer, step != 0};
+  }
+
+  void run_piece(const Pointers& data, const Conversions& how, const Offsets& at,
+                 int64_t count) const {
     Number buffers[3][kPieceInL1];
     size_t next = 1;
     const auto read = [&](Number* buffer) {
@@ -71,13 +93,19 @@ class Binary {
       const void* source = data[i] + at[i] * ports_[i].element_size;
       const bool varies = inner_.strides[i] != 0;
       if (!ports_[i].converter) return Row{static_cast<const Number*>(source), varies};
+      if constexpr (kIsFloat) {
+        if (ports_[i].quantized)
+          return dequantized(how[i], source, inner_.strides[i], buffer, count);
+      }
       ports_[i].converter(source, inner_.strides[i], buffer, 1, varies ? count : 1);
       return Row{buffer, varies};
     };
     void* dst = data[0] + at[0] * ports_[0].element_size;
     Number* result = ports_[0].converter ? buffers[2] : static_cast<Number*>(dst);
-    const Row a = read(buffers[0]), b = read(buffers[1]);
-    if (alg_ == ps_binary_select) {
+    const Row a = read(buffers[0]), b = alg_ ? read(buffers[1]) : a;
+    if (!alg_) {
+      a.varies ? std::copy_n(a.data, count, result) : std::fill_n(result, count, *a.data);
+    } else if (alg_ == ps_binary_select) {
       const std::byte* condition = data[next] + at[next];
       const int64_t step = inner_.strides[next++];
       for (int64_t i = 0; i < count; ++i)
@@ -90,6 +118,7 @@ class Binary {
         is_binary ? combine(step.alg, {result, true}, read(buffers[0]), result, count)
                   : kernels_->eltwise(step, result, result, count);
       }
+      if (ports_[0].quantized) return kernels_->to_integers(how[0], result, dst, count);
     }
     if (ports_[0].converter) ports_[0].converter(result, 1, dst, inner_.strides[0], count);
   }
@@ -105,10 +134,9 @@ class Binary {
 
 }  // namespace
 
-Runner plan_binary(Request& request, const Kernels& kernels) {
-  const auto& op = request.op<ps_binary_desc_t>();
+Runner plan_binary(Request& request, const Kernels& kernels, const ps_binary_desc_t& op) {
   const Attributes& attr = request.attr;
-  const bool is_float = op.src_desc[0].data_type == ps_f32;
+  const bool is_float = op.src_desc[0].data_type == ps_f32 || !attr.quantization.empty();
   if (attr.has_scales() || attr.round_mode != ps_round_nearest ||
       !(is_float || attr.leaves_values()))
     return {};
@@ -126,8 +154,11 @@ Runner plan_binary(Request& request, const Kernels& kernels) {
     add(post_op.src, role++);
   }
   if (!std::ranges::all_of(tensors, is_plain)) return {};
-  if (is_float) return Binary<float>(request, kernels, tensors, roles);
-  return Binary<int64_t>(request, kernels, tensors, roles);
+  if (!std::ranges::all_of(roles, [&](int each) { return is_per_tensor(attr, each); })) return {};
+  if (attr.quantization_of(PS_ARG_DST).role && Nest::over(tensors).take_innermost().strides[0] > 1)
+    return {};
+  if (is_float) return Binary<float>(request, kernels, op.alg_kind, tensors, roles);
+  return Binary<int64_t>(request, kernels, op.alg_kind, tensors, roles);
 }
 
 }  // namespace primserve

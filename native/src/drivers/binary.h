@@ -5,6 +5,7 @@
 
 namespace primserve {
 
-Runner plan_binary(Request& request, const Kernels& kernels);
+// Without an algorithm and a second source, it is a copy.
+Runner plan_binary(Request& request, const Kernels& kernels, const ps_binary_desc_t& op);
 
 }  // namespace primserve

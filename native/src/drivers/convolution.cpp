@@ -4,12 +4,14 @@
 
 namespace primserve {
 
-std::optional<EpiloguePlan> settle_activations(Request& request) {
+std::optional<EpiloguePlan> settle_activations(Request& request, bool takes_bf16) {
   auto& op = request.op<ps_convolution_desc_t>();
   settle(op.src_desc, channels_last(op.src_desc.ndims));
   settle(op.dst_desc, channels_last(op.dst_desc.ndims));
   settle(op.bias_desc, {0});
-  if (!is_contiguous(op.src_desc, 1) || !all_f32({&op.src_desc, &op.weights_desc})) return {};
+  if (!is_contiguous(op.src_desc, 1) || !all_f32({&op.src_desc})) return {};
+  if (op.weights_desc.data_type != ps_f32 && !(takes_bf16 && op.weights_desc.data_type == ps_bf16))
+    return {};
   return EpiloguePlan::make(request.attr, op.bias_desc, op.dst_desc, 1);
 }
 
@@ -88,7 +90,9 @@ class Pixels final : public GemmOperands {
     for (int axis = 0; axis < 3; ++axis) interior_[axis] = p_.conv.window.axes[axis].interior();
   }
 
-  const float* panels(int64_t group) const override { return weights_ + group * p_.group_stride; }
+  const float* panels(int64_t group) const override {
+    return advanced(weights_, group * p_.group_stride, size_of(p_.shape.weights));
+  }
 
   Output output(int64_t group) const override {
     const int64_t col = group * p_.conv.outputs;
@@ -186,7 +190,7 @@ void PixelProduct::operator()(const Args& args) const {
 
 Runner plan_gemm_convolution(Request& request, const Kernels& kernels) {
   auto& op = request.op<ps_convolution_desc_t>();
-  const auto epilogue = settle_activations(request);
+  const auto epilogue = settle_activations(request, op.primitive_kind == ps_convolution);
   Convolution conv(op);
   if (!epilogue || !settle_algorithm(op, ps_convolution_direct)) return {};
   if (!settle_panels(op.weights_desc, conv.grouped, kernels)) return {};
@@ -208,12 +212,8 @@ Runner plan_gemm_convolution(Request& request, const Kernels& kernels) {
 
   PixelProduct product{
       &kernels, request.threads, conv, *epilogue, shape, stride(op.weights_desc, 0), joins_rows};
-  const auto is_pointwise = [](const WindowAxis& a) {
-    return a.kernel == 1 && a.stride == 1 && a.pad == 0 && a.input == a.output;
-  };
-  if (std::ranges::all_of(window.axes, is_pointwise)) {
-    product.pointwise_stride = row_stride(op.src_desc, op.src_desc, 1);
-  }
+  product.shape.weights = op.weights_desc.data_type;
+  if (conv.is_pointwise()) product.pointwise_stride = row_stride(op.src_desc, op.src_desc, 1);
   for (int64_t tap = 0; tap < window.volume(); tap += joined) {
     const int64_t z = tap / (h.kernel * w.kernel) * d.spacing;
     const int64_t y = tap / w.kernel % h.kernel * h.spacing, x = tap % w.kernel * w.spacing;

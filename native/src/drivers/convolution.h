@@ -20,6 +20,12 @@ struct Convolution {
 
   bool is_depthwise() const { return grouped && inputs == 1 && outputs == 1; }
 
+  bool is_pointwise() const {
+    return std::ranges::all_of(window.axes, [](const WindowAxis& a) {
+      return a.kernel == 1 && a.stride == 1 && a.pad == 0 && a.input == a.output;
+    });
+  }
+
   bool suits_winograd() const {
     const auto suits = [](const WindowAxis& a) {
       return a.kernel == 3 && a.stride == 1 && a.spacing == 1;
@@ -40,7 +46,7 @@ struct Convolution {
 };
 
 // Settles src, bias and dst. Empty if their layouts or types, or the attributes, do not suit.
-std::optional<EpiloguePlan> settle_activations(Request& request);
+std::optional<EpiloguePlan> settle_activations(Request& request, bool takes_bf16 = false);
 
 // Returns false if the caller asked for another algorithm.
 bool settle_algorithm(ps_convolution_desc_t& op, ps_alg_kind_t alg);

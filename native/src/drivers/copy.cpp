@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstring>
 
+#include "core/byte_panels.h"
 #include "core/layout.h"
 
 namespace primserve {
@@ -68,6 +69,8 @@ void Padding::clear(void* data) const {
 }
 
 void compensate(const Desc& desc, void* data) {
+  if (desc.format == ps_byte_panels && element_count(desc))
+    return BytePanels(desc).write_notes(data);
   const int axes = compensated_axes(desc);
   if (!axes || element_count(desc) == 0) return;
   const int* padded = blocking(desc).padding_dims;

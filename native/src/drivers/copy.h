@@ -22,7 +22,7 @@ class Padding {
   std::vector<std::pair<Box, int64_t>> runs_;  // with the length of each run, in bytes
 };
 
-// Fills in the sums that follow the weights of an _s8s8 format.
+// Fills in the sums that follow the weights of an _s8s8 format, or the notes of byte_panels.
 void compensate(const Desc& desc, void* data);
 
 // Converts `count` elements. Steps count elements too.

@@ -57,6 +57,7 @@ bool EpiloguePlan::add(const PostOp& op, int role, const Desc& dst, int col_axis
   const bool can_clamp = e.step_count == 0 && !e.clamps, can_add = can_clamp && !addend_role_;
   const auto set_addend = [&](int from, int64_t stride) {
     addend_role_ = from;
+    e.adds_output = from == PS_ARG_DST;
     e.addend_stride = stride;
     e.addend_scale = op.scale;
     return true;

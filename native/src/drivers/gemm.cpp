@@ -35,7 +35,9 @@ class Blocking {
  public:
   Blocking(const Kernels& kernels, int threads, const GemmShape& shape)
       : shape_(shape),
-        strips_(shape.strips ? shape.strips->size() : ceil_div(shape.rows, kernels.tile_rows)),
+        strips_(shape.strips ? shape.strips->size()
+                             : ceil_div(shape.rows, shape.weights == ps_s8 ? kernels.byte_tile_rows
+                                                                           : kernels.tile_rows)),
         panels_(ceil_div(shape.cols, kernels.tile_cols)) {
     const int64_t depth = std::max<int64_t>(shape.depth, 1);
     if (!shape.whole_sums) {
@@ -108,17 +110,17 @@ class Blocking {
 
 }  // namespace
 
-std::span<const Range> live_strips(const Kernels& kernels, const uint8_t* flags, int64_t step,
-                                   int64_t rows, Range* storage) {
+std::span<const Range> live_strips(int tile_rows, const uint8_t* flags, int64_t step, int64_t rows,
+                                   Range* storage) {
   Range* next = storage;
   for (int64_t begin = 0; begin < rows; ++begin) {
     if (!flags[begin * step]) continue;
     // A gap shorter than a strip is cheaper to compute than to go around.
     int64_t last = begin;
-    for (int64_t row = begin; row < rows && row - last <= kernels.tile_rows; ++row) {
+    for (int64_t row = begin; row < rows && row - last <= tile_rows; ++row) {
       if (flags[row * step]) last = row;
     }
-    const int64_t length = last + 1 - begin, count = ceil_div(length, kernels.tile_rows);
+    const int64_t length = last + 1 - begin, count = ceil_div(length, tile_rows);
     for (int64_t i = 0; i < count; ++i) {
       const Range part = split(length, count, i);
       *next++ = {begin + part.begin, begin + part.end};
@@ -134,9 +136,14 @@ void gemm(const Kernels& kernels, int threads, const GemmShape& shape,
   const Blocking blocking(kernels, threads, shape);
   const int64_t width = kernels.tile_cols;
   const int64_t panel_stride = std::max(shape.panel_stride, shape.taps * shape.depth * width);
+  const int64_t size = shape.weights == ps_bf16 ? 2 : 4;
+  const auto multiply = shape.weights == ps_s8     ? kernels.multiply_bytes
+                        : shape.weights == ps_bf16 ? kernels.multiply_bf16
+                                                   : kernels.multiply;
   const auto block_of_b = [&](const Task& task, const Chunk& chunk) {
-    return operands.panels(task.batch) + task.panels.begin * panel_stride +
-           (chunk.taps.begin * shape.depth + chunk.values.begin) * width;
+    const int64_t depth = chunk.taps.begin * shape.depth + chunk.values.begin;
+    return advanced(operands.panels(task.batch), task.panels.begin * panel_stride + depth * width,
+                    size);
   };
   parallel_for(blocking.threads(), blocking.tasks(), [&](int64_t index, int thread) {
     const Task task = blocking.task(index);
@@ -157,16 +164,17 @@ void gemm(const Kernels& kernels, int threads, const GemmShape& shape,
       // Weights come from memory, so the strips of this block fetch the next between them.
       const Task next = is_last ? blocking.task(std::min(index + 1, blocking.tasks() - 1)) : task;
       strip.prefetch = uintptr_t(block_of_b(next, blocking.chunk(is_last ? 0 : c + 1)));
-      strip.prefetch_step = ceil_div(width * sizeof(float), task.strips.size());
+      strip.prefetch_step = ceil_div(width * size, task.strips.size());
       for (int64_t s = task.strips.begin; s < task.strips.end; ++s) {
         const Range rows = blocking.rows(s);
         operands.locate(task.batch, rows, chunk.taps, thread, pointers);
         // Only a single tap is ever cut into parts.
         for (int64_t row = 0; row < rows.size(); ++row) pointers[row] += chunk.values.begin;
         strip.rows = int(rows.size());
-        strip.out = {whole.data + rows.begin * whole.stride + left, whole.stride,
-                     is_last ? whole.epilogue : nullptr, whole.row + rows.begin, whole.col + left};
-        kernels.multiply(strip);
+        strip.out = {whole.data ? whole.data + rows.begin * whole.stride + left : nullptr,
+                     whole.stride, is_last ? whole.epilogue : nullptr, whole.row + rows.begin,
+                     whole.col + left};
+        multiply(strip);
         strip.prefetch += strip.prefetch_step * strip.taps * strip.depth;
       }
     }

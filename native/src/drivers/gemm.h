@@ -24,7 +24,14 @@ struct GemmShape {
   // If given: the only rows to compute, in strips of at most tile_rows.
   std::optional<std::span<const Range>> strips = {};
   int64_t panel_stride = 0;  // if the panels have gaps between them
+  // Picks the tile. For s8, a value of the sum is four bytes.
+  ps_data_type_t weights = ps_f32;
 };
+
+// Moves a pointer by some values of the type that it really points to.
+inline const float* advanced(const float* pointer, int64_t count, int64_t size) {
+  return reinterpret_cast<const float*>(reinterpret_cast<const std::byte*>(pointer) + count * size);
+}
 
 // The matrices of a batch of products.
 class GemmOperands {
@@ -40,8 +47,8 @@ class GemmOperands {
 };
 
 // Covers the rows whose flags are set with strips. `storage` has room for one for each row.
-std::span<const Range> live_strips(const Kernels& kernels, const uint8_t* flags, int64_t step,
-                                   int64_t rows, Range* storage);
+std::span<const Range> live_strips(int tile_rows, const uint8_t* flags, int64_t step, int64_t rows,
+                                   Range* storage);
 
 // Each sum runs in order whatever the blocks, so the results do not depend on `threads`.
 void gemm(const Kernels& kernels, int threads, const GemmShape& shape,

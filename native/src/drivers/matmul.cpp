@@ -59,7 +59,9 @@ class Matrices final : public GemmOperands {
         dst_(args.get(PS_ARG_DST)),
         epilogue_(product.epilogue.bind(args)) {}
 
-  const float* panels(int64_t batch) const override { return weights_ + offset(batch, 2); }
+  const float* panels(int64_t batch) const override {
+    return advanced(weights_, offset(batch, 2), size_of(product_.shape.weights));
+  }
 
   Output output(int64_t batch) const override {
     const int64_t row = batch * product_.shape.rows, stride = product_.epilogue.dst_stride();
@@ -90,8 +92,8 @@ class Matrices final : public GemmOperands {
 void Product::operator()(const Args& args) const {
   GemmShape wanted = shape;
   if (flag_stride) {
-    wanted.strips = live_strips(*kernels, args.get<uint8_t>(PS_ARG_LIVE_ROWS), *flag_stride,
-                                shape.rows, args.scratch<Range>(strips));
+    wanted.strips = live_strips(kernels->tile_rows, args.get<uint8_t>(PS_ARG_LIVE_ROWS),
+                                *flag_stride, shape.rows, args.scratch<Range>(strips));
   }
   gemm(*kernels, threads, wanted, Matrices(*this, args));
 }
@@ -103,18 +105,34 @@ Desc leading_axes(Desc desc) {
 
 }  // namespace
 
+BatchOfProducts::BatchOfProducts(const Attributes& attr, const Desc& src, const Desc& weights,
+                                 const Desc& dst)
+    : count(element_count(dst, 0, dst.ndims - 2)),
+      rows(dst.dims[dst.ndims - 2]),
+      src_stride(stride(src, dst.ndims - 2)),
+      nest(Nest::over(
+          {leading_axes(row_major_desc(shape(dst))), leading_axes(src), leading_axes(weights)})) {
+  const int cols = dst.ndims - 1;
+  const auto merged_stride = row_stride(src, dst, cols);
+  if (merged_stride && element_count(weights, 0, cols - 1) == 1) {
+    rows *= std::exchange(count, 1);
+    src_stride = *merged_stride;
+  }
+  if (present(attr.live_rows) && count == 1) flag_stride = row_stride(attr.live_rows, dst, cols);
+}
+
 Desc packed_weights(const Kernels& kernels, const Desc& weights) {
   const int rank = weights.ndims;
   Order order = row_major(rank);
   std::swap(order[rank - 2], order[rank - 1]);
-  return dense_desc(shape(weights), ps_f32, order, {rank - 1, kernels.tile_cols});
+  return dense_desc(shape(weights), weights.data_type, order, {rank - 1, kernels.tile_cols});
 }
 
 Runner plan_matmul(Request& request, const Kernels& kernels, const ps_matmul_desc_t& op) {
   const Desc& dst = op.dst_desc;
-  const int cols = dst.ndims - 1, rows = cols - 1;
+  const int cols = dst.ndims - 1;
   const auto epilogue = EpiloguePlan::make(request.attr, op.bias_desc, dst, cols);
-  if (!epilogue || !all_f32({&op.src_desc, &op.weights_desc})) return {};
+  if (!epilogue || !all_f32({&op.src_desc}) || !suits_float_tile(op.weights_desc)) return {};
   const Desc packed = packed_weights(kernels, op.weights_desc);
   if (!Copy::supports(op.weights_desc, packed)) return {};
 
@@ -123,22 +141,13 @@ Runner plan_matmul(Request& request, const Kernels& kernels, const ps_matmul_des
     src.copy_to(row_major_desc(shape(op.src_desc)), request, kernels);
   if (!same_layout(op.weights_desc, packed)) weights.copy_to(packed, request, kernels);
 
-  GemmShape size{element_count(dst, 0, rows), dst.dims[rows],       dst.dims[cols], 1,
-                 op.src_desc.dims[cols],      epilogue->reads_dst()};
-  int64_t src_stride = stride(src.desc(), rows);
-  // A batch with one set of weights is one tall product.
-  const auto merged_stride = row_stride(src.desc(), dst, cols);
-  if (merged_stride && element_count(packed, 0, rows) == 1) {
-    size.rows *= std::exchange(size.batch, 1);
-    src_stride = *merged_stride;
-  }
-  const Nest batches = Nest::over({leading_axes(row_major_desc(shape(dst))),
-                                   leading_axes(src.desc()), leading_axes(weights.desc())});
-  Product product{&kernels, request.threads, size, src, weights, src_stride, batches, *epilogue};
-  if (present(request.attr.live_rows) && size.batch == 1) {
-    product.flag_stride = row_stride(request.attr.live_rows, dst, cols);
-    product.strips = request.reserve_scratch<Range>(size.rows);
-  }
+  const BatchOfProducts batch(request.attr, src.desc(), packed, dst);
+  GemmShape size{batch.count,          batch.rows, dst.dims[cols], 1, op.src_desc.dims[cols],
+                 epilogue->reads_dst()};
+  size.weights = packed.data_type;
+  Product product{&kernels,  request.threads,  size, src, weights, batch.src_stride, batch.nest,
+                  *epilogue, batch.flag_stride};
+  if (batch.flag_stride) product.strips = request.reserve_scratch<Range>(size.rows);
   return product;
 }
 

@@ -26,29 +26,16 @@ std::vector<Desc*> descs_of(Request& request, const Request& asked) {
   return descs;
 }
 
-// Whether f32 holds every partial sum of a product of bytes exactly.
-bool is_exact_in_f32(const Request& request) {
-  if (request.family->kind != ps_matmul || !request.attr.leaves_values()) return false;
-  const auto& op = request.op<ps_matmul_desc_t>();
-  const auto bound = [](const Desc& d) {
-    return d.data_type == ps_s8 ? 128 : d.data_type == ps_u8 ? 255 : INFINITY;
-  };
-  const double depth = op.src_desc.dims[op.src_desc.ndims - 1];
-  return !present(op.bias_desc) && bound(op.src_desc) * bound(op.weights_desc) * depth <= 0x1p24;
-}
-
 // The request with other layouts: those of the operation `any` if `open`, the rest in `order`.
 Request loosened(const Request& asked, bool open, Order (*order)(int)) {
   Request request = asked;
   const std::vector<Desc*> descs = descs_of(request, asked);
   const size_t own = descs.size() - asked.sources.size() - asked.attr.post_ops.entries.size();
-  const bool widens = is_exact_in_f32(asked);
   for (size_t i = 0; i < descs.size(); ++i) {
     Desc& desc = *descs[i];
-    if (widens) desc.data_type = ps_f32;
-    // Biases, scales and statistics are fine as they are.
+    // Biases, scales and statistics are fine as they are. A matrix of s8 may be weights.
     if (!present(desc) || desc.format == ps_any ||
-        (desc.ndims <= 2 && settle(desc, row_major(desc.ndims))))
+        (desc.ndims <= 2 && desc.data_type != ps_s8 && settle(desc, row_major(desc.ndims))))
       continue;
     desc = open && i < own ? named_desc(shape(desc), desc.data_type, ps_any)
                            : dense_desc(shape(desc), desc.data_type, order(desc.ndims));
@@ -92,7 +79,6 @@ Runner reordered(Request& request, const Kernels& kernels) {
   const std::vector<Desc*> given = descs_of(asked, asked), shown = descs_of(request, asked);
   for (size_t i = 0; i < given.size(); ++i) {
     if (given[i]->format != ps_any) *shown[i] = *given[i];
-    shown[i]->data_type = given[i]->data_type;
   }
   const std::vector<Argument> arguments = list_arguments(request);
   std::vector<Passage> passages;
@@ -113,7 +99,9 @@ Runner reordered(Request& request, const Kernels& kernels) {
       const Passage& passage = passages[i];
       void* const given = args.get<void>(passage.role);
       data[i] = passage.in || passage.out ? args.scratch<void>(passage.scratch) : given;
-      if (passage.in) passage.in->run(threads, given, data[i]);
+      if (!passage.in) continue;
+      passage.in->run(threads, given, data[i]);
+      compensate(inner->arguments[i].desc, data[i]);
     }
     inner->run(Args(inner->arguments, data, args.scratch<std::byte>(0)));
     for (size_t i = 0; i < passages.size(); ++i) {
@@ -124,6 +112,6 @@ Runner reordered(Request& request, const Kernels& kernels) {
 
 }  // namespace
 
-const Implementation kReordered = {"reordered", reordered};
+const Implementation kReordered = {"reordered", reordered, true};
 
 }  // namespace primserve

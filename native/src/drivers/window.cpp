@@ -2,6 +2,8 @@
 
 #include <climits>
 
+#include "drivers/gemm.h"
+
 namespace primserve {
 
 Range WindowAxis::interior() const {
@@ -57,6 +59,7 @@ void ChannelWindows::run(const Args& args, const float* weights, const Output& o
                          const std::function<void(WindowRun&)>& body) const {
   const WindowAxis &d = window_.axes[0], &h = window_.axes[1], &w = window_.axes[2];
   const float* src = args.get(PS_ARG_SRC);
+  const int64_t size = out.data ? sizeof(float) : 1;
   const Range interior = w.interior();
   const int64_t pixels = window_.batch * window_.output_pixels();
   parallel_ranges(threads_, pixels, channels_ * 2, [&](Range part, int thread) {
@@ -64,7 +67,7 @@ void ChannelWindows::run(const Args& args, const float* weights, const Output& o
     for (int64_t pixel = part.begin; pixel < part.end;) {
       const int64_t line = pixel / w.output, x = pixel % w.output;
       const int64_t y = line % h.output, z = line / h.output % d.output;
-      const float* image = src + line / (h.output * d.output) * window_.batch_stride;
+      const int64_t image = line / (h.output * d.output) * window_.batch_stride;
       const Range zs = d.taps_inside(z), ys = h.taps_inside(y), xs = w.taps_inside(x);
       Tap* tap = taps;
       for (int64_t kz = zs.begin; kz < zs.end; ++kz) {
@@ -72,18 +75,19 @@ void ChannelWindows::run(const Args& args, const float* weights, const Output& o
           const int64_t row = d.input_at(z, kz) * d.src_stride + h.input_at(y, ky) * h.src_stride;
           for (int64_t kx = xs.begin; kx < xs.end; ++kx) {
             const int64_t index = (kz * h.kernel + ky) * w.kernel + kx;
-            *tap++ = {image + row + w.input_at(x, kx) * w.src_stride,
+            *tap++ = {advanced(src, image + row + w.input_at(x, kx) * w.src_stride, size),
                       weights ? weights + index * channels_ : nullptr};
           }
         }
       }
       const bool inside = x >= interior.begin && x < interior.end;
-      WindowRun run{taps,
-                    tap - taps,
-                    w.stride * w.src_stride,
-                    inside ? std::min(interior.end - x, part.end - pixel) : 1,
-                    channels_,
-                    {out.data + pixel * out.stride, out.stride, out.epilogue, pixel, 0}};
+      WindowRun run{
+          taps,
+          tap - taps,
+          w.stride * w.src_stride,
+          inside ? std::min(interior.end - x, part.end - pixel) : 1,
+          channels_,
+          {out.data ? out.data + pixel * out.stride : nullptr, out.stride, out.epilogue, pixel, 0}};
       body(run);
       pixel += run.pixels;
     }

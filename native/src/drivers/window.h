@@ -114,7 +114,8 @@ class ChannelWindows {
  public:
   ChannelWindows(Request& request, const Window& window, int64_t channels);
 
-  // `weights`, if any, are [taps][channels]. Calls body(run) for each run.
+  // `weights`, if any, are [taps][channels]. Calls body(run) for each run. For a source of bytes,
+  // `out` has no data: its epilogue says where the results go.
   void run(const Args& args, const float* weights, const Output& out,
            const std::function<void(WindowRun&)>& body) const;
 

@@ -10,6 +10,10 @@ namespace primserve::PS_ISA {
 #define PS_ENTRY(name) __typeof__(*Kernels{}.name) name
 
 PS_ENTRY(multiply);
+PS_ENTRY(multiply_bf16);
+PS_ENTRY(multiply_bytes);
+PS_ENTRY(from_integers);
+PS_ENTRY(to_integers);
 PS_ENTRY(spin);
 PS_ENTRY(winograd_input);
 PS_ENTRY(winograd_weights);
@@ -31,5 +35,8 @@ PS_ENTRY(softmax_backward);
 PS_ENTRY(transpose);
 
 #undef PS_ENTRY
+
+// multiply_bytes, for a CPU that has the extension.
+void multiply_bytes_by_dot(const Strip& strip);
 
 }  // namespace primserve::PS_ISA

@@ -43,12 +43,19 @@ struct Accumulators {
       if (const float scale = epilogue->scale; scale != 1) {
         each([&](Vec& x, int, int, int) { x *= scale; });
       }
+      if (epilogue->scales) {
+        const float* scales = epilogue->scales + out.col + left;
+        each([&](Vec& x, int, int col, int lanes) { x *= load(scales + col, lanes); });
+      }
       if (epilogue->addend) {
-        const int64_t stride = epilogue->addend_stride;
-        const float* addend = epilogue->addend + (out.row + top) * stride + out.col + left;
+        const bool is_staged = epilogue->integers && epilogue->adds_output;
+        const int64_t stride = is_staged ? out.stride : epilogue->addend_stride;
+        const float* addend = is_staged
+                                  ? out.data + top * stride + left
+                                  : epilogue->addend + (out.row + top) * stride + out.col + left;
         const Vec scale = splat(epilogue->addend_scale);
         each([&](Vec& x, int row, int col, int lanes) {
-          x = fma(load(addend + row * stride + col, lanes), scale, x);
+          x += load(addend + row * stride + col, lanes) * scale;
         });
       }
       if (epilogue->clamps) {

@@ -5,7 +5,7 @@ namespace primserve::PS_ISA {
 namespace {
 
 // Vectors beyond those of one panel come from the next panels.
-template <int Rows, int Vectors>
+template <class Weight, int Rows, int Vectors>
 PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
   Accumulators<Rows, Vectors> sums{last_lanes};
   if (strip.accumulate) {
@@ -15,8 +15,8 @@ PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
   }
   sums.prefetch(strip.out, 0, left);
   const int64_t panel = left / kTileCols * strip.panel_stride;
-  const float* b = strip.b + panel;
-  uintptr_t ahead = strip.prefetch + panel * sizeof(float);
+  const Weight* b = reinterpret_cast<const Weight*>(strip.b) + panel;
+  uintptr_t ahead = strip.prefetch + panel * sizeof(Weight);
   const int64_t depth = strip.depth, step = strip.prefetch_step, next = strip.panel_stride;
   for (int tap = 0; tap < strip.taps; ++tap) {
     const float* a[Rows];
@@ -38,7 +38,7 @@ PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
     // Two at a time halves the prefetches. With four, GCC spills.
     for (; k + 2 <= depth; k += 2, ahead += 2 * step) {
       PS_UNROLL for (int p = 0; p * kTileVectors < Vectors; ++p) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + p * next * sizeof(float)), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + p * next * sizeof(Weight)), 0, 2);
       }
       add_products(k);
       add_products(k + 1);
@@ -49,33 +49,34 @@ PS_INLINE void tile(const Strip& strip, int64_t left, int last_lanes) {
 }
 
 // The last panel, with no more vectors than its columns need.
-template <int Rows, int Vectors>
+template <class Weight, int Rows, int Vectors>
 [[gnu::noinline]] void narrow_tile(const Strip& strip, int64_t left) {
   const int last_lanes = int(strip.cols - left) - (Vectors - 1) * kLanes;
   if constexpr (Vectors > 1) {
-    if (last_lanes <= 0) return narrow_tile<Rows, Vectors - 1>(strip, left);
+    if (last_lanes <= 0) return narrow_tile<Weight, Rows, Vectors - 1>(strip, left);
   }
-  tile<Rows, Vectors>(strip, left, last_lanes);
+  tile<Weight, Rows, Vectors>(strip, left, last_lanes);
 }
 
 // Two multipliers with a latency of four cycles need eight sums, so few rows take several panels.
-template <int Rows, int Panels = (Rows * kTileVectors <= 4 ? 8 / (Rows * kTileVectors) : 1)>
+template <class Weight, int Rows,
+          int Panels = (Rows * kTileVectors <= 4 ? 8 / (Rows * kTileVectors) : 1)>
 [[gnu::noinline]] void tiles(const Strip& strip, int64_t left = 0) {
   for (; left + Panels * kTileCols <= strip.cols; left += Panels * kTileCols) {
-    tile<Rows, Panels * kTileVectors>(strip, left, kLanes);
+    tile<Weight, Rows, Panels * kTileVectors>(strip, left, kLanes);
   }
   if (left == strip.cols) return;
   if constexpr (Panels > 1) {
-    tiles<Rows, Panels / 2>(strip, left);
+    tiles<Weight, Rows, Panels / 2>(strip, left);
   } else {
-    narrow_tile<Rows, kTileVectors>(strip, left);
+    narrow_tile<Weight, Rows, kTileVectors>(strip, left);
   }
 }
 
-template <int Rows = kTileRows>
+template <class Weight, int Rows = kTileRows>
 PS_INLINE void dispatch(const Strip& strip) {
-  if (strip.rows == Rows) return tiles<Rows>(strip);
-  if constexpr (Rows > 1) dispatch<Rows - 1>(strip);
+  if (strip.rows == Rows) return tiles<Weight, Rows>(strip);
+  if constexpr (Rows > 1) dispatch<Weight, Rows - 1>(strip);
 }
 
 }  // namespace
@@ -96,7 +97,12 @@ int64_t spin(int64_t rounds) {
 }
 
 void multiply(const Strip& strip) {
-  dispatch(strip);
+  dispatch<float>(strip);
+  finish_steps(strip.out, 0, strip.rows, strip.cols);
+}
+
+void multiply_bf16(const Strip& strip) {
+  dispatch<uint16_t>(strip);
   finish_steps(strip.out, 0, strip.rows, strip.cols);
 }
 

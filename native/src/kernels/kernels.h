@@ -26,11 +26,38 @@ struct Step {
   int64_t row_stride;
 };
 
+// Between floats and integers: value = scale * (integer - zero).
+struct Conversion {
+  ps_data_type_t type;
+  float scale;
+  int zero;
+  bool rounds_down;
+  bool by_reciprocal = false;  // quicker than a division, and as exact as a computed value is
+};
+
+// For a source of bytes. Before the epilogue, a sum of (byte - zero) * weight, plus the bias, is
+// multiplied by the scales of its row and column. After it, the result is converted and stored.
+struct Integers {
+  int flip;              // 128 makes s8 bytes and zeros unsigned, by an exclusive or
+  const uint8_t* zeros;  // NULL for 0
+  int64_t zero_step;     // from row to row
+  const int32_t* bias;
+  const float* row_scales;
+  int64_t scale_step;
+  Operand col_scales;
+  bool stores_sums;  // as they are, in s32
+  Conversion result;
+  void* dst;  // in place of Output::data
+  int64_t dst_stride;
+};
+
 // What turns accumulators into results, for an output seen as rows and columns.
 struct Epilogue {
   // In registers: clamp(scale * (accumulator + bias) + addend_scale * addend).
   const float* bias;
   float scale;
+  const float* scales;  // one for each column, if any
+  bool adds_output;     // the addend is what the output holds
   const float* addend;
   int64_t addend_stride;
   float addend_scale;
@@ -40,6 +67,7 @@ struct Epilogue {
   // Then on the stored block, while it is in L1. A bias that is not per column takes one step.
   int step_count;
   Step steps[PS_MAX_POST_OPS + 1];
+  const Integers* integers;
 };
 
 // Where a block of results goes. `row` and `col` place it among the epilogue's operands.
@@ -81,7 +109,7 @@ struct WindowRun {
   int64_t step;  // from one pixel's taps to the next one's
   int64_t pixels;
   int64_t channels;
-  Output out;
+  Output out;  // if its epilogue has integers, the taps point to bytes, and `step` counts those
 };
 
 // Winograd's F(4x4, 3x3) turns a tile of 6x6 inputs into 36 values, one in each of 36 planes.
@@ -129,7 +157,15 @@ struct Kernels {
   int lanes;
   int tile_rows;
   int tile_cols;
+  int byte_tile_rows;
   void (*multiply)(const Strip& strip);
+  // `b` holds bf16, and `panel_stride` counts those.
+  void (*multiply_bf16)(const Strip& strip);
+  // One tap, whose values are each four bytes. `b` holds byte_panels.
+  void (*multiply_bytes)(const Strip& strip);
+  // Of s8, u8 or s32. A NaN becomes the zero point.
+  void (*from_integers)(const Conversion& how, const void* src, float* dst, int64_t count);
+  void (*to_integers)(const Conversion& how, const float* src, void* dst, int64_t count);
   // Does `rounds` of the tile's arithmetic without touching memory. Returns the operations done.
   int64_t (*spin)(int64_t rounds);
   // `pixels` point to the tile's 36 inputs, of which channels from `first` on are read.

@@ -2,12 +2,17 @@
 
 namespace primserve::PS_ISA {
 
-extern const Kernels kernels = {
+extern constexpr Kernels kernels = {
     .isa = PS_ISA_NAME,
     .lanes = kLanes,
     .tile_rows = kTileRows,
     .tile_cols = kTileCols,
+    .byte_tile_rows = kByteTileRows,
     .multiply = multiply,
+    .multiply_bf16 = multiply_bf16,
+    .multiply_bytes = multiply_bytes,
+    .from_integers = from_integers,
+    .to_integers = to_integers,
     .spin = spin,
     .winograd_input = winograd_input,
     .winograd_weights = winograd_weights,
@@ -28,5 +33,14 @@ extern const Kernels kernels = {
     .softmax_backward = softmax_backward,
     .transpose = transpose,
 };
+
+#if defined(PS_EXTENSION_NAME)
+extern constexpr Kernels extended_kernels = [] {
+  Kernels extended = kernels;
+  extended.isa = PS_EXTENSION_NAME;
+  extended.multiply_bytes = multiply_bytes_by_dot;
+  return extended;
+}();
+#endif
 
 }  // namespace primserve::PS_ISA

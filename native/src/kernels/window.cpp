@@ -1,5 +1,5 @@
 // Windows over single channels: depthwise convolution, pooling and resampling.
-#include "kernels/epilogue.h"
+#include "kernels/integers.h"
 #include "kernels/math.h"
 
 namespace primserve::PS_ISA {
@@ -7,14 +7,23 @@ namespace {
 
 enum class Window { kWeightedSum, kBlend, kSum, kMax };
 
-template <Window kind, int Pixels, int Vectors>
-PS_INLINE void window_tile(const WindowRun& run, int64_t pixel, int64_t channel, int last_lanes) {
+// Floats hold the products of bytes, and the sums of a few hundred of those, exactly.
+// `first` is the channel at which the output begins.
+template <Window kind, bool of_bytes, int Pixels, int Vectors>
+PS_INLINE void window_tile(const WindowRun& run, const Output& out, int64_t pixel, int64_t first,
+                           int64_t left, int last_lanes) {
   Accumulators<Pixels, Vectors> block{last_lanes};
   if (kind == Window::kMax) block.each([](Vec& x, int, int, int) { x = splat(-kInfinity); });
-  const int64_t step = run.step, origin = pixel * step + channel;
+  const int64_t step = run.step, channel = first + left, origin = pixel * step + channel;
+  const Integers* integers = of_bytes ? out.epilogue->integers : nullptr;
+  const int flip = of_bytes ? integers->flip : 0, zero = of_bytes ? zero_of(*integers, 0) : 0;
   for (const Tap* tap = run.taps; tap != run.taps + run.tap_count; ++tap) {
     block.each([&](Vec& x, int row, int col, int lanes) {
-      const Vec value = load(tap->src + origin + row * step + col, lanes);
+      const int64_t at = origin + row * step + col;
+      const auto* bytes = reinterpret_cast<const uint8_t*>(tap->src);
+      const Vec value =
+          of_bytes ? __builtin_convertvector((load_bytes(bytes + at, lanes) ^ flip) - zero, Vec)
+                   : load(tap->src + at, lanes);
       if constexpr (kind == Window::kWeightedSum) {
         x = fma(value, load(tap->weights + channel + col, lanes), x);
       } else if constexpr (kind == Window::kBlend) {
@@ -24,27 +33,43 @@ PS_INLINE void window_tile(const WindowRun& run, int64_t pixel, int64_t channel,
       }
     });
   }
-  block.finish(run.out, pixel, channel);
+  if constexpr (of_bytes) {
+    if (integers->bias) {
+      const auto* bias = reinterpret_cast<const float*>(integers->bias + channel);
+      block.each([&](Vec& x, int, int col, int lanes) {
+        x += __builtin_convertvector(Ints(load(bias + col, lanes)), Vec);
+      });
+    }
+    dequantize(block, out, 0, left);
+  }
+  block.finish(out, of_bytes ? 0 : pixel, left);
 }
 
-template <Window kind, int Pixels, int Vectors>
+template <Window kind, bool of_bytes, int Pixels, int Vectors>
 [[gnu::noinline]] void window_pixels(const WindowRun& run, int64_t pixel) {
-  int64_t channel = 0;
-  for (; channel + Vectors * kLanes <= run.channels; channel += Vectors * kLanes) {
-    window_tile<kind, Pixels, Vectors>(run, pixel, channel, kLanes);
-  }
-  for (; channel < run.channels; channel += kLanes) {
-    window_tile<kind, Pixels, 1>(run, pixel, channel, int(run.channels - channel));
-  }
+  const auto fill = [&](const Output& out, int64_t first, int64_t count) {
+    int64_t left = 0;
+    for (; left + Vectors * kLanes <= count; left += Vectors * kLanes) {
+      window_tile<kind, of_bytes, Pixels, Vectors>(run, out, pixel, first, left, kLanes);
+    }
+    for (; left < count; left += kLanes) {
+      window_tile<kind, of_bytes, Pixels, 1>(run, out, pixel, first, left, int(count - left));
+    }
+  };
+  if constexpr (of_bytes) return through_floats(run.out, pixel, Pixels, run.channels, fill);
+  fill(run.out, 0, run.channels);
   finish_steps(run.out, pixel, Pixels, run.channels);
 }
 
 // Eight accumulators cover the latency of two FMA units.
-template <Window kind>
+template <Window kind, bool of_bytes = false>
 void window(const WindowRun& run) {
+  if constexpr (!of_bytes && kind != Window::kBlend) {
+    if (run.out.epilogue && run.out.epilogue->integers) return window<kind, true>(run);
+  }
   int64_t pixel = 0;
-  for (; pixel + 4 <= run.pixels; pixel += 4) window_pixels<kind, 4, 2>(run, pixel);
-  for (; pixel < run.pixels; ++pixel) window_pixels<kind, 1, 4>(run, pixel);
+  for (; pixel + 4 <= run.pixels; pixel += 4) window_pixels<kind, of_bytes, 4, 2>(run, pixel);
+  for (; pixel < run.pixels; ++pixel) window_pixels<kind, of_bytes, 1, 4>(run, pixel);
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ void settle_layouts(Op& op) {
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   settle_layouts(request.op<Op>());
-  return plan_binary(request, kernels);
+  return plan_binary(request, kernels, request.op<Op>());
 }
 
 Runner reference(Request& request, const Kernels&) {
@@ -54,16 +54,19 @@ Runner reference(Request& request, const Kernels&) {
   return [op, attr = request.attr, threads = request.threads](const Args& args) {
     const Tensor a(args, PS_ARG_SRC_0, op.src_desc[0]), b(args, PS_ARG_SRC_1, op.src_desc[1]);
     const Tensor condition(args, PS_ARG_SRC_2, op.src_desc[2]), y(args, PS_ARG_DST, op.dst_desc);
-    const auto value = [&]<class Number>(Number, const Index& at) {
-      if (op.alg_kind == ps_binary_select) return (condition.at(at) ? a : b).at<Number>(at);
-      return binary_value(op.alg_kind, a.at<Number>(at), b.at<Number>(at));
+    const auto combine = [&](const Index& at, auto first, auto second) {
+      if (op.alg_kind == ps_binary_select) return condition.at(at) ? first : second;
+      return binary_value(op.alg_kind, first, second);
     };
-    if (op.src_desc[0].data_type == ps_f32 || !attr.leaves_values()) {
-      write_results(args, attr, threads, op.dst_desc,
-                    [&](const Index& at) { return value(0.0, at); });
+    if (op.src_desc[0].data_type == ps_f32 || !attr.leaves_values() || !attr.quantization.empty()) {
+      const Quantizers q(args, attr);
+      write_results(args, attr, threads, op.dst_desc, [&](const Index& at) {
+        return combine(at, q.real(PS_ARG_SRC_0, at, a.at(at)), q.real(PS_ARG_SRC_1, at, b.at(at)));
+      });
     } else {
-      for_each_index(threads, op.dst_desc,
-                     [&](const Index& at) { y.set(at, value(int64_t{}, at)); });
+      for_each_index(threads, op.dst_desc, [&](const Index& at) {
+        y.set(at, combine(at, a.at<int64_t>(at), b.at<int64_t>(at)));
+      });
     }
   };
 }
@@ -77,11 +80,11 @@ const Listed kFamily({
                    ps_binary_eq, ps_binary_ne, ps_binary_select, ps_binary_pow, ps_binary_mod,
                    ps_binary_fmod},
     .data_types = kAllTypes,
-    .attributes = kScalesAndPostOps,
+    .attributes = kScalesAndPostOps | kQuantization,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised, true}, {"ref", reference, true}},
 });
 
 }  // namespace

@@ -2,6 +2,8 @@
 // compute: either one forward, and a convolution's diff_weights.
 #include "drivers/convolution.h"
 
+#include "drivers/byte_products.h"
+#include "drivers/byte_windows.h"
 #include "drivers/gradients.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
@@ -122,10 +124,10 @@ Runner reference_data(Request& request, const Kernels&) {
   return [op, conv = Convolution(op), attr = request.attr,
           threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.src_desc), w(args, PS_ARG_WEIGHTS, op.weights_desc);
-    const Tensor bias(args, PS_ARG_BIAS, op.bias_desc);
+    const Quantizers q(args, attr);
     write_results(args, attr, threads, op.dst_desc, [&](const Index& out) {
       const int64_t group = out[1] / conv.outputs;
-      double sum = present(op.bias_desc) ? bias.at({out[1]}) : 0;
+      double sum = 0, zero = q.zero(PS_ARG_SRC, out);
       const auto add = [&](Index in, const Index& tap) {
         Index weight = {group};
         std::copy_n(tap.begin() + 2, 3, weight.begin() + 2 + conv.grouped);
@@ -133,11 +135,11 @@ Runner reference_data(Request& request, const Kernels&) {
         for (int64_t channel = 0; channel < conv.inputs; ++channel) {
           in[1] = group * conv.inputs + channel;
           weight[conv.grouped + 1] = channel;
-          sum += x.at(in) * w.at(weight);
+          sum += (x.at(in) - zero) * w.at(weight);
         }
       };
       conv.transposed ? conv.window.for_each_reader(out, add) : conv.window.for_each_tap(out, add);
-      return sum;
+      return q.product(sum, out, op.bias_desc, {out[1]});
     });
   };
 }
@@ -186,7 +188,7 @@ Family family(ps_primitive_kind_t kind, ps_query_t query, std::vector<ps_alg_kin
           .op_size = sizeof(Op),
           .algorithms = algorithms,
           .data_types = kWeightedTypes,
-          .attributes = kScalesAndPostOps,
+          .attributes = kScalesAndPostOps | kQuantization,
           .check = check_op,
           .arguments = weighted_arguments<Op>,
           .describe = describe,
@@ -194,7 +196,9 @@ Family family(ps_primitive_kind_t kind, ps_query_t query, std::vector<ps_alg_kin
                                vectorised<plan_depthwise_convolution, plan_depthwise_weights>},
                               {"winograd", vectorised<plan_winograd_convolution>},
                               {"gemm", vectorised<plan_gemm_convolution, plan_gemm_weights>},
-                              {"ref", reference}},
+                              {"depthwise_int8", plan_byte_depthwise, true},
+                              {"int8", plan_byte_convolution, true},
+                              {"ref", reference, true}},
           .prop_kinds = kWeightedPasses};
 }
 

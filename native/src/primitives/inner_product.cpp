@@ -1,3 +1,4 @@
+#include "drivers/byte_products.h"
 #include "drivers/gradients.h"
 #include "drivers/matmul.h"
 #include "drivers/streamed.h"
@@ -110,16 +111,16 @@ Runner reference(Request& request, const Kernels&) {
   if (op.prop_kind >= ps_backward) return reference_backward(request);
   return [op, attr = request.attr, threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.src_desc), w(args, PS_ARG_WEIGHTS, op.weights_desc);
-    const Tensor bias(args, PS_ARG_BIAS, op.bias_desc);
+    const Quantizers q(args, attr);
     write_results(args, attr, threads, op.dst_desc, [&](const Index& out) {
-      double sum = present(op.bias_desc) ? bias.at({out[1]}) : 0;
+      double sum = 0, zero = q.zero(PS_ARG_SRC, out);
       for_each_index(1, collapsed(op.src_desc, 0), [&](Index in) {
         Index weight = in;
         in[0] = out[0];
         weight[0] = out[1];
-        sum += x.at(in) * w.at(weight);
+        sum += (x.at(in) - zero) * w.at(weight);
       });
-      return sum;
+      return q.product(sum, out, op.bias_desc, {out[1]});
     });
   };
 }
@@ -130,11 +131,13 @@ const Listed kFamily({
     .op_size = sizeof(Op),
     .algorithms = {},
     .data_types = kWeightedTypes,
-    .attributes = kScalesAndPostOps,
+    .attributes = kScalesAndPostOps | kQuantization,
     .check = check_op,
     .arguments = weighted_arguments<Op>,
     .describe = describe,
-    .implementations = {{"gemm", vectorised}, {"ref", reference}},
+    .implementations = {{"gemm", vectorised},
+                        {"int8", plan_byte_inner_product, true},
+                        {"ref", reference, true}},
     .prop_kinds = kWeightedPasses,
 });
 

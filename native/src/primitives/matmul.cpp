@@ -1,5 +1,6 @@
 #include "drivers/matmul.h"
 
+#include "drivers/byte_products.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -33,7 +34,7 @@ std::string describe(const Request& request) {
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   settle_row_major({&op.src_desc, &op.bias_desc, &op.dst_desc});
-  if (op.weights_desc.format == ps_any && all_f32({&op.weights_desc})) {
+  if (op.weights_desc.format == ps_any && suits_float_tile(op.weights_desc)) {
     op.weights_desc = packed_weights(kernels, op.weights_desc);
   }
   return plan_matmul(request, kernels, op);
@@ -44,16 +45,16 @@ Runner reference(Request& request, const Kernels&) {
   settle_row_major({&op.src_desc, &op.weights_desc, &op.bias_desc, &op.dst_desc});
   return [op, attr = request.attr, threads = request.threads](const Args& args) {
     const Tensor a(args, PS_ARG_SRC, op.src_desc), b(args, PS_ARG_WEIGHTS, op.weights_desc);
-    const Tensor bias(args, PS_ARG_BIAS, op.bias_desc);
+    const Quantizers q(args, attr);
     const int cols = op.dst_desc.ndims - 1, rows = cols - 1;
     write_results(args, attr, threads, op.dst_desc, [&](const Index& out) {
-      double sum = present(op.bias_desc) ? bias.at(out) : 0;
+      double sum = 0, zero = q.zero(PS_ARG_SRC, out);
       Index left = out, right = out;
       for (int64_t k = 0; k < op.src_desc.dims[cols]; ++k) {
         left[cols] = right[rows] = k;
-        sum += a.at(left) * b.at(right);
+        sum += (a.at(left) - zero) * b.at(right);
       }
-      return sum;
+      return q.product(sum, out, op.bias_desc, out);
     });
   };
 }
@@ -63,12 +64,14 @@ const Listed kFamily({
     .op_query = ps_query_matmul_d,
     .op_size = sizeof(Op),
     .algorithms = {},
-    .data_types = {ps_f32},
-    .attributes = kScalesAndPostOps | kLiveRows,
+    .data_types = kWeightedTypes,
+    .attributes = kScalesAndPostOps | kQuantization | kLiveRows,
     .check = check_op,
     .arguments = weighted_arguments<Op>,
     .describe = describe,
-    .implementations = {{"gemm", vectorised}, {"ref", reference}},
+    .implementations = {{"gemm", vectorised},
+                        {"int8", plan_byte_matmul, true},
+                        {"ref", reference, true}},
 });
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "drivers/pooling.h"
 
+#include "drivers/byte_windows.h"
 #include "drivers/epilogue.h"
 #include "primitives/layer.h"
 
@@ -85,21 +86,22 @@ double divisor(const Op& op, const Window& window, const Index& out) {
                                                               : std::max<int64_t>(cells, 1));
 }
 
-void reference_forward(const Op& op, const Desc& winners, int threads, const Args& args) {
+void reference_forward(const Op& op, const Attributes& attr, const Desc& winners, int threads,
+                       const Args& args) {
   const Window window = window_of(op);
-  const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
-  for_each_index(threads, op.dst_desc, [&](const Index& out) {
+  const Tensor x(args, PS_ARG_SRC, op.src_desc);
+  write_results(args, attr, threads, op.dst_desc, [&](const Index& out) {
     double sum = 0, best = -INFINITY;
     int64_t cells = 0, winner = 0;
     window.for_each_tap(out, [&](const Index& in, const Index& tap) {
-      const double value = x.at(in);
+      const double value = Quantizers(args, attr).real(PS_ARG_SRC, out, x.at(in));
       sum += value;
       if (cells++ > 0 && (value <= best || best != best)) return;
       best = value;
       winner = tap_number(op, tap);
     });
-    y.set(out, op.alg_kind == ps_pooling_max ? best : sum / divisor(op, window, out));
     if (present(winners)) Tensor(args, PS_ARG_WORKSPACE, winners).set(out, winner);
+    return op.alg_kind == ps_pooling_max ? best : sum / divisor(op, window, out);
   });
 }
 
@@ -126,8 +128,9 @@ Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
   settle_row_major({&src_of(op)});
   settle(dst_of(op), order_of(src_of(op)), block_of(src_of(op)));
-  return std::bind_front(goes_backward(op.prop_kind) ? reference_backward : reference_forward, op,
-                         workspace(op), request.threads);
+  if (goes_backward(op.prop_kind))
+    return std::bind_front(reference_backward, op, workspace(op), request.threads);
+  return std::bind_front(reference_forward, op, request.attr, workspace(op), request.threads);
 }
 
 void init(Op* destination, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind, const Desc* src,
@@ -153,11 +156,13 @@ const Listed kFamily({
     .op_size = sizeof(Op),
     .algorithms = {ps_pooling_max, ps_pooling_avg_include_padding, ps_pooling_avg_exclude_padding},
     .data_types = {ps_f32, ps_s32, ps_s16, ps_s8, ps_u8},
-    .attributes = 0,
+    .attributes = kQuantization,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised},
+                        {"simd_int8", plan_byte_pooling, true},
+                        {"ref", reference, true}},
     .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 

@@ -38,6 +38,14 @@ void write_results(const Args& args, const Attributes& attr, int threads, const 
       ++role;
     }
     if (in_f32) v = float(v);
+    if (attr.quantization_of(PS_ARG_DST).role) {
+      const Quantizers q(args, attr);
+      v = float(v) / float(q.scale(PS_ARG_DST, index));
+      v = (v != v        ? 0
+           : rounds_down ? std::floor(v)
+                         : std::nearbyint(v)) +
+          q.zero(PS_ARG_DST, index);
+    }
     y.set(index, rounds_down ? std::floor(v) : v);
   });
 }

@@ -39,6 +39,37 @@ class Tensor {
   void* data_;
 };
 
+// The scales and zero points of quantised arguments, at an index of dst.
+class Quantizers {
+ public:
+  Quantizers(const Args& args, const Attributes& attr) : args_(args), attr_(attr) {}
+
+  double scale(int role, const Index& at) const {
+    const Desc& desc = attr_.quantization_of(role).scales;
+    return present(desc) ? Tensor(args_, PS_ARG_SCALES + role, desc).at(at) : 1;
+  }
+
+  double zero(int role, const Index& at) const {
+    const Desc& desc = attr_.quantization_of(role).zero_points;
+    return present(desc) ? Tensor(args_, PS_ARG_ZERO_POINTS + role, desc).at(at) : 0;
+  }
+
+  double real(int role, const Index& at, double stored) const {
+    return (stored - zero(role, at)) * scale(role, at);
+  }
+
+  // What a sum of (src - zero) * weights comes to, with the bias at `bias_at`.
+  double product(double sum, const Index& at, const Desc& bias_desc, const Index& bias_at) const {
+    const double bias = present(bias_desc) ? Tensor(args_, PS_ARG_BIAS, bias_desc).at(bias_at) : 0;
+    const double unit = scale(PS_ARG_SRC, at) * scale(PS_ARG_WEIGHTS, at);
+    return bias_desc.data_type == ps_s32 ? (sum + bias) * unit : sum * unit + bias;
+  }
+
+ private:
+  const Args& args_;
+  const Attributes& attr_;
+};
+
 // The index of an element, counted in row-major order.
 Index unravel(const Desc& desc, int64_t position);
 

@@ -1,3 +1,4 @@
+#include "drivers/binary.h"
 #include "drivers/blend.h"
 #include "drivers/copy.h"
 #include "primitives/private_descs.h"
@@ -63,6 +64,11 @@ Runner scaled(const Op& op, const Attributes& attr, int threads) {
 Runner vectorised(Request& request, const Kernels& kernels) {
   const Op& op = request.op<Op>();
   const Attributes attr = with_rnn_quantization(request.attr, op);
+  if (!attr.quantization.empty()) {
+    return attr.has_rnn_quantization()
+               ? Runner{}
+               : plan_binary(request, kernels, {ps_binary, ps_alg_kind_undef, {op.src}, op.dst});
+  }
   if (!attr.leaves_values()) return scaled(op, attr, request.threads);
   if (!Copy::supports(op.src, op.dst)) return {};
   return [copy = Copy(kernels, op.src, op.dst), threads = request.threads](const Args& args) {
@@ -74,10 +80,12 @@ Runner reference(Request& request, const Kernels&) {
   return [op = request.op<Op>(), attr = with_rnn_quantization(request.attr, request.op<Op>()),
           threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_FROM, op.src), y(args, PS_ARG_TO, op.dst);
-    if (attr.leaves_values()) {
+    if (attr.leaves_values() && attr.quantization.empty()) {
       for_each_index(threads, op.dst, [&](const Index& at) { y.copy(at, x, at); });
     } else {
-      write_results(args, attr, threads, op.dst, [&](const Index& at) { return x.at(at); });
+      write_results(args, attr, threads, op.dst, [&](const Index& at) {
+        return Quantizers(args, attr).real(PS_ARG_FROM, at, x.at(at));
+      });
     }
   };
 }
@@ -88,11 +96,11 @@ const Listed kFamily({
     .op_size = sizeof(Op),
     .algorithms = {},
     .data_types = kStoredTypes,
-    .attributes = kScalesAndPostOps | kRnnQuantization,
+    .attributes = kScalesAndPostOps | kQuantization | kRnnQuantization,
     .check = check_op,
     .arguments = arguments,
     .describe = [](const Request& r) { return describe_copy(r.op<Op>().src, r.op<Op>().dst, 1); },
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised, true}, {"ref", reference, true}},
 });
 
 }  // namespace

@@ -59,7 +59,7 @@ void check_tensors(const Request& request) {
   const auto [src, weights, bias, dst] = tensors_of(op);
   if (direction(op) != ps_backward_data && direction(op) != ps_backward_weights) {
     check_forward(direction(op));
-  } else if (!request.attr.leaves_values()) {
+  } else if (!request.attr.leaves_values() || !request.attr.quantization.empty()) {
     fail(ps_unimplemented, "a backward pass takes no attributes");
   }
   require(direction(op) != ps_backward_data || !present(bias), "backward data takes no bias");
@@ -96,7 +96,8 @@ Runner with_reference_bias(Runner run, const Desc& diff_bias, const Desc& diff_d
 const std::vector<ps_prop_kind_t> kWeightedPasses = {ps_forward_training, ps_forward_inference,
                                                      ps_backward_data, ps_backward_weights};
 
-// Besides f32: u8 or s8 src and s8 weights, whose sums are exact, with any bias and dst.
-const std::vector<ps_data_type_t> kWeightedTypes = {ps_f32, ps_s32, ps_s8, ps_u8};
+// Besides f32: bf16 weights; or u8 or s8 src and s8 weights, whose sums are exact, with any bias
+// and dst.
+const std::vector<ps_data_type_t> kWeightedTypes = {ps_f32, ps_bf16, ps_s32, ps_s8, ps_u8};
 
 }  // namespace primserve

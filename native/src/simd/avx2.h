@@ -1,15 +1,21 @@
 // x86-64 with AVX2 and FMA.
 #pragma once
 
+#if defined(PS_DOT) && defined(PS_EMULATE_AVX512)
+#include <simde/x86/avx512/dpbusd.h>
+#endif
 #include <immintrin.h>
 
 namespace primserve::avx2 {
 
 using Vec = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 // 12 accumulators, 2 weights and a broadcast take 15 of 16 registers.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = 2;
+// Bytes need registers for their products, and for the ones that widen those.
+constexpr int kByteTileRows = 4;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }
@@ -27,5 +33,42 @@ inline Vec load_partial(const float* source, int count) {
 inline void store_partial(float* destination, Vec value, int count) {
   _mm256_maskstore_ps(destination, first_lanes(count), value);
 }
+
+inline Ints load_bytes(const uint8_t* source) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
+}
+
+inline Ints load_halves(const uint16_t* source) {
+  return Ints(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
+}
+
+inline Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
+  const __m256i mixed = _mm256_packus_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)),
+                                            _mm256_packs_epi32(__m256i(c), __m256i(d)));
+  return Ints(_mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
+inline unsigned nonzero_lanes(Ints x) { return _mm256_movemask_ps(__m256(x != 0)); }
+
+constexpr int kDotOffset = 0;
+
+#if defined(PS_DOT)
+constexpr bool kDotSaturates = false;
+
+static inline Ints dot(Ints sums, Ints a, Ints b) {
+#if defined(PS_EMULATE_AVX512)
+  return Ints(simde_mm256_dpbusd_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+#else
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+#endif
+}
+#else
+constexpr bool kDotSaturates = true;
+
+static inline Ints dot(Ints sums, Ints a, Ints b) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(a), __m256i(b));
+  return Ints(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+}
+#endif
 
 }  // namespace primserve::avx2

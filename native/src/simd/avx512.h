@@ -1,4 +1,4 @@
-// x86-64 with AVX-512F. Tests on other CPUs build it against SIMDe.
+// x86-64 with AVX-512F and BW. Tests on other CPUs build it against SIMDe.
 #pragma once
 
 #if defined(PS_EMULATE_AVX512)
@@ -18,10 +18,12 @@
 namespace primserve::avx512 {
 
 using Vec = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 // Each row takes a pointer, and more than 8 of those would spill from the general registers.
 constexpr int kTileRows = 8;
 constexpr int kTileVectors = 2;
+constexpr int kByteTileRows = 8;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec sqrt(Vec x) { return _mm512_sqrt_ps(x); }
@@ -55,4 +57,25 @@ inline void store_partial(float* destination, Vec value, int count) {
 }
 #endif
 
+inline unsigned nonzero_lanes(Ints x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x)); }
+
+constexpr int kDotOffset = 0;
+
+#if defined(PS_DOT)
+constexpr bool kDotSaturates = false;
+
+static inline Ints dot(Ints sums, Ints a, Ints b) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+#else
+constexpr bool kDotSaturates = true;
+
+static inline Ints dot(Ints sums, Ints a, Ints b) {
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(a), __m512i(b));
+  return Ints(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
+}
+#endif
+
 }  // namespace primserve::avx512
+
+#include "simd/narrow.h"

@@ -6,14 +6,30 @@
 namespace primserve::neon {
 
 using Vec = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 // 24 accumulators, 4 weights and a broadcast take 29 of 32 registers.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = 4;
+constexpr int kByteTileRows = 6;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 inline Vec sqrt(Vec x) { return vsqrtq_f32(x); }
 
+#if defined(PS_DOT)
+constexpr bool kDotSaturates = false;
+// The instruction wants both sides signed.
+constexpr int kDotOffset = 128;
+
+static inline Ints dot(Ints sums, Ints a, Ints b) {
+  return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(a) ^ int8_t{-128}, int8x16_t(b)));
+}
+#endif
+
 }  // namespace primserve::neon
 
+#if !defined(PS_DOT)
+#include "simd/plain_dot.h"
+#endif
+#include "simd/narrow.h"
 #include "simd/unmasked.h"

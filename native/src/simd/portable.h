@@ -4,10 +4,13 @@
 namespace primserve::portable {
 
 using Vec = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 // 8 accumulators leave room in 16 registers for the products that FMA would not need.
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = 2;
+// Bytes need many registers to be taken apart.
+constexpr int kByteTileRows = 2;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec sqrt(Vec x) {
@@ -17,4 +20,6 @@ inline Vec sqrt(Vec x) {
 
 }  // namespace primserve::portable
 
+#include "simd/narrow.h"
+#include "simd/plain_dot.h"
 #include "simd/unmasked.h"

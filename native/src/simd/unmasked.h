@@ -6,6 +6,10 @@ namespace primserve::PS_ISA {
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
+inline unsigned nonzero_lanes(Ints x) {
+  return (x[0] ? 1 : 0) | (x[1] ? 2 : 0) | (x[2] ? 4 : 0) | (x[3] ? 8 : 0);
+}
+
 inline Vec load_partial(const float* source, int count) {
   return Vec{source[0], count > 1 ? source[1] : 0, count > 2 ? source[2] : 0, 0};
 }

@@ -1,5 +1,7 @@
 // The vector type that all kernels are written over. The build sets PS_ISA to an instruction set,
 // whose header supplies Vec, the tile's size, fma, sqrt, min, max and partial accesses.
+// For bytes it supplies `dot`, which adds to each sum the four products of a's unsigned bytes, less
+// kDotOffset, and b's signed ones. With kDotSaturates, two neighbouring products must fit 16 bits.
 // Arithmetic, comparisons and ?: are the compiler's. On NaN, min and max give their second operand.
 #pragma once
 
@@ -13,7 +15,6 @@
 
 namespace primserve::PS_ISA {
 
-using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr int kLanes = sizeof(Vec) / sizeof(float);
@@ -27,6 +28,9 @@ PS_INLINE Vec load(const float* source) {
   __builtin_memcpy(&value, source, sizeof value);
   return value;
 }
+
+// bf16 is the upper half of an f32.
+PS_INLINE Vec load(const uint16_t* source) { return Vec(Bits(load_halves(source)) << 16); }
 
 PS_INLINE void store(float* destination, Vec value) {
   __builtin_memcpy(destination, &value, sizeof value);

@@ -1,4 +1,4 @@
-"""One engine in a process of its own: contestant.py ENGINE MODEL THREADS INPUTS.npz OUTPUTS.npz
+"""One engine in a process of its own: contestant.py ENGINE MODEL THREADS FPMATH IN.npz OUT.npz
 
 It is run as a script, so that a peer's process holds nothing of primserve. It answers on standard
 output with lines of JSON: first its load figures, then latencies for each duration that it reads.
@@ -20,8 +20,8 @@ Arrays = dict[str, Any]
 Run = Callable[[], list[Any]]
 
 
-def _primserve(library: Any, path: str, threads: int, inputs: Arrays) -> Run:
-    model = library.load(path, threads)
+def _primserve(library: Any, path: str, threads: int, inputs: Arrays, **options: str) -> Run:
+    model = library.load(path, threads, **options)
     return lambda: list(model.run(inputs).values())
 
 
@@ -46,7 +46,11 @@ def _openvino(library: Any, path: str, threads: int, inputs: Arrays) -> Run:
     return lambda: list(request.infer(inputs, share_inputs=True, share_outputs=True).values())
 
 
-LOADERS = {"primserve": _primserve, "onnxruntime": _onnxruntime, "openvino": _openvino}
+LOADERS: dict[str, Callable[..., Run]] = {
+    "primserve": _primserve,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+}
 
 
 def latencies(run: Callable[[], object], seconds: float) -> list[float]:
@@ -68,7 +72,9 @@ def _peak_bytes() -> int:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def main(engine: str, path: str, threads: str, inputs_file: str, outputs_file: str) -> None:
+def main(
+    engine: str, path: str, threads: str, fpmath: str, inputs_file: str, outputs_file: str
+) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever an engine prints must not pass for an answer
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -76,7 +82,9 @@ def main(engine: str, path: str, threads: str, inputs_file: str, outputs_file: s
     start = time.perf_counter()
     library = import_module(engine)
     imported = time.perf_counter()
-    run = LOADERS[engine](library, path, int(threads), inputs)
+    run = LOADERS[engine](
+        library, path, int(threads), inputs, **({} if fpmath == "f32" else {"fpmath": fpmath})
+    )
     outputs = run()
     figures = {"import_seconds": imported - start, "load_seconds": time.perf_counter() - imported}
     np.savez(outputs_file, *outputs)

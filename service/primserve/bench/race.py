@@ -24,6 +24,8 @@ from primserve.native import Array
 class Entry(NamedTuple):
     engine: str
     threads: int
+    file: Path | None = None  # in place of the one that the others run
+    fpmath: str = "f32"
 
 
 @dataclass
@@ -87,8 +89,16 @@ def race(
         inputs_file, outputs_file = folder / "inputs.npz", folder / "outputs.npz"
         np.savez(inputs_file, **inputs)
         running = []
-        for engine, threads in entries:
-            arguments = (contestant.__file__, engine, path, threads, inputs_file, outputs_file)
+        for engine, threads, file, fpmath in entries:
+            arguments = (
+                contestant.__file__,
+                engine,
+                file or path,
+                threads,
+                fpmath,
+                inputs_file,
+                outputs_file,
+            )
             command, pipe = [sys.executable, "-P", *map(str, arguments)], subprocess.PIPE
             process = stack.enter_context(
                 subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)

@@ -8,6 +8,7 @@ import primserve
 from primserve.cli.bench import bench
 from primserve.cli.check import check
 from primserve.cli.models import import_model, inspect, run
+from primserve.cli.quantize import quantize
 from primserve.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -17,6 +18,7 @@ app.command("import")(import_model)
 app.command()(inspect)
 app.command()(check)
 app.command()(bench)
+app.command()(quantize)
 
 
 def _print_version(wanted: bool) -> None:

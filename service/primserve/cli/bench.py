@@ -11,7 +11,15 @@ import primserve
 from primserve import formats
 from primserve.bench.contestant import latencies
 from primserve.bench.race import Entry, installed_peers, race
-from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, Threads, parse_sizes, read_inputs
+from primserve.cli.options import (
+    INPUTS_HELP,
+    Fpmath,
+    ModelPath,
+    Sizes,
+    Threads,
+    parse_sizes,
+    read_inputs,
+)
 from primserve.cli.tables import describe_shapes, print_table
 from primserve.graph.lowering import result_role
 from primserve.native import Engine
@@ -54,9 +62,9 @@ def _print_profile(steps: list[primserve.StepProfile], peak: float) -> None:
     )
 
 
-def _print_comparison(path: Path, inputs: Mapping[str, Any], threads: int, seconds: float) -> None:
+def _print_comparison(path: Path, inputs: Mapping[str, Any], own: Entry, seconds: float) -> None:
     turns = 7
-    entries = [Entry(engine, threads) for engine in ("primserve", *installed_peers())]
+    entries = [own, *(Entry(engine, own.threads) for engine in installed_peers())]
     ours, *_ = results = race(path, inputs, entries, turns, seconds / turns)
     print_table(
         f"Each engine in its own process, in {turns} turns",
@@ -84,6 +92,7 @@ def bench(
         bool, typer.Option("--compare", help="Also time ONNX Runtime and OpenVINO.")
     ] = False,
     threads: Threads = None,
+    fpmath: Fpmath = "f32",
 ) -> None:
     """Time a model, and each of its primitives."""
     path = formats.find_model_file(path)
@@ -91,7 +100,7 @@ def bench(
         raise primserve.Error("--compare needs an ONNX file, since the peers read no other")
     if compare and not installed_peers():
         raise primserve.Error("--compare needs onnxruntime or openvino: install the `bench` extra")
-    model, engine = primserve.load(path, threads), Engine(threads)
+    model, engine = primserve.load(path, threads, fpmath=fpmath), Engine(threads)
     arrays = read_inputs(inputs, model) if inputs else model.sample_inputs(parse_sizes(sizes))
     times = np.array(latencies(lambda: model.run(arrays), seconds)) * 1e3
     print_table(
@@ -101,4 +110,4 @@ def bench(
     )
     _print_profile(model.profile(arrays, runs=min(len(times), 25)), engine.measure_peak())
     if compare:
-        _print_comparison(path, arrays, engine.threads, seconds)
+        _print_comparison(path, arrays, Entry("primserve", engine.threads, fpmath=fpmath), seconds)

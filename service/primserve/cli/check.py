@@ -5,35 +5,23 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 import primserve
 from primserve import formats
 from primserve.bench.race import Entry, difference, race
-from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, parse_sizes, read_inputs
+from primserve.cli.options import (
+    INPUTS_HELP,
+    ModelPath,
+    Sizes,
+    parse_sizes,
+    random_inputs,
+    read_inputs,
+)
 from primserve.cli.tables import describe_shapes
-from primserve.native import FLOATS, Array, dtype_name
+from primserve.native import Array
 
 _CANNOT_RUN, _DIFFERS = 1, 3
-
-
-def _telling_inputs(model: primserve.Model, sizes: dict[str, int]) -> dict[str, Array]:
-    """Floats are random. Integers may be indices, so they stay 1."""
-    shapes = [info.shape for info in model.inputs]
-    free = {dim: 32 for shape in shapes for dim in shape if isinstance(dim, str)}
-    free |= {shape[0]: 2 for shape in shapes if len(shape) > 1 and isinstance(shape[0], str)}
-    try:
-        # With one token or one pixel, most faults would not show.
-        model.memory_needed(model.sample_shapes(free | sizes))
-        sizes = free | sizes
-    except primserve.InputError:
-        pass
-    inputs, random = model.sample_inputs(sizes), np.random.default_rng(0)
-    for array in inputs.values():
-        if dtype_name(array.dtype) in FLOATS:
-            array[...] = random.standard_normal(array.shape)
-    return inputs
 
 
 def _difference_from_onnxruntime(
@@ -73,7 +61,7 @@ def check(
         typer.echo(f"  {kind}: {count}")
     try:
         model = primserve.load(path)
-        given = read_inputs(inputs, model) if inputs else _telling_inputs(model, parse_sizes(sizes))
+        given = read_inputs(inputs, model) if inputs else random_inputs(model, parse_sizes(sizes))
         outputs = list(model.run(given).values())
     except primserve.Error as error:
         typer.echo(f"runs: no. {error}")

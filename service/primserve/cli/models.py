@@ -9,7 +9,18 @@ import typer
 
 import primserve
 from primserve import formats
-from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, Threads, parse_sizes, read_inputs
+from primserve.cli.options import (
+    INPUTS_HELP,
+    Force,
+    Fpmath,
+    ModelPath,
+    OutputFolder,
+    Sizes,
+    Threads,
+    parse_sizes,
+    read_inputs,
+    refuse_to_replace,
+)
 from primserve.cli.tables import describe_shapes, print_table
 from primserve.formats.numpy_files import write_npz
 from primserve.formats.values import to_json
@@ -25,9 +36,10 @@ def run(
         typer.Option("--output", "-o", help="An .npz or .json file. Default: print JSON."),
     ] = None,
     threads: Threads = None,
+    fpmath: Fpmath = "f32",
 ) -> None:
     """Run a model once."""
-    model = primserve.load(path, threads)
+    model = primserve.load(path, threads, fpmath=fpmath)
     results = model.run(read_inputs(inputs, model))
     if output and output.suffix.lower() == ".npz":
         output.write_bytes(write_npz(results))
@@ -39,27 +51,22 @@ def run(
         typer.echo(text)
 
 
-def import_model(
-    path: ModelPath,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
-    force: Annotated[
-        bool, typer.Option("--force", help="Replace a network that is there.")
-    ] = False,
-) -> None:
+def import_model(path: ModelPath, output: OutputFolder, force: Force = False) -> None:
     """Save an ONNX model as network JSON with safetensors weights."""
-    from primserve.formats.network import SAVED_FILES, write_network
+    from primserve.formats.network import write_network
 
-    if not force and (taken := [name for name in SAVED_FILES if (output / name).exists()]):
-        raise primserve.Error(f"{output / taken[0]} exists; pass --force to replace it")
+    refuse_to_replace(output, force)
     typer.echo(write_network(formats.read(path), output))
 
 
-def inspect(path: ModelPath, sizes: Sizes = None, threads: Threads = None) -> None:
+def inspect(
+    path: ModelPath, sizes: Sizes = None, threads: Threads = None, fpmath: Fpmath = "f32"
+) -> None:
     """Show a model's ops, its inputs and outputs, and the primitives that it compiles to."""
     kinds = Counter(kind for kind, _ in formats.list_ops(path))
     typer.echo(f"Ops: {', '.join(f'{kind} ({count})' for kind, count in kinds.most_common())}\n")
     try:
-        model = primserve.load(path, threads)
+        model = primserve.load(path, threads, fpmath=fpmath)
     except WildcardError as error:
         typer.echo(f"It does not compile. {error}")
         return
@@ -67,7 +74,7 @@ def inspect(path: ModelPath, sizes: Sizes = None, threads: Threads = None) -> No
         ("output", each) for each in model.outputs
     ]
     print_table(
-        f"{path}: {model.memory['weights'] / 1e6:.1f} MB of weights",
+        f"{path}: {model.memory['weights'] / 1e6:.1f} MB of weights, {model.precision}",
         ["Kind", "Name", "Type", "Shape"],
         [(kind, t.name, t.dtype, f"[{', '.join(map(str, t.shape))}]") for kind, t in tensors],
     )

@@ -1,17 +1,19 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import typer
 
 from primserve.cli import hub
-from primserve.errors import InputError
+from primserve.errors import Error, InputError
 from primserve.formats import numpy_files
 from primserve.formats.json_text import parse_json
-from primserve.native import Array
+from primserve.native import FLOATS, Array, dtype_name
 from primserve.runtime import Model
 from primserve.runtime.inputs import input_arrays
+from primserve.server.settings import FPMATH_HELP
 
 
 def model_path(text: str) -> Path:
@@ -31,6 +33,9 @@ Sizes = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=SIZE", help="The size of a free dimension. Repeatable."),
 ]
+Fpmath = Annotated[Literal["f32", "bf16"], typer.Option(help=FPMATH_HELP)]
+OutputFolder = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace a network that is there.")]
 INPUTS_HELP = (
     'A JSON request ({"inputs": {...}}), an .npz file, or an .npy file for a single input.'
 )
@@ -42,6 +47,31 @@ def parse_sizes(sizes: list[str] | None) -> dict[str, int]:
         if not name or not value.isdecimal():
             raise typer.BadParameter("expected NAME=SIZE, such as batch=8", param_hint="--dim")
     return {name: int(value) for name, _, value in pairs}
+
+
+def refuse_to_replace(folder: Path, force: bool) -> None:
+    from primserve.formats.network import SAVED_FILES
+
+    if not force and (taken := [name for name in SAVED_FILES if (folder / name).exists()]):
+        raise Error(f"{folder / taken[0]} exists; pass --force to replace it")
+
+
+def random_inputs(model: Model, sizes: dict[str, int]) -> dict[str, Array]:
+    """Floats are random. Integers may be indices, so they stay 1."""
+    shapes = [info.shape for info in model.inputs]
+    free = {dim: 32 for shape in shapes for dim in shape if isinstance(dim, str)}
+    free |= {shape[0]: 2 for shape in shapes if len(shape) > 1 and isinstance(shape[0], str)}
+    try:
+        # With one token or one pixel, most faults would not show.
+        model.memory_needed(model.sample_shapes(free | sizes))
+        sizes = free | sizes
+    except InputError:
+        pass
+    inputs, random = model.sample_inputs(sizes), np.random.default_rng(0)
+    for array in inputs.values():
+        if dtype_name(array.dtype) in FLOATS:
+            array[...] = random.standard_normal(array.shape)
+    return inputs
 
 
 def read_inputs(path: Path, model: Model) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 from primserve.compiler.batching import batching_obstacle
 from primserve.compiler.passes import optimise
+from primserve.compiler.passes.narrow_weights import narrow_weights
 from primserve.compiler.program import Program
 from primserve.graph.graph import Graph
 from primserve.native import Engine
@@ -9,9 +10,11 @@ from primserve.native import Engine
 __all__ = ["Program", "batching_obstacle", "compile_graph"]
 
 
-def compile_graph(graph: Graph, engine: Engine, skip_padding: bool) -> Program:
+def compile_graph(graph: Graph, engine: Engine, skip_padding: bool, bf16: bool) -> Program:
     """Does all the work that does not depend on the input shapes. The graph is used up."""
     # Passes may remove the op that made a demand, but the demand stands.
     requirements = graph.requirements()
     optimise(graph, skip_padding)
+    if bf16:
+        narrow_weights(graph)
     return Program(graph, engine, requirements)

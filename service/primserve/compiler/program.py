@@ -74,6 +74,10 @@ def _output_view(to: Lowering, tensor: Tensor) -> View:
     return view if fills and view.buffer.kind == "arena" else to.copy(tensor, view, fresh)
 
 
+def _stages(calls: list[Call]) -> list[Call]:
+    return [stage for call in calls for stage in call.stages or [call]]
+
+
 class Program:
     """Holds no reference to the graph, and so none to the model's file."""
 
@@ -85,6 +89,13 @@ class Program:
         calls, ports = _lower(graph, engine)
         for rewrite in CALL_PASSES:
             calls = rewrite(calls)
+
+        # The types of the products' weights.
+        self.weight_types = {
+            call.arguments["weights"].dtype
+            for call in _stages(calls)
+            if "weights" in call.arguments
+        }
 
         recipes: dict[Recipe, int] = {}
         self.steps = [

@@ -1,10 +1,10 @@
 """What a primitive does to its results before it stores them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from primserve.native.library import Handle, call, constant, create, lib
+from primserve.native.library import Handle, PrimitiveError, call, constant, create, ffi, lib
 from primserve.native.memory import MemoryDesc
 
 
@@ -31,6 +31,9 @@ class Attributes:
     leading post-ops: the old dst of a sum, the result of an eltwise. An int8 RNN, and the reorders
     of its tensors, take `rnn_data` as (scale, shift), and one weight scale or one per gate and
     channel.
+
+    `quantization` describes more arguments, such as `src_scales`, `src_zero_points`,
+    `weights_scales` or `dst_scales`. With them, an s8 or u8 tensor means scale * (q - zero point).
     """
 
     scales: Sequence[float] = (1.0,)
@@ -39,6 +42,7 @@ class Attributes:
     post_op_scales: Sequence[float] = ()
     rnn_data: tuple[float, float] = (1.0, 0.0)
     rnn_weights_scales: Sequence[float] = (1.0,)
+    quantization: Mapping[str, MemoryDesc] = field(default_factory=dict)
 
 
 def _post_ops(post_ops: PostOps, scales: Sequence[float]) -> Handle:
@@ -52,6 +56,18 @@ def _post_ops(post_ops: PostOps, scales: Sequence[float]) -> Handle:
         else:
             call(lib.ps_post_ops_append_binary, chain, constant(algorithm), operand.pointer)
     return chain
+
+
+def _set_quantization(handle: Handle, described: Mapping[str, MemoryDesc]) -> None:
+    left = dict(described)
+    for tensor in ("src", "src_1", "weights", "dst"):
+        descs = [left.pop(f"{tensor}_{kind}", None) for kind in ("scales", "zero_points")]
+        if any(descs):
+            arg = getattr(lib, f"PS_ARG_{tensor.upper()}")
+            pointers = (each.pointer if each else ffi.NULL for each in descs)
+            call(lib.ps_primitive_attr_set_quantization, handle, arg, *pointers)
+    if left:
+        raise PrimitiveError(f"no argument is called {left.popitem()[0]!r}", "invalid_arguments")
 
 
 def attribute_handle(
@@ -69,4 +85,5 @@ def attribute_handle(
         call(lib.ps_primitive_attr_set_int_output_round_mode, handle, mode)
         call(lib.ps_primitive_attr_set_rnn_data_qparams, handle, *attributes.rnn_data)
         call(lib.ps_primitive_attr_set_rnn_weights_qparams, handle, len(weights), mask, weights)
+        _set_quantization(handle, attributes.quantization)
     return handle

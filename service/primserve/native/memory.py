@@ -33,7 +33,7 @@ _DESC_TYPE = ffi.typeof("ps_memory_desc_t *")
 _SIMPLE_FORMATS = {
     number
     for number, name in ffi.typeof("ps_memory_format_t").elements.items()
-    if number >= lib.ps_x and len(re.findall(r"\d+", name)) <= 1
+    if lib.ps_x <= number < lib.ps_byte_panels and len(re.findall(r"\d+", name)) <= 1
 }
 _HUGE_PAGE = 2 << 20
 

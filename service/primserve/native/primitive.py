@@ -32,6 +32,9 @@ def role(name: str) -> int:
     In a chain, `2/weights` are the weights of stage 2.
     """
     stage, _, name = name.rpartition("/")
+    for kind in ("scales", "zero_points"):
+        if name.endswith(f"_{kind}"):
+            return role(name.removesuffix(f"_{kind}")) + role(kind)
     base, _, index = name.partition(":")
     macro = {"input": "MULTIPLE_SRC", "post_op": "POST_OP_SRC"}.get(base) or base.upper()
     number = getattr(lib, f"PS_ARG_{macro}", None)

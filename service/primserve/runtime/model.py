@@ -21,6 +21,8 @@ from primserve.runtime.inputs import check_names, free_sizes, input_arrays
 from primserve.runtime.plan import Plan, StepProfile, unmet_requirement
 from primserve.runtime.primitives import PrimitiveFactory
 
+FPMATH_MODES = ("f32", "bf16")
+
 # A plan takes about a millisecond to make and under a megabyte to keep.
 _CACHED_PLANS = 64
 
@@ -62,19 +64,33 @@ class Model:
     """Made by `primserve.load`. Any number of threads may run it at once."""
 
     def __init__(
-        self, graph: Graph, threads: int | None = None, *, skip_padding: bool = False
+        self,
+        graph: Graph,
+        threads: int | None = None,
+        *,
+        skip_padding: bool = False,
+        fpmath: str = "f32",
     ) -> None:
+        if fpmath not in FPMATH_MODES:
+            raise ModelError(f"expected an fpmath of {' or '.join(FPMATH_MODES)}, got {fpmath!r}")
         engine = Engine(threads)
         # Why requests cannot be merged along their first axis, or None if they can.
         self.batching_obstacle = batching_obstacle(graph)
         try:
-            self._program = compile_graph(graph, engine, skip_padding)
+            self._program = compile_graph(graph, engine, skip_padding, fpmath == "bf16")
         except (PrimitiveError, MemoryError) as error:
             raise ModelError(f"cannot compile the model: {error}") from error
         self.inputs = _infos(self._program.inputs)
         self.outputs = _infos(self._program.outputs)
         self._dtypes = {info.name: info.dtype for info in self.inputs}
         self.threads = engine.threads
+        lower = [
+            name
+            for dtype, name in (("s8", "int8"), ("bf16", "bf16"))
+            if dtype in self._program.weight_types
+        ]
+        # "f32"; or what some of the products use instead: "int8", "bf16" or "int8+bf16".
+        self.precision = "+".join(lower) or "f32"
         # Not a bound method, so that no cycle delays the release of the weights.
         make_plan = partial(_make_plan, self._program, PrimitiveFactory(self._program))
         self._plan = lru_cache(_CACHED_PLANS)(make_plan)
@@ -165,12 +181,16 @@ def _allocate(fill: Any, shape: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, skip_padding: bool = False
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    skip_padding: bool = False,
+    fpmath: str = "f32",
 ) -> Model:
     """Loads a .json or .onnx file, or a folder that holds one.
 
     `threads` caps the model's share of the process's thread pool. With `skip_padding`, an output
     [batch, tokens, ...] has zeros for the tokens that the attention mask hides, and they cost
-    no time.
+    no time. With an `fpmath` of "bf16", weights are rounded to that type, and take half the memory.
     """
-    return Model(formats.read(Path(path)), threads, skip_padding=skip_padding)
+    return Model(formats.read(Path(path)), threads, skip_padding=skip_padding, fpmath=fpmath)

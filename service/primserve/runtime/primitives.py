@@ -8,7 +8,7 @@ from primserve.errors import InputError
 from primserve.graph import dims
 from primserve.graph.dims import Dim, Expr
 from primserve.graph.view import Layout
-from primserve.native import MemoryDesc, Primitive, PrimitiveError
+from primserve.native import Attributes, MemoryDesc, Primitive, PrimitiveError
 
 
 class Sizes(dict[Dim, int]):
@@ -79,6 +79,10 @@ class PrimitiveFactory:
             else:
                 shape, strides = sizes.of(layout.shape), sizes.of(layout.strides)
                 named[name] = descs[layout] = MemoryDesc.strided(layout.dtype, shape, strides)
+        if parameters := [name for name in named if name.endswith(("_scales", "_zero_points"))]:
+            named["attributes"] = Attributes(
+                quantization={name: named.pop(name) for name in parameters}
+            )
         if recipe.post_ops:
             named["post_ops"] = [
                 (op, named.pop(f"post_op:{i}", None)) for i, op in enumerate(recipe.post_ops)

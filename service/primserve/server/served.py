@@ -74,7 +74,9 @@ class ServedModel:
         self.name, self.version = name, str(version)
         self.format = "onnx" if file.suffix.lower() == ".onnx" else "network"
         self.labels = _labels(file.parent, folder)
-        self.model = model = Model(graph, settings.threads, skip_padding=settings.skip_padding)
+        self.model = model = Model(
+            graph, settings.threads, skip_padding=settings.skip_padding, fpmath=settings.fpmath
+        )
         self.inputs = {info.name: info for info in model.inputs}
         self.outputs = {info.name: info for info in model.outputs}
         # What clients call a batching model. Whether we may merge its requests is another matter.

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 MIB, GIB = 2**20, 2**30
+
+FPMATH_HELP = "bf16 rounds the weights to that type, which halves their memory."
 
 
 def _setting(default: Any, help: str, **option: Any) -> Any:
@@ -23,6 +25,7 @@ class Settings:
     grpc_port: int | None = _setting(None, "Also serve gRPC, on this port.", min=0, max=65535)
     threads: int | None = _setting(None, "Default: all the cores that we may use.", min=1)
     skip_padding: bool = _setting(False, "Give zeros for masked tokens, and spend no time on them.")
+    fpmath: Literal["f32", "bf16"] = _setting("f32", FPMATH_HELP)
 
     all_versions: bool = _setting(False, "Serve every version of a model, not just the highest.")
     poll: float = _setting(0, "Seconds between looks for changed models. 0: never.", min=0)

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+from primserve.compiler.passes.arrange_quantization import arrange_quantization
 from primserve.compiler.passes.fold_affine import fold_affine
 from primserve.compiler.passes.fuse_attention import fuse_attention
+from primserve.compiler.passes.fuse_int8_products import fuse_int8_products
 from primserve.compiler.passes.fuse_post_ops import fuse_post_ops
+from primserve.compiler.passes.fuse_requantization import fuse_requantization
 from primserve.compiler.passes.hoist_slices import hoist_slices
 from primserve.compiler.passes.merge_products import merge_products
 from primserve.compiler.passes.recognise import recognise
@@ -16,6 +19,7 @@ from primserve.graph.graph import Graph
 Pass = Callable[[Graph], None]
 
 PASSES: list[Pass] = [
+    arrange_quantization,
     simplify,
     recognise,
     fuse_attention,
@@ -24,7 +28,9 @@ PASSES: list[Pass] = [
     hoist_slices,
     merge_products,
     skip_padding,
+    fuse_int8_products,
     fuse_post_ops,
+    fuse_requantization,
 ]
 
 

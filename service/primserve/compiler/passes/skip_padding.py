@@ -18,6 +18,7 @@ from primserve.graph.ops.fused import OnLiveRows
 from primserve.graph.ops.indexing import Range, Slice
 from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.matmul import MatMul
+from primserve.graph.ops.quantization import BYTES
 from primserve.graph.ops.reduction import ReduceMax
 from primserve.graph.tensor import Input, Tensor, apply, constant
 
@@ -55,7 +56,7 @@ def _input_demands(
     for index, source in enumerate(tensor.inputs):
         # Skipped rows hold anything, which must not become an index.
         if _has_mask(needs[index]) and not (
-            batch_axes and batch_axes[index] == 0 and source.dtype == "f32"
+            batch_axes and batch_axes[index] == 0 and source.dtype in ("f32", *BYTES)
         ):
             needs[index] = None
     if tensor in masks:

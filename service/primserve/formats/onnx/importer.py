@@ -14,6 +14,7 @@ from primserve.formats.onnx import (  # noqa: F401
     einsum,
     indexing,
     layers,
+    quantized,
     recurrent,
     resize,
     shapes,
@@ -121,7 +122,7 @@ def _build(file: OnnxFile) -> Graph:
         node = nodes[index]
         with _malformed(wiring[index].label):
             given = [tensors[name] if name else None for name in node.input]
-            converted = CONVERTERS[node.op_type](Node(node, given, opset, file))
+            converted = CONVERTERS[_operator(node)](Node(node, given, opset, file))
             results = [converted] if isinstance(converted, Tensor) else converted
             if extra := needed.intersection(node.output[len(results) :]):
                 raise UnsupportedError(f"output {extra.pop()!r} is not supported")

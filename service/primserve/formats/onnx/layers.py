@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from primserve.errors import ModelError, UnsupportedError
-from primserve.formats.onnx.casts import cast
 from primserve.formats.onnx.maths import add, divide, equal, multiply, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
@@ -13,7 +12,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.ops.convolution import Convolution, ConvTranspose
 from primserve.graph.ops.eltwise import Pow
 from primserve.graph.ops.indexing import Pad
-from primserve.graph.ops.layout import Broadcast, TypeCast, reshape
+from primserve.graph.ops.layout import Broadcast, reshape
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.normalization import (
     LRN,
@@ -25,6 +24,7 @@ from primserve.graph.ops.normalization import (
     SoftMax,
 )
 from primserve.graph.ops.pooling import AvgPool, MaxPool, Pool
+from primserve.graph.ops.quantization import DEQUANTIZER, quantizer
 from primserve.graph.ops.reduction import ReduceL1, ReduceL2, ReduceMax, ReduceMean
 from primserve.graph.tensor import Tensor, apply, apply_all, constant
 
@@ -71,7 +71,8 @@ def _transposed_convolution(node: Node) -> Tensor:
 
 
 def _pool(node: Node, op: Pool) -> Tensor:
-    x = cast(node[0], "f32")
+    one = constant(1, "f32")
+    x = node[0] if node[0].dtype == "f32" else apply(DEQUANTIZER, node[0], one)
     if node.attribute("ceil_mode", 0) and op.auto_pad == "None":
         # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
         op = op.written_out(Checks(), x, op.kernel)
@@ -91,7 +92,8 @@ def _pool(node: Node, op: Pool) -> Tensor:
                 tuple(map(operator.sub, ends, given)),
             )
         op = replace(op, pads_end=ends)
-    return apply(TypeCast(node[0].dtype), apply(op, x))
+    y = apply(op, x)
+    return y if node[0].dtype == "f32" else apply(quantizer(node[0].dtype), y, one)
 
 
 @converts("MaxPool")

@@ -27,10 +27,14 @@ class Node:
     ) -> None:
         self.opset = opset
         self.file = file
-        self.output_count = len(proto.output)
+        self.input_count, self.output_count = len(given), len(proto.output)
+        self._proto = proto
         self.inputs = [tensor for tensor in given if tensor]
         self._given = given
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+
+    def with_inputs(self, given: Sequence[Tensor | None]) -> "Node":
+        return Node(self._proto, list(given), self.opset, self.file)
 
     def __getitem__(self, index: int) -> Tensor:
         if tensor := self.optional(index):

@@ -93,28 +93,35 @@ class Convolution(Filtered):
         return 1
 
     def lower(self, to: Lowering, result: Tensor) -> View:
-        _, weights, *bias = result.inputs
-        _, channels, *kernel = dims.static(weights.shape)
-        may_use_winograd = kernel == [3, 3] and self.strides == (1, 1) and channels > 1
+        x, weights, *bias = result.inputs
+        in_bands = x.dtype == "f32" and not self._may_use_winograd(weights)
         return to.call(
             result,
             operations.convolution,
             flops=2 * result.size * dims.product(weights.shape[1:]),
-            accumulates=max(kernel) <= 3,
-            works_in_bands=self.suits_bands(weights.shape[2:]) and not may_use_winograd,
-            weights=to.packed(weights, self._packed_layout(to, weights)),
+            accumulates=max(dims.static(weights.shape[2:])) <= 3,
+            works_in_bands=in_bands and self.suits_bands(weights.shape[2:]),
+            weights=to.packed(weights, self._packed_layout(to, x.dtype, weights)),
             bias=to.dense(bias[0]) if bias else None,
             **self.native_arguments(to, result),
         )
 
-    def _packed_layout(self, to: Lowering, weights: Tensor) -> MemoryDesc:
+    def _may_use_winograd(self, weights: Tensor) -> bool:
+        return weights.shape[2:] == (3, 3) and self.strides == (1, 1) and weights.shape[1] != 1
+
+    def reads_bf16(self, weights: Tensor) -> bool:
+        """Only the tile does. Winograd gains more, and depthwise weights are few."""
+        is_depthwise = self.groups > 1 and weights.shape[1] == 1
+        return not is_depthwise and not self._may_use_winograd(weights)
+
+    def _packed_layout(self, to: Lowering, src: str, weights: Tensor) -> MemoryDesc:
         """It depends on the weights alone, so one output pixel will do to ask for it."""
         outputs, inputs, *kernel = dims.static(weights.shape)
         ones, zeros = [1] * len(kernel), [0] * len(kernel)
         primitive = operations.convolution(
             to.engine,
-            src=MemoryDesc.named("f32", [1, inputs * self.groups, *kernel]),
-            weights=MemoryDesc.named("f32", dims.static(self.grouped(weights.shape))),
+            src=MemoryDesc.named(src, [1, inputs * self.groups, *kernel]),
+            weights=MemoryDesc.named(weights.dtype, dims.static(self.grouped(weights.shape))),
             dst=MemoryDesc.named("f32", [1, outputs, *ones]),
             strides=ones,
             dilations=zeros,

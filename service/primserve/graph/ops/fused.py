@@ -58,3 +58,17 @@ class OnLiveRows(Wrapper):
 
     def roles(self) -> list[str]:
         return ["live_rows"]
+
+
+@dataclass(frozen=True)
+class Quantized(Wrapper):
+    """`base` with bytes for some of its arguments. Its last inputs are their `parameters`."""
+
+    parameters: tuple[str, ...]
+
+    def roles(self) -> list[str]:
+        return list(self.parameters)
+
+
+def unwrapped(op: Op) -> Op:
+    return unwrapped(op.base) if isinstance(op, Wrapper) else op

@@ -66,29 +66,28 @@ class MatMul(Op):
         a, b, *bias = result.inputs
         rank = result.rank
         if b.is_constant:
-            weights = to.packed(
-                b, _packed_layout(to, (1,) * (rank - b.rank) + dims.static(b.shape))
-            )
+            shape = (1,) * (rank - b.rank) + dims.static(b.shape)
+            weights = to.packed(b, _packed_layout(to, a.dtype, b.dtype, shape))
         else:
             weights = to.view(b).with_rank(rank)
         return to.call(
             result,
             operations.matmul,
             flops=2 * result.size * a.shape[-1],
-            src=to.view(a).with_rank(rank),
+            src=(to.view(a) if a.dtype == "f32" else to.contiguous(a, -1)).with_rank(rank),
             weights=weights,
             bias=to.dense(bias[0]).with_rank(rank) if bias else None,
             dst=to.empty(result),
         )
 
 
-def _packed_layout(to: Lowering, shape: tuple[int, ...]) -> MemoryDesc:
+def _packed_layout(to: Lowering, src: str, weights: str, shape: tuple[int, ...]) -> MemoryDesc:
     """It does not depend on the number of rows, so one row will do to ask for it."""
     *batch, depth, cols = shape
     primitive = operations.matmul(
         to.engine,
-        src=MemoryDesc.named("f32", (*batch, 1, depth)),
-        weights=MemoryDesc.named("f32", shape),
+        src=MemoryDesc.named(src, (*batch, 1, depth)),
+        weights=MemoryDesc.named(weights, shape),
         dst=MemoryDesc.named("f32", (*batch, 1, cols)),
     )
     return primitive.argument("weights")

@@ -60,7 +60,9 @@ class Pool(Window):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         arguments = self.native_arguments(to, result)
-        arguments["works_in_bands"] = self.suits_bands(self.kernel)
+        arguments["works_in_bands"] = result.inputs[0].dtype == "f32" and self.suits_bands(
+            self.kernel
+        )
         return to.call(
             result, operations.pooling, algorithm=self.algorithm(), kernel=self.kernel, **arguments
         )

@@ -121,7 +121,7 @@ def _packed_layouts(
 class RNN(Recurrent):
     """Of (x, W, U, bias, h): every step's state, and the last
 
-    See [recurrent layers](models.md#recurrent-layers).
+    See [recurrent layers](network.md#recurrent-layers).
     """
 
     activation: Literal["tanh", "relu", "logistic"] = "tanh"

@@ -4,9 +4,17 @@ from primserve.native.engine import Engine
 from primserve.native.library import constant, lib
 from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import describe
-from primserve.native.primitive import PostOps, Primitive
+from primserve.native.primitive import Attributes, PostOps, Primitive
 
-__all__ = ["binary", "gather", "prefix_sum", "reduction", "scatter", "top_k"]
+__all__ = [
+    "binary",
+    "dynamic_quantization",
+    "gather",
+    "prefix_sum",
+    "reduction",
+    "scatter",
+    "top_k",
+]
 
 
 def binary(
@@ -18,12 +26,13 @@ def binary(
     dst: MemoryDesc,
     src_2: MemoryDesc | None = None,
     post_ops: PostOps = (),
+    attributes: Attributes | None = None,
 ) -> Primitive:
     if algorithm == "binary_select":
         desc = describe("binary", lib.ps_select_desc_init, src, src_1, src_2, dst)
     else:
         desc = describe("binary", lib.ps_binary_desc_init, constant(algorithm), src, src_1, dst)
-    return Primitive.best(engine, desc, post_ops)
+    return Primitive.best(engine, desc, post_ops, attributes=attributes)
 
 
 def reduction(engine: Engine, *, algorithm: str, src: MemoryDesc, dst: MemoryDesc) -> Primitive:
@@ -73,3 +82,11 @@ def scatter(
     """`src_1` holds the indices, and `src_2` the updates."""
     init = lib.ps_scatter_desc_init
     return Primitive.best(engine, describe("scatter", init, constant(algorithm), src, src_1, src_2))
+
+
+def dynamic_quantization(
+    engine: Engine, *, src: MemoryDesc, dst: MemoryDesc, dst_1: MemoryDesc, dst_2: MemoryDesc
+) -> Primitive:
+    """`dst_1` receives the scales, and `dst_2`, which is u8 in their layout, the zero points."""
+    init = lib.ps_dynamic_quantization_desc_init
+    return Primitive.best(engine, describe("dynamic_quantization", init, src, dst, dst_1))

@@ -7,7 +7,7 @@ from primserve.native.engine import Engine
 from primserve.native.library import PrimitiveError, constant, lib
 from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import INFERENCE, ZEROS, Extents, describe
-from primserve.native.primitive import PostOp, Primitive
+from primserve.native.primitive import Attributes, PostOp, Primitive
 
 __all__ = [
     "batch_normalization",
@@ -104,6 +104,7 @@ def pooling(
     pads_begin: Extents,
     pads_end: Extents,
     workspace: MemoryDesc | None = None,
+    attributes: Attributes | None = None,
 ) -> Primitive:
     """With a `workspace`, a maximum notes each winner's row-major position in its window.
 
@@ -112,7 +113,7 @@ def pooling(
     init, kind = lib.ps_dilated_pooling_forward_desc_init, _forward(workspace is not None)
     window = (strides, kernel, dilations, pads_begin, pads_end)
     desc = describe("pooling", init, kind, constant(algorithm), src, dst, *window, ZEROS)
-    return Primitive.best(engine, desc)
+    return Primitive.best(engine, desc, attributes=attributes)
 
 
 def pooling_backward(

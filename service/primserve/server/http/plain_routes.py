@@ -52,6 +52,7 @@ class ModelStatus(BaseModel):
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
     memory: dict[str, int] = Field(default={}, description="Bytes of `weights` and of `workspace`")
+    precision: str | None = Field(default=None, description="f32, int8, bf16 or int8+bf16")
     batching: bool = Field(default=False, description="Whether waiting requests are merged")
     batching_obstacle: str | None = None
 
@@ -77,6 +78,7 @@ def _status(entry: Entry) -> ModelStatus:
     if entry.latest:
         model = entry.latest.model
         status.inputs, status.outputs, status.memory = model.inputs, model.outputs, model.memory
+        status.precision = model.precision
         status.batching_obstacle = model.batching_obstacle
         status.batching = model.batching_obstacle is None
     return status

@@ -1,0 +1,99 @@
+"""Brings each Dequantize up to the op that can take it over, with all the scales that it has."""
+
+from collections import Counter
+
+from primserve.compiler.passes.patterns import matches
+from primserve.graph.graph import Graph
+from primserve.graph.ops.binary import Multiply
+from primserve.graph.ops.convolution import Convolution
+from primserve.graph.ops.indexing import Gather, Slice
+from primserve.graph.ops.layout import StaticReshape, StaticTranspose, TypeCast, reshape
+from primserve.graph.ops.matmul import MatMul
+from primserve.graph.ops.quantization import DEQUANTIZER, DynamicQuantize, quantizer
+from primserve.graph.tensor import Tensor, apply, constant
+
+
+def is_per_tensor(tensor: Tensor) -> bool:
+    """For a Quantize or a Dequantize."""
+    return not any(each.rank for each in tensor.inputs[1:])
+
+
+def has_unit_scales(product: Tensor) -> bool:
+    """Whether it is a product of bare integers."""
+    is_product = isinstance(product.op, MatMul | Convolution) and len(product.inputs) == 2
+    return is_product and all(
+        t.op == DEQUANTIZER and t.inputs[1].scalar == 1 for t in product.inputs
+    )
+
+
+def _unsigned(tensor: Tensor) -> Tensor | None:
+    """The kernels read u8 in place."""
+    q, scales, *zeros = tensor.inputs
+    if q.op != quantizer("s8") or not all(each.is_constant for each in (*zeros, *q.inputs[2:])):
+        return None
+
+    def shifted(zeros: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
+        return constant(zeros[0].value.astype(int) + 128 if zeros else 128, "u8")
+
+    q = apply(quantizer("u8"), *q.inputs[:2], shifted(q.inputs[2:]))
+    return apply(DEQUANTIZER, q, scales, shifted(zeros))
+
+
+def _moved_first(tensor: Tensor) -> Tensor | None:
+    source, *others = tensor.inputs
+    q, *parameters = source.inputs
+    if isinstance(tensor.op, StaticTranspose):
+        parameters = [apply(tensor.op, each) if each.rank else each for each in parameters]
+    elif not is_per_tensor(source):
+        return None
+    return apply(DEQUANTIZER, apply(tensor.op, q, *others), *parameters)
+
+
+def _without_round_trip(tensor: Tensor) -> Tensor | None:
+    (q, *theirs), own = tensor.inputs[0].inputs, tensor.inputs[1:]
+    values = [[each.scalar for each in side] for side in (own, theirs)]
+    is_same = q.dtype == tensor.dtype and values[0] == values[1] and all(values[0])
+    return q if is_same else None
+
+
+def _with_scales_inside(tensor: Tensor) -> Tensor | None:
+    """ONNX's dynamic form scales the integer sums afterwards."""
+    sums = (TypeCast("f32"), (TypeCast("s32"), "product"))
+    for found in matches(tensor, (Multiply, sums, (Multiply, "own", "theirs"))):
+        product, own, theirs = found["product"], found["own"], found["theirs"]
+        if not has_unit_scales(product) or own.size != 1 or product.shape != tensor.shape:
+            continue
+        (x, _, *x_zeros), (w, _, *w_zeros) = (each.inputs for each in product.inputs)
+        is_per_column = isinstance(product.op, MatMul) and theirs.shape == w.shape[-1:]
+        if theirs.is_constant and (theirs.size == 1 or is_per_column):
+            x = apply(DEQUANTIZER, x, reshape(own, ()), *x_zeros)
+            theirs = theirs if is_per_column else reshape(theirs, ())
+            return apply(product.op, x, apply(DEQUANTIZER, w, theirs, *w_zeros))
+    return None
+
+
+def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+    op = tensor.op
+    if isinstance(op, Multiply):
+        return _with_scales_inside(tensor)
+    if op == DEQUANTIZER:
+        # A scalar is wanted by its value.
+        if tensor.size == 1 and tensor.inputs[0].is_constant:
+            return DEQUANTIZER.spelled_out(*tensor.inputs)
+        return _unsigned(tensor)
+    if not tensor.inputs or tensor.inputs[0].op != DEQUANTIZER:
+        return None
+    if isinstance(op, StaticReshape | StaticTranspose | Slice | Gather):
+        return _moved_first(tensor)
+    return None
+
+
+def _drop_round_trips(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+    is_round_trip = isinstance(tensor.op, DynamicQuantize) and tensor.inputs[0].op == DEQUANTIZER
+    return _without_round_trip(tensor) if is_round_trip else None
+
+
+def arrange_quantization(graph: Graph) -> None:
+    if any(tensor.op == DEQUANTIZER for tensor in graph.tensors()):
+        graph.rewrite(_rule)
+        graph.rewrite(_drop_round_trips)

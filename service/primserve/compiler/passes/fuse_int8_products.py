@@ -1,0 +1,108 @@
+"""Makes an int8 primitive of each product whose two operands come from a Dequantize."""
+
+from collections import Counter
+
+from primserve.compiler.passes.arrange_quantization import has_unit_scales
+from primserve.graph.dims import Shape
+from primserve.graph.graph import Graph
+from primserve.graph.op import Op
+from primserve.graph.ops.binary import Multiply, Subtract
+from primserve.graph.ops.convolution import Convolution
+from primserve.graph.ops.fused import Quantized, unwrapped
+from primserve.graph.ops.layout import Broadcast, TypeCast, reshape, with_extent
+from primserve.graph.ops.matmul import MatMul
+from primserve.graph.ops.quantization import DEQUANTIZER, as_f32, parameter_roles
+from primserve.graph.tensor import Tensor, apply, constant
+
+
+def _signed(weights: Tensor, zeros: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """The weights as s8, and their zero points as f32 unless those are 0."""
+    zero = as_f32(zeros[0]) if zeros else constant(0, "f32")
+    if weights.dtype == "u8":
+        weights, zero = (
+            apply(Subtract(), as_f32(t), constant(128, "f32")) for t in (weights, zero)
+        )
+    return apply(
+        TypeCast("s8"), weights
+    ), None if zero.is_constant and not zero.value.any() else zero
+
+
+class _Product:
+    """A MatMul or a Convolution, perhaps wrapped, with its operands taken apart."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.base = tensor, unwrapped(tensor.op)
+        self.x, *self.x_parameters = tensor.inputs[0].inputs
+        weights, self.scales, *zeros = tensor.inputs[1].inputs
+        self.weights, self.zeros = _signed(weights, zeros)
+        self.is_matmul = isinstance(self.base, MatMul)
+        self.weights_axis = weights.rank - 1 if self.is_matmul else 0
+        self.result_axis = tensor.rank - 1 if self.is_matmul else 1
+
+    def suits(self) -> bool:
+        """A parameter that varies along the sum cannot be applied after it."""
+        by_rows = all(
+            not t.rank or (self.is_matmul and t.shape[-1] == 1) for t in self.x_parameters
+        )
+        own = [each for each in (self.scales, self.zeros) if each and each.rank]
+        return (
+            by_rows
+            and all(t.size == t.shape[self.weights_axis] for t in own)
+            and self.weights.size != 0
+        )
+
+    def fused(self, dtype: str) -> Tensor:
+        """As s32, it is the sums without any scale."""
+        op, (_, _, *rest) = self.tensor.op, self.tensor.inputs
+        y = self._sums(
+            op, dtype, self.weights, rest, self._per_column(self.scales), self.tensor.shape
+        )
+        if not self.zeros:
+            return y
+        # The library's weights have no zero point. Its share is a multiple of the sum of x alone.
+        is_grouped = isinstance(self.base, Convolution) and self.base.groups > 1
+        count = self.weights.shape[self.weights_axis] if is_grouped else 1
+        ones = apply(
+            Broadcast(with_extent(self.weights.shape, self.weights_axis, count)), constant(1, "s8")
+        )
+        shape = with_extent(y.shape, self.result_axis, count)
+        totals = self._sums(self.base, dtype, ones, [], constant(1, "f32"), shape)
+        factor = apply(
+            TypeCast(dtype), self._per_column(apply(Multiply(), self.zeros, self.scales))
+        )
+        return apply(Subtract(), y, apply(Multiply(), totals, factor))
+
+    def _per_column(self, tensor: Tensor) -> Tensor:
+        return reshape(tensor, (tensor.size,) + (1,) * (self.tensor.rank - 1 - self.result_axis))
+
+    def _sums(
+        self, op: Op, dtype: str, weights: Tensor, rest: list[Tensor], scales: Tensor, shape: Shape
+    ) -> Tensor:
+        rows = with_extent(shape, self.result_axis, 1)
+        given = [apply(Broadcast(rows), t) if t.rank else t for t in self.x_parameters]
+        named = dict(
+            zip(parameter_roles("src", len(given)), given, strict=True), weights_scales=scales
+        )
+        named = {role: t for role, t in named.items() if dtype == "f32" or "scales" not in role}
+        inputs = (self.x, weights, *rest, *named.values())
+        return Tensor(Quantized(op, tuple(named)), inputs, dtype, shape, self.tensor.name)
+
+
+def fuse_int8_products(graph: Graph) -> None:
+    bare: dict[Tensor, _Product] = {}
+
+    def rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+        if tensor.op == TypeCast("s32") and tensor.inputs[0] in bare:
+            return bare[tensor.inputs[0]].fused("s32")
+        is_product = isinstance(unwrapped(tensor.op), MatMul | Convolution)
+        if not is_product or any(each.op != DEQUANTIZER for each in tensor.inputs[:2]):
+            return None
+        product = _Product(tensor)
+        if not product.suits():
+            return None
+        fused = product.fused("f32")
+        if has_unit_scales(tensor):
+            bare[fused] = product
+        return fused
+
+    graph.rewrite(rule)

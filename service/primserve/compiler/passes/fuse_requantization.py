@@ -1,0 +1,81 @@
+"""Keeps activations in bytes from one primitive to the next.
+
+Sums and poolings read bytes in place of a Dequantize, and a Quantize rides on what comes before it.
+"""
+
+from collections import Counter
+
+from primserve.compiler.passes.arrange_quantization import is_per_tensor
+from primserve.graph.graph import Graph
+from primserve.graph.ops.binary import Arithmetic
+from primserve.graph.ops.fused import Quantized, unwrapped
+from primserve.graph.ops.pooling import AvgPool, MaxPool
+from primserve.graph.ops.quantization import (
+    BYTES,
+    DEQUANTIZER,
+    DynamicDequantize,
+    DynamicQuantize,
+    parameter_roles,
+)
+from primserve.graph.tensor import Tensor
+
+
+def _reading_bytes(tensor: Tensor, sides: tuple[str, ...]) -> Tensor | None:
+    sources, rest = tensor.inputs[: len(sides)], tensor.inputs[len(sides) :]
+    if not all(each.op == DEQUANTIZER and is_per_tensor(each) for each in sources):
+        return None
+    integers = [each.inputs[0] for each in sources]
+    if integers[0].dtype != integers[-1].dtype:
+        return None
+    named = {
+        role: parameter
+        for side, each in zip(sides, sources, strict=True)
+        for role, parameter in zip(parameter_roles(side, 2), each.inputs[1:], strict=False)
+    }
+    inputs = (*integers, *rest, *named.values())
+    return Tensor(Quantized(tensor.op, tuple(named)), inputs, "f32", tensor.shape)
+
+
+def _writing_bytes(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+    carrier, *parameters = tensor.inputs
+    base = unwrapped(carrier.op)
+    reads_bytes = base is not carrier.op and carrier.inputs[0].dtype in BYTES
+    if (
+        uses[carrier] != 1
+        or not is_per_tensor(tensor)
+        or not (reads_bytes or isinstance(base, Arithmetic))
+    ):
+        return None
+    op = Quantized(carrier.op, parameter_roles("dst", len(parameters)))
+    return Tensor(op, (*carrier.inputs, *parameters), tensor.dtype, tensor.shape, carrier.name)
+
+
+def _fuse(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+    base = unwrapped(tensor.op)
+    if isinstance(base, DynamicQuantize):
+        return _writing_bytes(tensor, uses)
+    if isinstance(base, Arithmetic):
+        return _reading_bytes(tensor, ("src", "src_1"))
+    # A negative scale would make the largest byte the smallest value.
+    if type(base) in (AvgPool, MaxPool) and tensor.inputs[0].op == DEQUANTIZER:
+        return (
+            _reading_bytes(tensor, ("src",))
+            if (tensor.inputs[0].inputs[1].scalar or 0) > 0
+            else None
+        )
+    return None
+
+
+def _spell_out(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+    """Constants then fold. And only the reference converts by more than one scale."""
+    if isinstance(tensor.op, DynamicQuantize | DynamicDequantize) and (
+        tensor.inputs[0].is_constant or not is_per_tensor(tensor)
+    ):
+        return tensor.op.spelled_out(*tensor.inputs)
+    return None
+
+
+def fuse_requantization(graph: Graph) -> None:
+    if any(tensor.dtype in BYTES for tensor in graph.tensors()):
+        graph.rewrite(_fuse)
+        graph.rewrite(_spell_out)

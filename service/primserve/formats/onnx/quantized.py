@@ -1,0 +1,147 @@
+"""Converters for quantised operators. Each is a float one between Dequantize and Quantize."""
+
+from collections.abc import Callable
+from functools import partial
+
+from primserve.errors import UnsupportedError
+from primserve.formats.onnx.file import dtype_of
+from primserve.formats.onnx.maths import multiply
+from primserve.formats.onnx.node import CONVERTERS, Node, converts
+from primserve.graph.checks import Checks
+from primserve.graph.ops.layout import TypeCast, reshape
+from primserve.graph.ops.quantization import (
+    BYTES,
+    DynamicDequantize,
+    DynamicQuantize,
+    QuantizeByRange,
+    as_f32,
+)
+from primserve.graph.tensor import Tensor, apply, apply_all, constant
+
+_MICROSOFT = "com.microsoft."
+
+
+def _parameters(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int) -> list[Tensor]:
+    """Shaped to broadcast to x. A vector runs along the axis."""
+    found = []
+    for each in filter(None, (scale or constant(1, "f32"), zero)):
+        is_vector = each.rank == 1 and each.size != 1
+        trailing = x.rank - 1 - Checks().axis(axis, x.rank) if is_vector else 0
+        found.append(reshape(each, () if each.size == 1 else each.shape + (1,) * trailing))
+    return found
+
+
+def _dequantized(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int = 1) -> Tensor:
+    return apply(DynamicDequantize(qtype="broadcast"), x, *_parameters(x, scale, zero, axis))
+
+
+def _quantized(
+    x: Tensor, scale: Tensor, zero: Tensor | None, axis: int = 1, dtype: str = "u8"
+) -> Tensor:
+    dtype = zero.dtype if zero else dtype
+    if dtype not in BYTES:
+        raise UnsupportedError(f"quantising to {dtype} is not supported")
+    op = DynamicQuantize(qtype="broadcast", dtype=dtype, round_first=True)
+    return apply(op, x, *_parameters(x, scale, zero, axis))
+
+
+def _axis(node: Node) -> int:
+    if node.attribute("block_size", 0) or node[0].dtype == "s16":
+        raise UnsupportedError("quantisation by blocks, or to 16 bits, is not supported")
+    return int(node.attribute("axis", 1))
+
+
+@converts("QuantizeLinear", _MICROSOFT + "QuantizeLinear")
+def _quantize(node: Node) -> Tensor:
+    code = node.attribute("output_dtype", 0)
+    return _quantized(
+        as_f32(node[0]), node[1], node.optional(2), _axis(node), dtype_of(code) if code else "u8"
+    )
+
+
+@converts("DequantizeLinear", _MICROSOFT + "DequantizeLinear")
+def _dequantize(node: Node) -> Tensor:
+    return _dequantized(node[0], node[1], node.optional(2), _axis(node))
+
+
+@converts("DynamicQuantizeLinear")
+def _quantize_by_range(node: Node) -> list[Tensor]:
+    y, *parameters = apply_all(QuantizeByRange(0), node[0])
+    return [y, *(reshape(each, ()) for each in parameters)]
+
+
+def _in_floats(operator: str, node: Node, *inputs: Tensor | None) -> Tensor:
+    if node.attribute("channels_last", 0):
+        raise UnsupportedError("channels_last is not supported")
+    result = CONVERTERS[operator](node.with_inputs(inputs))
+    assert isinstance(result, Tensor)
+    return result
+
+
+def _operand(node: Node, first: int, axis: int = 1) -> Tensor:
+    """A tensor that its scale and its zero point follow."""
+    return _dequantized(node[first], node[first + 1], node.optional(first + 2), axis)
+
+
+def _result(node: Node, y: Tensor, first: int) -> Tensor:
+    return _quantized(y, node[first], node.optional(first + 1), dtype=node[0].dtype)
+
+
+def _bias(node: Node, index: int) -> Tensor | None:
+    """It counts in units of the product."""
+    bias = node.optional(index)
+    return bias and multiply(as_f32(bias), multiply(node[1], node[4]))
+
+
+def _sums(operator: str, axes: tuple[int, int], node: Node) -> Tensor:
+    """The compiler keeps this exact."""
+    operands = (
+        _dequantized(node[i], None, node.optional(2 + i), axis) for i, axis in enumerate(axes)
+    )
+    return apply(TypeCast("s32"), _in_floats(operator, node, *operands))
+
+
+converts("MatMulInteger")(partial(_sums, "MatMul", (-2, -1)))
+converts("ConvInteger")(partial(_sums, "Conv", (1, 0)))
+
+
+@converts("QLinearConv")
+def _convolution(node: Node) -> Tensor:
+    return _result(
+        node, _in_floats("Conv", node, _operand(node, 0), _operand(node, 3, 0), _bias(node, 8)), 6
+    )
+
+
+@converts("QLinearMatMul")
+def _matmul(node: Node) -> Tensor:
+    return _result(
+        node, _in_floats("MatMul", node, _operand(node, 0, -2), _operand(node, 3, -1)), 6
+    )
+
+
+@converts(_MICROSOFT + "QGemm")
+def _gemm(node: Node) -> Tensor:
+    weights, bias = _operand(node, 3, 0 if node.attribute("transB", 0) else 1), _bias(node, 6)
+    bias = bias and multiply(bias, node.attribute("alpha", 1.0))
+    y = _in_floats("Gemm", node, _operand(node, 0), weights, bias)
+    return _result(node, y, 7) if node.optional(7) else y
+
+
+@converts(_MICROSOFT + "QLinearConcat")
+def _concat(node: Node) -> Tensor:
+    operands = [_operand(node, first) for first in range(2, node.input_count, 3)]
+    return _result(node, _in_floats("Concat", node, *operands), 0)
+
+
+def _between(operator: str, count: int) -> Callable[[Node], Tensor]:
+    def convert(node: Node) -> Tensor:
+        operands = (_operand(node, 3 * index) for index in range(count))
+        return _result(node, _in_floats(operator, node, *operands), 3 * count)
+
+    return convert
+
+
+for _operator in ("Add", "Mul", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid"):
+    converts(f"{_MICROSOFT}QLinear{_operator}")(
+        _between(_operator, 1 + (_operator in ("Add", "Mul")))
+    )

@@ -1,0 +1,212 @@
+// Products, windows and conversions of bytes, and bf16 weights.
+// Scales are powers of two and biases whole, so that every implementation must be exact.
+#include "core/primitive.h"
+#include "harness.h"
+
+namespace {
+
+ps_data_type_t byte_type() { return pick<ps_data_type_t>({ps_u8, ps_s8}); }
+
+Shape only(const Shape& shape, int axis) {
+  Shape single(shape.size(), 1);
+  if (axis >= 0) single[axis] = shape[axis];
+  return single;
+}
+
+struct Quantizing {
+  // Its parameters vary along `axis`, if that is one.
+  void add(int role, ps_data_type_t type, int axis, int exponent) {
+    if ((type != ps_u8 && type != ps_s8) || one_in(5)) return;
+    const Desc scales = row_major_desc(only(dst, axis)),
+               zeros = row_major_desc(only(dst, axis), type);
+    OK(ps_primitive_attr_set_quantization(&attr, role, one_in(5) ? nullptr : &scales,
+                                          role == PS_ARG_WEIGHTS || one_in(4) ? nullptr : &zeros));
+    how.values[PS_ARG_SCALES + role] = [=] { return std::ldexp(1, exponent + pick(0, 1)); };
+  }
+
+  // As a product has them. Some weights are small, so that both kinds of step occur.
+  void add_all(ps_data_type_t src, ps_data_type_t result, int row_axis, int col_axis) {
+    add(PS_ARG_SRC, src, row_axis, -2);
+    add(PS_ARG_WEIGHTS, ps_s8, one_in(3) ? -1 : col_axis, -6);
+    add(PS_ARG_DST, result, -1, 2);
+    const int rarity = pick<int>({1, 10, 1000});
+    how.values[PS_ARG_WEIGHTS] = [=] { return one_in(rarity) ? pick(-128, 127) : pick(-64, 64); };
+    const int high = pick<int>({1, 100}), lowest = src == ps_s8 ? -128 : 0;
+    how.values[PS_ARG_SRC] = [=] {
+      return lowest + (one_in(high) ? pick(0, 255) : pick(100, 127));
+    };
+    how.values[PS_ARG_BIAS] = how.values[PS_ARG_DST] = [] { return pick(-100, 100); };
+    if (one_in(4)) attr.round_mode = ps_round_down;
+    if (one_in(4)) {
+      attr.scale_mask = 1 << col_axis;
+      attr.scales.resize(dst[col_axis]);
+      for (float& scale : attr.scales) scale = pick<float>({0.5f, 0.125f});
+    }
+    if (one_in(4)) attr.post_ops.entries.push_back({ps_sum, 2});
+    if (one_in(3))
+      attr.post_ops.entries.push_back(
+          {ps_eltwise, 1, pick<ps_alg_kind_t>({ps_eltwise_relu, ps_eltwise_abs})});
+  }
+
+  Shape dst;
+  ps_primitive_attr attr = {};
+  Comparison how = {};
+};
+
+Desc open_layout(const Shape& shape, ps_data_type_t type) {
+  return named_desc(shape, type, ps_any);
+}
+
+Desc random_bias(const Shape& shape) {
+  return one_in(3) ? Desc{} : row_major_desc(shape, one_in(2) ? ps_s32 : ps_f32);
+}
+
+ps_data_type_t result_type() { return pick<ps_data_type_t>({ps_f32, ps_s32, ps_u8, ps_s8}); }
+
+struct RandomWindow {
+  RandomWindow(int inputs, int outputs) : from{pick(1, 2), inputs}, to{from[0], outputs} {
+    for (int i = 0, rank = pick(1, 3); i < rank; ++i) {
+      kernel[i] = pick(1, 3), strides[i] = pick(1, 2), dilates[i] = one_in(4),
+      pads[i] = pick(0, kernel[i] - 1);
+      from.push_back(pick(5, rank == 3 ? 5 : 9));
+      to.push_back(
+          (from.back() + 2 * pads[i] - (kernel[i] - 1) * (dilates[i] + 1) - 1) / strides[i] + 1);
+    }
+  }
+
+  Shape from, to;
+  ps_dims_t kernel = {}, strides = {}, dilates = {}, pads = {};
+};
+
+void compare_convolution(int groups, int inputs, int outputs, ps_data_type_t weights_type,
+                         const char* expected) {
+  const RandomWindow w(groups * inputs, groups * outputs);
+  const int rank = int(w.from.size());
+  const bool is_bytes = weights_type == ps_s8;
+  Shape filters = {groups, outputs, inputs};
+  filters.insert(filters.end(), w.kernel, w.kernel + rank - 2);
+  if (groups == 1) filters.erase(filters.begin());
+  const auto src_type = is_bytes ? byte_type() : ps_f32;
+  const auto dst_type = !is_bytes ? ps_f32 : inputs * outputs == 1 ? byte_type() : result_type();
+  const Desc src =
+      one_in(3) ? with_gaps(w.from, src_type, channels_last(rank)) : open_layout(w.from, src_type);
+  const Desc weights = open_layout(filters, weights_type), dst = open_layout(w.to, dst_type);
+  const Desc bias = is_bytes ? random_bias({w.to[1]}) : Desc{};
+  ps_convolution_desc_t op;
+  OK(ps_dilated_convolution_forward_desc_init(&op, ps_forward_inference, ps_convolution_auto, &src,
+                                              &weights, &bias, &dst, w.strides, w.dilates, w.pads,
+                                              nullptr, ps_padding_zero));
+  Quantizing q{w.to};
+  is_bytes ? q.add_all(src_type, dst_type, -1, 1) : void(q.how = kSums);
+  q.how.expected = expected;
+  compare(&op, q.how, &q.attr);
+}
+
+}  // namespace
+
+TEST(int8_matmul, 80) {
+  const int batch = pick(1, 2), rows = pick(0, 14), depth = pick<int>({1, 7, 64, 300}),
+            cols = pick<int>({1, 9, 32, 270});
+  const Desc src = with_gaps({batch, rows, depth}, byte_type(), row_major(3));
+  const Desc weights = open_layout({one_in(2) ? 1 : batch, depth, cols}, ps_s8);
+  const Desc bias = random_bias({1, 1, cols}),
+             dst = open_layout({batch, rows, cols}, result_type());
+  ps_matmul_desc_t op;
+  OK(ps_matmul_desc_init(&op, &src, &weights, &bias, &dst));
+  Quantizing q{shape(dst)};
+  q.add_all(src.data_type, dst.data_type, batch == 1 ? 1 : -1, 2);
+  q.how.expected = "int8";
+  compare(&op, q.how, &q.attr);
+}
+
+TEST(int8_sums_never_saturate, 4) {
+  for (int depth : {4, 20000}) {
+    for (int weight : {127, -128}) {
+      const Desc src = row_major_desc({5, depth}, ps_u8), dst = row_major_desc({5, 20}, ps_s32);
+      const Desc weights =
+          one_in(2) ? open_layout({depth, 20}, ps_s8) : row_major_desc({depth, 20}, ps_s8);
+      ps_matmul_desc_t op;
+      OK(ps_matmul_desc_init(&op, &src, &weights, nullptr, &dst));
+      compare(&op, {.values = {{PS_ARG_SRC, [] { return 255; }},
+                               {PS_ARG_WEIGHTS, [=] { return weight; }}},
+                    .expected = weights.format == ps_any ? "int8" : "reordered"});
+    }
+  }
+}
+
+TEST(int8_convolution, 60) {
+  compare_convolution(pick<int>({1, 1, 3}), pick<int>({3, 4, 10}), pick<int>({1, 5, 34}), ps_s8,
+                      "int8");
+}
+
+TEST(int8_depthwise_convolution, 20) {
+  compare_convolution(pick<int>({3, 40, 260}), 1, 1, ps_s8, "depthwise_int8");
+}
+
+TEST(int8_inner_product, 20) {
+  Shape from = {pick(1, 6), pick(1, 9)};
+  from.resize(pick(2, 5), 2);
+  Shape filters = from;
+  filters[0] = pick(1, 20);
+  const Desc src = open_layout(from, byte_type()), weights = open_layout(filters, ps_s8);
+  const Desc bias = random_bias({filters[0]}),
+             dst = open_layout({from[0], filters[0]}, result_type());
+  ps_inner_product_desc_t op;
+  OK(ps_inner_product_forward_desc_init(&op, ps_forward_inference, &src, &weights, &bias, &dst));
+  Quantizing q{shape(dst)};
+  q.add_all(src.data_type, dst.data_type, -1, 1);
+  compare(&op, q.how, &q.attr);
+}
+
+TEST(int8_pooling, 40) {
+  const int channels = pick<int>({1, 11, 40});
+  const RandomWindow w(channels, channels);
+  const Desc src = open_layout(w.from, byte_type()), dst = open_layout(w.to, byte_type());
+  ps_pooling_desc_t op;
+  OK(ps_dilated_pooling_forward_desc_init(
+      &op, ps_forward_inference, pick(family_of(ps_pooling).algorithms), &src, &dst, w.strides,
+      w.kernel, w.dilates, w.pads, nullptr, ps_padding_zero));
+  Quantizing q{w.to};
+  q.add(PS_ARG_SRC, src.data_type, -1, -1);
+  q.add(PS_ARG_DST, dst.data_type, -1, -1);
+  compare(&op, q.how, &q.attr);
+}
+
+TEST(int8_binary, 40) {
+  const Shape shape = random_shape(3);
+  const auto type = one_in(4) ? ps_f32 : byte_type();
+  const Desc a = random_layout(shape, type), b = random_layout(with_some_ones(shape), type);
+  const Desc dst = dense_desc(shape, one_in(4) ? ps_f32 : byte_type(), random_order(3));
+  ps_binary_desc_t op;
+  OK(ps_binary_desc_init(&op, pick<ps_alg_kind_t>({ps_binary_add, ps_binary_mul}), &a, &b, &dst));
+  Quantizing q{shape};
+  q.add(PS_ARG_SRC_0, type, -1, -3);
+  q.add(PS_ARG_SRC_1, type, -1, -2);
+  q.add(PS_ARG_DST, dst.data_type, -1, -2);
+  if (type == ps_f32)
+    q.how.values[PS_ARG_SRC_0] = [] { return pick<double>({NAN, 1e30, -INFINITY, 0.5}); };
+  compare(&op, q.how, &q.attr);
+}
+
+TEST(dynamic_quantization, 40) {
+  const Shape shape = random_shape(3);
+  Shape scales = shape;
+  std::fill(scales.begin() + pick(0, 2), scales.end(), 1);
+  const Desc src = row_major_desc(shape), dst = open_layout(shape, ps_u8),
+             each = any_layout(scales);
+  ps_dynamic_quantization_desc_t op;
+  OK(ps_dynamic_quantization_desc_init(&op, &src, &dst, &each));
+  const float low = pick<float>({-3, 0, 1}), high = pick<float>({0, 5});
+  compare(&op, {.values = {{PS_ARG_SRC, [=] { return pick_real(low, low + high); }}}});
+}
+
+TEST(bf16_weights, 20) {
+  compare_convolution(pick(1, 2), pick<int>({3, 40}), pick<int>({5, 70}), ps_bf16, "gemm");
+  const int batch = pick(1, 2), rows = pick(1, 14), depth = pick<int>({1, 33, 4000}),
+            cols = pick(1, 70);
+  const Desc src = row_major_desc({batch, rows, depth}), dst = row_major_desc({batch, rows, cols});
+  const Desc weights = open_layout({batch, depth, cols}, ps_bf16);
+  ps_matmul_desc_t op;
+  OK(ps_matmul_desc_init(&op, &src, &weights, nullptr, &dst));
+  compare(&op, kSums);
+}

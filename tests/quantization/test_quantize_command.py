@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pytest
+
+import primserve
+from tests.architectures import images, residual, tokens, transformer
+from tests.support import DIGITS, network, normal, op, primserve_command
+
+
+def error(found, expected):
+    (a,), (b,) = found.values(), expected.values()
+    return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
+def test_dynamic_scales_keep_requests_apart(tmp_path):
+    path, inputs = transformer(tmp_path), tokens(4, 9)
+    text = primserve_command("quantize", path, "-o", tmp_path / "int8")
+    assert "12 layers in int8, and 0 kept in f32" in text
+    model = primserve.load(tmp_path / "int8")
+    assert (model.precision, model.batching_obstacle) == ("int8", None)
+    together = model.run(inputs)
+    assert 0 < error(together, primserve.load(path).run(inputs)) < 0.03
+    alone = model.run({name: array[:1] for name, array in inputs.items()})
+    assert np.array_equal(*alone.values(), next(iter(together.values()))[:1])
+    assert "--force" in primserve_command("quantize", path, "-o", tmp_path / "int8", status=1)
+
+
+def test_calibrated_scales_keep_activations_in_bytes(tmp_path):
+    path, inputs = residual(tmp_path), images(2)
+    np.savez(tmp_path / "samples.npz", **images(20))
+    primserve_command(
+        "quantize", path, "-o", tmp_path / "int8", "--calibration", tmp_path / "samples.npz"
+    )
+    model = primserve.load(tmp_path / "int8")
+    assert 0 < error(model.run(inputs), primserve.load(path).run(inputs)) < 0.05
+    convolutions = [step for step in model.profile(inputs, 1) if step.primitive == "convolution"]
+    assert all("int8" in step.implementation for step in convolutions)
+    assert all("dst_scales" in step.shapes for step in convolutions[:-1])
+
+
+def test_a_layer_that_hurts_stays_in_f32(tmp_path):
+    """One input dwarfs the rest, which then round to 0, and the weights ignore just that one."""
+    gain, deaf = np.float32([1e4] + [1] * 31), normal(32, 32, seed=1)
+    deaf[0] = 0
+    ops = (
+        op("MatMul", "x w", "first"),
+        op("ReLU", "first", "a"),
+        op("Multiply", "a gain", "b"),
+        op("MatMul", "b deaf", "y"),
+    )
+    (tmp_path / "model.json").write_text(
+        json.dumps(network({"x": ["n", 32]}, *ops, w=normal(32, 32), gain=gain, deaf=deaf))
+    )
+    np.save(tmp_path / "x.npy", x := normal(16, 32))
+    text = primserve_command(
+        "quantize", tmp_path, "-o", tmp_path / "int8", "--samples", tmp_path / "x.npy"
+    )
+    assert "1 layers in int8, and 1 kept in f32\n  y: alone" in text
+    assert (
+        error(*(primserve.load(each).run({"x": x}) for each in (tmp_path / "int8", tmp_path)))
+        < 0.03
+    )
+
+
+@pytest.mark.parametrize(
+    ("samples", "option", "message"),
+    [
+        (np.ones((2, 3)), (), "x.npy: input 'image': expected shape"),
+        (np.ones((0, 1, 8, 8)), (), "x.npy holds no samples"),
+        (np.full((1, 1, 8, 8), np.inf), (), "is not finite"),
+        (normal(3, 1, 8, 8), ("--tolerance", "0"), "even one int8 layer"),
+    ],
+)
+def test_a_failure_is_explained_and_writes_nothing(tmp_path, samples, option, message):
+    np.save(tmp_path / "x.npy", samples)
+    arguments = ("-o", tmp_path / "out", "--calibration", tmp_path, *option)
+    assert message in primserve_command("quantize", DIGITS, *arguments, status=1)
+    assert not (tmp_path / "out").exists()
