@@ -10,7 +10,7 @@ from primserve.native.library import ffi
 from tests.support import assert_close, normal
 
 ENGINE = Engine()
-UNNAMED = ("format_undef", "any", "blocked", "wino_fmt", "rnn_packed", "format_last")
+UNNAMED = ("format_undef", "any", "blocked", "wino_fmt", "rnn_packed", "byte_panels", "format_last")
 FORMATS = [
     name[3:] for name in ffi.typeof("ps_memory_format_t").relements if name[3:] not in UNNAMED
 ]

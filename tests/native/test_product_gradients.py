@@ -18,7 +18,9 @@ def check(name, expected, given, **window):
     best = getattr(operations, name)(ENGINE, **descs, **window)
     *_, reference = best.implementations()
     assert reference.implementation == "ref:any"
-    assert (best.implementation != "ref:any") == all(x.dtype == "f4" for x in given.values())
+    has_fast_int8 = name != "deconvolution" and "bias" in given and given["bias"].dtype == "i4"
+    is_f32 = all(x.dtype == "f4" for x in given.values())
+    assert (best.implementation != "ref:any") == (is_f32 or has_fast_int8)
     for primitive in best, reference:
         for array in found.values():
             array.fill(99)

@@ -170,7 +170,7 @@ void multiply_bytes_by_dot(const Strip& strip) {
 #else
 void multiply_bytes(const Strip& strip) {
 #endif
-  HighSteps high;
+  HighSteps high{};
   if constexpr (kDotSaturates) find_high_steps(strip, high);
   through_floats(strip.out, 0, strip.rows, strip.cols,
                  [&](const Output& out, int64_t first, int64_t cols) {
