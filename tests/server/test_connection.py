@@ -100,15 +100,25 @@ def test_a_client_may_ask_for_the_connection_to_close(server, last):
         assert (headers["connection"], body, replies.read()) == ("close", doubled(1), b"")
 
 
-def test_only_an_idle_connection_is_closed_by_keep_alive(double):
-    with Server(double, "--keep-alive", 1) as server, talk(server) as (send, replies):
+def test_keep_alive_closes_just_the_connections_that_have_no_open_request(double):
+    with (
+        Server(double, "--keep-alive", 1) as server,
+        talk(server) as (send, replies),
+        talk(server) as (_, silent),
+        talk(server) as (stammer, unfinished),
+        talk(server) as (insist, refused),
+    ):
+        stammer(request(1)[:50])
+        insist(b"POST /models/absent/infer HTTP/1.1\r\ncontent-length: 2\r\n\r\n")
+        assert read_reply(refused)[0] == 404
+        insist(b"{}")
         send(request(1))
         assert read_reply(replies)[2] == doubled(1)
         send(request(2)[:-1])
         time.sleep(1.2)
         send(request(2)[-1:])
         assert read_reply(replies)[2] == doubled(2)
-        assert replies.read() == b""
+        assert replies.read() == silent.read() == unfinished.read() == refused.read() == b""
 
 
 def test_sigterm_ends_a_busy_connection_with_its_next_reply_and_closes_an_idle_one(double):
@@ -146,8 +156,37 @@ def test_a_trailer_is_no_header(double):
         assert read_reply(replies)[0] == 401
 
 
-def test_an_offer_to_upgrade_is_passed_over_and_a_redirect_knows_the_address(server):
+def test_an_offer_to_upgrade_is_passed_over(server):
+    offer = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
     with talk(server) as (send, replies):
-        send(b"GET /version/?a=b HTTP/1.1\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n")
+        send(request(1, *offer) + request(2, *offer)[:-5])
+        assert read_reply(replies)[2] == doubled(1)
+        send(request(2, *offer)[-5:] + request(3, "connection: upgrade, close", "upgrade: h2c"))
+        assert [read_reply(replies)[2] for _ in range(2)] == [doubled(2), doubled(3)]
+        assert replies.read() == b""
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "cause"),
+    [
+        (b"GET /a b HTTP/1.1\r\n\r\n", 400, "invalid HTTP"),
+        (request(1, "content-length: 5"), 400, "Content-Length"),
+        (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400, "no proxy"),
+        (b"GET / HTTP/1.1\r\ncookie: ".ljust(2**16 + 1, b"a"), 431, "bytes of headers"),
+    ],
+    ids=["space", "two lengths", "connect", "endless"],
+)
+def test_what_is_no_request_fails_in_the_common_form(server, sent, status, cause):
+    with talk(server) as (send, replies):
+        send(sent)
+        found, headers, body = read_reply(replies)
+        assert (found, list(body), replies.read()) == (status, ["error"], b"")
+    assert cause in body["error"]
+    assert headers["x-request-id"] in [line.get("request_id") for line in server.logs()]
+
+
+def test_a_redirect_knows_the_address(server):
+    with talk(server) as (send, replies):
+        send(b"GET /version/?a=b HTTP/1.1\r\n\r\n")
         status, headers = read_head(replies)
         assert (status, headers["location"]) == (307, f"{server.url}/version?a=b")

@@ -1,4 +1,4 @@
-"""The bound on the requests that are in the server, from their first byte to their answer."""
+"""The bound on the requests that are in the server, from their headers to their answer."""
 
 from primserve.server.errors import RequestError
 

@@ -11,12 +11,17 @@ from urllib.parse import unquote
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from primserve.server.errors import RequestError
 from primserve.server.http.exchange import Exchange
 from primserve.server.http.front import failure
 from primserve.server.http.transport import Transport, Turns
+from primserve.server.logs import choose_request_id, log
 
 # A read of this size is part of a large body. uvloop's reads stop at 256 kB.
 _LARGE_READ = 64 * 1024
+
+# The parser keeps a head or a trailer whole, however long. Proxies allow half of this, or less.
+_LONGEST_HEAD = 64 * 1024
 
 
 class Connection(HttpToolsProtocol):
@@ -24,12 +29,13 @@ class Connection(HttpToolsProtocol):
 
     app: Any
     cycle: Any  # the latest `Exchange`
+    _head_size = 0
+    # Since when no request has been open. One opens with the end of its head.
     _idle_since: float | None = None
     _idle_timer: asyncio.TimerHandle | None = None
 
     def __init__(self, turns: Turns, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.headers = []  # where uvicorn would look for an upgrade
         self._turns, self._news = turns, asyncio.Event()
         # The request to answer next, or None once the connection is lost.
         self._next: asyncio.Future[Exchange | None] = self.loop.create_future()
@@ -39,6 +45,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(cast(asyncio.Transport, self._wrapped))
         self.tasks.add(task := self.loop.create_task(self._answer_all()))
         task.add_done_callback(self.tasks.discard)
+        self._become_idle()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -48,9 +55,15 @@ class Connection(HttpToolsProtocol):
             self._next.set_result(None)
 
     def data_received(self, data: bytes) -> None:
-        self._idle_since = None
-        super().data_received(data)
-        if len(data) >= _LARGE_READ:
+        self._head_size += len(data)
+        try:
+            self._parse(data)
+        except httptools.HttpParserError as error:
+            self._refuse(RequestError(400, f"invalid HTTP: {error.__context__ or error}"))
+            return
+        if self._head_size > _LONGEST_HEAD:
+            self._refuse(RequestError(431, f"expected at most {_LONGEST_HEAD} bytes of headers"))
+        elif len(data) >= _LARGE_READ:
             self._wrapped.await_turn(self._turns)
 
     def on_message_begin(self) -> None:
@@ -63,6 +76,11 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         parser, exchange = self.parser, self._arriving
         exchange.method = parser.get_method().decode()
+        if exchange.method == "CONNECT":  # which the parser takes for an upgrade too
+            raise ValueError("this is no proxy")
+        if parser.should_upgrade():
+            return
+        self._head_size, self._idle_since = 0, None
         exchange.url = url = httptools.parse_url(self.url)
         exchange.path = unquote(url.path.decode("ascii"))
         exchange.awaits_continue = exchange.headers.get("expect", "").lower() == "100-continue"
@@ -79,16 +97,47 @@ class Connection(HttpToolsProtocol):
             self.pipeline.appendleft((self.cycle, self.app))
 
     def on_body(self, body: bytes) -> None:
+        self._head_size = 0
         self.cycle.add_body(body)
 
     def on_message_complete(self) -> None:
-        self.cycle.end_body()
+        if self._arriving is self.cycle:  # or else it offered an upgrade, and will come again
+            self.cycle.end_body()
 
     def on_response_complete(self) -> None:
         self.flow.resume_reading()
         if self.pipeline:
             self._next.set_result(cast(Exchange, self.pipeline.pop()[0]))
-            return
+        else:
+            self._become_idle()
+
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # The parser skips the body of a request that offers HTTP/2, as Java's client does
+                # by default. A new one reads the request again, without the offer.
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+
+    def _head_without_upgrade(self) -> bytes:
+        method, headers = self._arriving.method, self._arriving.headers
+        first = f"{method} {self.url.decode('latin-1')} HTTP/{self.parser.get_http_version()}"
+        fields = (f"{name}: {value}" for name, value in headers.items() if name != "upgrade")
+        return "\r\n".join([first, *fields, "\r\n"]).encode("latin-1")
+
+    def _refuse(self, error: RequestError) -> None:
+        """Answers what is no request, and closes the connection."""
+        request_id = choose_request_id(None)
+        log("unreadable request", error, request_id=request_id, status=error.status)
+        body, described = failure(error.status, error)
+        described += (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id.encode())
+        exchange = Exchange(self._wrapped, self.flow, self._news)
+        exchange.reply(error.status, self.server_state.default_headers + described, body)
+
+    def _become_idle(self) -> None:
         self._idle_since = self.loop.time()
         if not self._idle_timer:
             self._close_if_idle()

@@ -17,8 +17,7 @@ class Exchange:
     uvicorn's connection uses `keep_alive`, `message_event` and the two `response_` flags.
     """
 
-    method: str
-    path: str
+    method = path = ""
     url: Any
     keep_alive = response_started = response_complete = awaits_continue = False
     _has_ended = _end_is_news = False
