@@ -25,7 +25,7 @@ import primserve
 from benchmarks import zoo
 from benchmarks.compare import TOLERANCE
 from primserve import formats
-from primserve.formats.network import write_network
+from primserve.formats.saving import write_network
 
 _IMAGES = [(1,), (2,), (5,)]
 _TEXTS = [(1, 1), (1, 16), (3, 37), (8, 128), (2, 512)]

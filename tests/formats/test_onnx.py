@@ -5,7 +5,7 @@ import pytest
 
 import primserve
 from primserve import formats
-from primserve.formats.network import write_network
+from primserve.formats.saving import write_network
 from tests.architectures import TRANSFORMER_STYLES, convolutional, images, tokens, transformer
 from tests.support import OnnxBuilder, assert_close, assert_matches_onnxruntime, normal
 

@@ -8,7 +8,7 @@ import pytest
 
 import primserve
 from primserve import formats
-from primserve.formats.network import write_network
+from primserve.formats.saving import write_network
 from tests.support import OnnxBuilder, assert_close, assert_matches_onnxruntime, normal
 
 FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64

@@ -9,7 +9,7 @@ import torch
 
 import primserve
 from primserve import formats
-from primserve.formats.network import write_network
+from primserve.formats.saving import write_network
 from primserve.graph.op import REGISTRY
 from primserve.native import DTYPES, dtype_name
 from tests.graph.oracles import ORACLES, Dice

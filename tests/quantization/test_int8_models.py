@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 
 import primserve
 from primserve import formats
-from primserve.formats.network import write_network
+from primserve.formats.saving import write_network
 from tests.architectures import QUANTIZED_FORMS, images, quantized, quantized_transformer, tokens
 from tests.support import OnnxBuilder, assert_close, load_network, network, normal, op
 

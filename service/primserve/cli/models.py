@@ -53,7 +53,7 @@ def run(
 
 def import_model(path: ModelPath, output: OutputFolder, force: Force = False) -> None:
     """Save an ONNX model as network JSON with safetensors weights."""
-    from primserve.formats.network import write_network
+    from primserve.formats.saving import write_network
 
     refuse_to_replace(output, force)
     typer.echo(write_network(formats.read(path), output))

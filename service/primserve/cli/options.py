@@ -50,7 +50,7 @@ def parse_sizes(sizes: list[str] | None) -> dict[str, int]:
 
 
 def refuse_to_replace(folder: Path, force: bool) -> None:
-    from primserve.formats.network import SAVED_FILES
+    from primserve.formats.saving import SAVED_FILES
 
     if not force and (taken := [name for name in SAVED_FILES if (folder / name).exists()]):
         raise Error(f"{folder / taken[0]} exists; pass --force to replace it")

@@ -118,7 +118,7 @@ def quantize(
 ) -> None:
     """Save a model with int8 layers. Without --calibration, each row finds its own scale."""
     from primserve import quantization
-    from primserve.formats.network import write_network
+    from primserve.formats.saving import write_network
 
     if calibration and samples:
         raise typer.BadParameter(

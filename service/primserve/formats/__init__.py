@@ -1,4 +1,4 @@
-"""Reading and writing models. Each format's module offers `read` and `list_ops`."""
+"""Reading and saving models. The module that reads a format offers `read` and `list_ops`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -8,7 +8,7 @@ from primserve.formats.ordering import Wiring, dependency_order
 from primserve.graph.checks import Checks
 from primserve.graph.graph import blame, name_results
 from primserve.graph.op import Op
-from primserve.graph.ops.layout import TypeCast, widened
+from primserve.graph.ops.cast import TypeCast, widened
 from primserve.graph.ops.markers import End, Wildcard, WildcardError
 from primserve.graph.tensor import Tensor, apply, apply_all
 from primserve.native import FLOATS

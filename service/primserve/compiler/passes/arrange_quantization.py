@@ -5,9 +5,10 @@ from collections import Counter
 from primserve.compiler.passes.patterns import matches
 from primserve.graph.graph import Graph
 from primserve.graph.ops.binary import Multiply
+from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.indexing import Gather, Slice
-from primserve.graph.ops.layout import StaticReshape, StaticTranspose, TypeCast, reshape
+from primserve.graph.ops.layout import StaticReshape, StaticTranspose, reshape
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.quantization import DEQUANTIZER, DynamicQuantize, quantizer
 from primserve.graph.tensor import Tensor, apply, constant

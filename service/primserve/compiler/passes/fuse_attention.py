@@ -10,7 +10,7 @@ from primserve.graph.ops.attention import Attention
 from primserve.graph.ops.binary import Add, Select
 from primserve.graph.ops.layout import Broadcast, StaticReshape, move_axis, reshape, with_extent
 from primserve.graph.ops.matmul import MatMul
-from primserve.graph.ops.normalization import SoftMax
+from primserve.graph.ops.softmax import SoftMax
 from primserve.graph.tensor import Tensor, apply, constant
 
 # In f32, adding any real score to a number as low as this leaves the number as it is.

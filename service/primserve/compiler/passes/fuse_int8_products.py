@@ -7,9 +7,10 @@ from primserve.graph.dims import Shape
 from primserve.graph.graph import Graph
 from primserve.graph.op import Op
 from primserve.graph.ops.binary import Multiply, Subtract
+from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.fused import Quantized, unwrapped
-from primserve.graph.ops.layout import Broadcast, TypeCast, reshape, with_extent
+from primserve.graph.ops.layout import Broadcast, reshape, with_extent
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.quantization import DEQUANTIZER, as_f32, parameter_roles
 from primserve.graph.tensor import Tensor, apply, constant

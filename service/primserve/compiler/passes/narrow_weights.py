@@ -6,10 +6,10 @@ from functools import cache, partial
 
 from primserve.graph import dims
 from primserve.graph.graph import Graph
+from primserve.graph.ops.cast import TypeCast, widened
 from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.fused import unwrapped
 from primserve.graph.ops.indexing import Gather
-from primserve.graph.ops.layout import TypeCast, widened
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.tensor import SMALL, Tensor, apply
 

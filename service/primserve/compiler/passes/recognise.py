@@ -9,8 +9,9 @@ from primserve.compiler.passes.patterns import Pattern, factors, matches, near, 
 from primserve.graph.graph import Graph
 from primserve.graph.ops.binary import Add, Divide, Multiply, NotEqual, Select, Subtract
 from primserve.graph.ops.eltwise import GELU, Erf, Pow, Sigmoid, Sqrt, Swish, Tanh
-from primserve.graph.ops.normalization import LayerNorm, SoftMax
+from primserve.graph.ops.normalization import LayerNorm
 from primserve.graph.ops.reduction import ReduceMean
+from primserve.graph.ops.softmax import SoftMax
 from primserve.graph.tensor import Tensor, apply
 
 

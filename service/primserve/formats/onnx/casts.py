@@ -6,8 +6,8 @@ from primserve.formats.onnx.file import dtype_of
 from primserve.formats.onnx.maths import add, less, modulo, subtract, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.formats.onnx.ratios import as_extents
+from primserve.graph.ops.cast import TypeCast, widened
 from primserve.graph.ops.eltwise import Ceil, Floor
-from primserve.graph.ops.layout import TypeCast, widened
 from primserve.graph.tensor import Tensor, apply
 from primserve.native import DTYPES, FLOATS
 

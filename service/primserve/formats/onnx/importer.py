@@ -18,13 +18,14 @@ from primserve.formats.onnx import (  # noqa: F401
     recurrent,
     resize,
     shapes,
+    windows,
 )
 from primserve.formats.onnx.file import OnnxFile, dtype_of
 from primserve.formats.onnx.node import CONVERTERS, Node
 from primserve.formats.onnx.schema import messages
 from primserve.formats.ordering import Wiring, check_op_count, dependency_order
 from primserve.graph.graph import Graph, blame, model_input, name_results
-from primserve.graph.ops.layout import TypeCast, widened
+from primserve.graph.ops.cast import TypeCast, widened
 from primserve.graph.tensor import Tensor, apply
 
 _STANDARD = ("", "ai.onnx")

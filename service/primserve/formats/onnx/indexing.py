@@ -8,10 +8,7 @@ from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
-from primserve.graph.ops.binary import (
-    GreaterEqual,
-    LessEqual,
-)
+from primserve.graph.ops.binary import GreaterEqual, LessEqual
 from primserve.graph.ops.indexing import Gather, Pad, Range, Slice, positions, reversed_along
 from primserve.graph.ops.layout import Broadcast, reshape, transpose, with_extent
 from primserve.graph.ops.reduction import CumSum, TopK

@@ -1,120 +1,17 @@
-"""Converters for convolutions, pooling, matrix products and normalisations."""
+"""Converters for matrix products, softmax, normalisations and dropout."""
 
-import operator
-from dataclasses import replace
-from typing import Any
-
-from primserve.errors import ModelError, UnsupportedError
+from primserve.errors import UnsupportedError
 from primserve.formats.onnx.maths import add, divide, equal, multiply, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
-from primserve.graph.ops.convolution import Convolution, ConvTranspose
 from primserve.graph.ops.eltwise import Pow
-from primserve.graph.ops.indexing import Pad
 from primserve.graph.ops.layout import Broadcast, reshape
 from primserve.graph.ops.matmul import MatMul
-from primserve.graph.ops.normalization import (
-    LRN,
-    BatchNormInference,
-    GroupNorm,
-    LayerNorm,
-    LogSoftmax,
-    RMSNorm,
-    SoftMax,
-)
-from primserve.graph.ops.pooling import AvgPool, MaxPool, Pool
-from primserve.graph.ops.quantization import DEQUANTIZER, quantizer
-from primserve.graph.ops.reduction import ReduceL1, ReduceL2, ReduceMax, ReduceMean
+from primserve.graph.ops.normalization import LRN, BatchNormInference, GroupNorm, LayerNorm, RMSNorm
+from primserve.graph.ops.reduction import ReduceL1, ReduceL2
+from primserve.graph.ops.softmax import LogSoftmax, SoftMax
 from primserve.graph.tensor import Tensor, apply, apply_all, constant
-
-
-def _window(node: Node) -> dict[str, Any]:
-    pads, auto_pad = node.attribute("pads", ()), node.attribute("auto_pad", "NOTSET")
-    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"unknown auto_pad {auto_pad!r}")
-    return {
-        "strides": node.attribute("strides", ()),
-        "dilations": node.attribute("dilations", ()),
-        "pads_begin": pads[: len(pads) // 2],
-        "pads_end": pads[len(pads) // 2 :],
-        "auto_pad": "None" if auto_pad in ("NOTSET", "") else auto_pad,
-        "data_format": "NCX",
-    }
-
-
-@converts("Conv")
-def _convolution(node: Node) -> Tensor:
-    op = Convolution(groups=node.attribute("group", 1), weights_format="OIX", **_window(node))
-    return apply(op, *node.inputs)
-
-
-@converts("ConvTranspose")
-def _transposed_convolution(node: Node) -> Tensor:
-    x, kernel, window = node[0], node[1].shape[2:], _window(node)
-    extras = node.attribute("output_padding", ()) or (0,) * len(kernel)
-    op = ConvTranspose(
-        groups=node.attribute("group", 1), weights_format="IOX", output_padding=extras, **window
-    )
-    wanted = node.attribute("output_shape", ())[-len(kernel) :]
-    if wanted or op.auto_pad.startswith("SAME"):
-        op = replace(op, auto_pad="VALID").written_out(Checks(), x, kernel)
-        wanted = wanted or tuple(map(operator.mul, x.shape[2:], op.strides))
-        excess = [*map(operator.sub, apply(op, *node.inputs).shape[2:], wanted)]
-        extras = tuple(
-            extra + dims.maximum(-over, 0) for extra, over in zip(extras, excess, strict=True)
-        )
-        op = replace(op, output_padding=extras).padded_by(
-            [dims.maximum(over, 0) for over in excess], window["auto_pad"]
-        )
-    return apply(op, *node.inputs)
-
-
-def _pool(node: Node, op: Pool) -> Tensor:
-    one = constant(1, "f32")
-    x = node[0] if node[0].dtype == "f32" else apply(DEQUANTIZER, node[0], one)
-    if node.attribute("ceil_mode", 0) and op.auto_pad == "None":
-        # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
-        op = op.written_out(Checks(), x, op.kernel)
-        axes = zip(op.pads_end, op.strides, op.spans(op.kernel), strict=True)
-        ends = tuple(dims.minimum(end + step, span) - 1 for end, step, span in axes)
-        if isinstance(op, AvgPool) and not op.exclude_pad:
-            if max(op.dilations) > 1:
-                raise UnsupportedError(
-                    "libraries disagree on ceil_mode with count_include_pad here"
-                )
-            # Cells that rounding adds never count, though those of the padding do.
-            given = tuple(map(dims.minimum, op.pads_end, ends))
-            for axis, pads in enumerate(zip(op.pads_begin, given, strict=True), start=2):
-                x = apply(Pad(axis, *pads), x, constant(0, "f32"))
-            op, ends = (
-                replace(op, pads_begin=(), exclude_pad=True),
-                tuple(map(operator.sub, ends, given)),
-            )
-        op = replace(op, pads_end=ends)
-    y = apply(op, x)
-    return y if node[0].dtype == "f32" else apply(quantizer(node[0].dtype), y, one)
-
-
-@converts("MaxPool")
-def _max_pool(node: Node) -> Tensor:
-    return _pool(node, MaxPool(kernel=node.attribute("kernel_shape", ()), **_window(node)))
-
-
-@converts("AveragePool")
-def _average_pool(node: Node) -> Tensor:
-    kernel, exclude = node.attribute("kernel_shape", ()), not node.attribute("count_include_pad", 0)
-    return _pool(node, AvgPool(kernel=kernel, exclude_pad=exclude, **_window(node)))
-
-
-@converts("GlobalAveragePool")
-def _global_average_pool(node: Node) -> Tensor:
-    return apply(ReduceMean(tuple(range(2, node[0].rank)), keep_dims=True), node[0])
-
-
-@converts("GlobalMaxPool")
-def _global_max_pool(node: Node) -> Tensor:
-    return apply(ReduceMax(tuple(range(2, node[0].rank)), keep_dims=True), node[0])
 
 
 @converts("MatMul")

@@ -7,7 +7,7 @@ import numpy as np
 from primserve.graph.dims import Dim, Expr
 from primserve.graph.op import Op
 from primserve.graph.ops import binary
-from primserve.graph.ops.layout import TypeCast
+from primserve.graph.ops.cast import TypeCast
 from primserve.graph.tensor import Tensor, apply, constant
 
 Value = Tensor | Dim | float

@@ -8,7 +8,8 @@ from primserve.formats.onnx.file import dtype_of
 from primserve.formats.onnx.maths import multiply
 from primserve.formats.onnx.node import CONVERTERS, Node, converts
 from primserve.graph.checks import Checks
-from primserve.graph.ops.layout import TypeCast, reshape
+from primserve.graph.ops.cast import TypeCast
+from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.quantization import (
     BYTES,
     DynamicDequantize,

@@ -8,9 +8,10 @@ import numpy as np
 from primserve.graph import dims
 from primserve.graph.dims import Dim
 from primserve.graph.ops.binary import Add, Divide, Multiply, Subtract
+from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Ceil, Floor
 from primserve.graph.ops.indexing import Gather, Slice
-from primserve.graph.ops.layout import Broadcast, Concat, StaticReshape, TypeCast
+from primserve.graph.ops.layout import Broadcast, Concat, StaticReshape
 from primserve.graph.ops.resampling import FINEST_FRACTION
 from primserve.graph.tensor import Tensor, constant
 from primserve.native import MAX_RANK, Array

@@ -10,8 +10,9 @@ from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.onnx.coordinates import at_coordinates
 from primserve.formats.onnx.maths import add, equal, less, maximum, subtract, where
 from primserve.formats.onnx.node import Node, converts
+from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.indexing import Gather, Range, Slice
-from primserve.graph.ops.layout import Broadcast, Concat, TypeCast, reshape, transpose
+from primserve.graph.ops.layout import Broadcast, Concat, reshape, transpose
 from primserve.graph.ops.recurrent import GRU, LSTM, RNN, Recurrent
 from primserve.graph.tensor import Tensor, apply, apply_all, constant
 

@@ -24,9 +24,10 @@ from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.dims import Dim
 from primserve.graph.op import TensorType
+from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Ceil, Floor
 from primserve.graph.ops.indexing import Gather, positions
-from primserve.graph.ops.layout import TypeCast, reshape, with_extent
+from primserve.graph.ops.layout import reshape, with_extent
 from primserve.graph.ops.resampling import Interpolate, scaled_extent
 from primserve.graph.tensor import Tensor, apply
 

@@ -11,16 +11,9 @@ from primserve.formats.onnx.ratios import as_extents
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
+from primserve.graph.ops.cast import TypeCast, widened
 from primserve.graph.ops.indexing import Gather, Range, Slice
-from primserve.graph.ops.layout import (
-    Broadcast,
-    Concat,
-    StaticReshape,
-    TypeCast,
-    reshape,
-    transpose,
-    widened,
-)
+from primserve.graph.ops.layout import Broadcast, Concat, StaticReshape, reshape, transpose
 from primserve.graph.tensor import Tensor, apply, constant, demanding
 
 

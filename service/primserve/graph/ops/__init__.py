@@ -3,7 +3,9 @@
 from primserve.graph.ops import (  # noqa: F401
     activation_gradients,
     binary,
+    cast,
     convolution,
+    convolution_gradients,
     eltwise,
     indexing,
     layout,
@@ -12,9 +14,11 @@ from primserve.graph.ops import (  # noqa: F401
     normalization,
     normalization_gradients,
     pooling,
+    pooling_gradients,
     prelu,
     quantization,
     recurrent,
     reduction,
     resampling,
+    softmax,
 )

@@ -1,12 +1,13 @@
 """Gradients of the activations and of softmax."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.tensor import Tensor, apply, check_dtype
+from primserve.graph.ops.along_axis import AlongAxis
+from primserve.graph.tensor import Tensor, check_dtype
 from primserve.graph.view import View
 from primserve.native import PostOp, operations
 
@@ -167,19 +168,12 @@ class TanhBackward(FromEitherSide):
 
 @register
 @dataclass(frozen=True)
-class SoftMaxBackward(Gradient):
+class SoftMaxBackward(AlongAxis, Gradient):
     """Of (dy, y): dx"""
 
     axis: int = 1
 
     algorithm: ClassVar[str] = "softmax_accurate"
-
-    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
-        axis = check.axis(self.axis, inputs[0].rank)
-        return None if axis == self.axis else apply(replace(self, axis=axis), *inputs)
-
-    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
-        return None if axis == self.axis else [axis, axis]
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         views = self.views(to, result, "diff_dst", "dst")

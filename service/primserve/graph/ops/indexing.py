@@ -10,7 +10,8 @@ from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.layout import Broadcast, Concat, TypeCast, reshape, with_extent
+from primserve.graph.ops.cast import TypeCast
+from primserve.graph.ops.layout import Broadcast, Concat, reshape, with_extent
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import Array, operations

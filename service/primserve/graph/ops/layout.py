@@ -1,4 +1,4 @@
-"""Ops that move or convert values without computing on them."""
+"""Ops that rearrange values without computing on them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,15 +6,15 @@ from typing import Literal
 
 import numpy as np
 
-from primserve.errors import UnsupportedError
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim, Shape
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
+from primserve.graph.ops.along_axis import AlongAxis
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
-from primserve.native import DTYPES, FLOATS, Array, operations
+from primserve.native import Array, operations
 
 # Which entry of the shape is the channel: the second or the last.
 DataFormat = Literal["NCX", "NXC"]
@@ -180,20 +180,14 @@ class Broadcast(Op):
 
 
 @register
-@dataclass(frozen=True)
-class Concat(Op):
+class Concat(AlongAxis):
     """The inputs joined along an axis"""
-
-    axis: int
 
     arity = (1, 4096)
     folds_extents = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
-        axis = check.axis(self.axis, inputs[0].rank)
-        if len(inputs) == 1:
-            return inputs[0]
-        return None if axis == self.axis else apply(Concat(axis), *inputs)
+        return super().expand(check, *inputs) or (inputs[0] if len(inputs) == 1 else None)
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         first = inputs[0]
@@ -209,9 +203,6 @@ class Concat(Op):
     def fold(self, *arrays: Array) -> Array:
         return np.concatenate(arrays, self.axis)
 
-    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
-        return None if axis == self.axis else [axis] * len(result.inputs)
-
     def lower(self, to: Lowering, result: Tensor) -> View:
         views = [to.view(tensor) for tensor in result.inputs]
         largest = max(views, key=lambda view: dims.estimate(view.shape[self.axis]))
@@ -221,16 +212,12 @@ class Concat(Op):
 
 
 @register
-@dataclass(frozen=True)
-class Shuffle(Op):
+@dataclass(frozen=True, kw_only=True)
+class Shuffle(AlongAxis):
     """An axis cut into groups of group_size, and read again with one entry from each in turn"""
 
     group_size: int
     axis: int = 1
-
-    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
-        axis = check.axis(self.axis, inputs[0].rank)
-        return None if axis == self.axis else apply(replace(self, axis=axis), *inputs)
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         (x,), size = inputs, self.group_size
@@ -239,9 +226,6 @@ class Shuffle(Op):
             f"whole groups of {size} in {x}", x.shape[self.axis], x.shape[self.axis] // size * size
         )
         return TensorType(x.dtype, x.shape)
-
-    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
-        return None if axis == self.axis else [axis]
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         return to.call_alike(result, operations.shuffle, axis=self.axis, group_size=self.group_size)
@@ -253,43 +237,3 @@ class Reorder(Op):
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
         return inputs[0]
-
-
-@register
-@dataclass(frozen=True)
-class TypeCast(Op):
-    """x as another type. To integers it rounds to nearest even, and saturates"""
-
-    dtype: str
-
-    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
-        if self.dtype not in DTYPES:
-            raise UnsupportedError(f"type {self.dtype} is not supported")
-        (x,) = inputs
-        if x.op == TypeCast("f32") and x.inputs[0].dtype == self.dtype and self.dtype in FLOATS:
-            return x.inputs[0]
-        return x if x.dtype == self.dtype else None
-
-    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
-        return TensorType(self.dtype, inputs[0].shape)
-
-    def fold(self, x: Array) -> Array:
-        if DTYPES[self.dtype].kind not in "iu" or x.dtype.kind == "b":
-            return x
-        limits = np.iinfo(DTYPES[self.dtype])
-        if x.dtype.kind in "iu":
-            return np.asarray(np.clip(x.astype(np.int64), limits.min, limits.max))
-        rounded = np.maximum(np.rint(np.nan_to_num(x.astype(np.float64))), limits.min)
-        return np.where(rounded >= limits.max, limits.max, rounded.astype(np.int64))
-
-    def follow(self, result: Tensor, axis: int) -> InputAxes:
-        return [axis]
-
-    def lower(self, to: Lowering, result: Tensor) -> View:
-        src = to.view(result.inputs[0])
-        return to.copy(result, src, to.empty(result, src.order))
-
-
-def widened(x: Tensor) -> Tensor:
-    """bf16 and f16 as f32, which is what ops compute in."""
-    return apply(TypeCast("f32"), x) if x.dtype in FLOATS else x

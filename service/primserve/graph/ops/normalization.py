@@ -1,7 +1,6 @@
-"""Softmax and the normalisations."""
+"""The normalisations."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from primserve.errors import UnsupportedError
 from primserve.graph import dims
@@ -19,63 +18,10 @@ from primserve.graph.ops.layout import (
     move_axis,
     reshape,
 )
-from primserve.graph.ops.reduction import ReduceMax, ReduceMean, all_but_channels
+from primserve.graph.ops.reduction import ReduceMean, all_but_channels
 from primserve.graph.tensor import Tensor, apply, apply_all, check_dtype, constant
 from primserve.graph.view import View, channels_last
 from primserve.native import operations
-
-
-@dataclass(frozen=True)
-class AlongAxis(Op):
-    axis: int
-
-    def algorithm(self) -> str:
-        raise NotImplementedError
-
-    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
-        axis = check.axis(self.axis, inputs[0].rank)
-        return None if axis == self.axis else apply(replace(self, axis=axis), *inputs)
-
-    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
-        check_dtype("f32", *inputs)
-        return TensorType("f32", inputs[0].shape)
-
-    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
-        return None if axis == self.axis else [axis]
-
-    def lower(self, to: Lowering, result: Tensor) -> View:
-        return to.call_alike(result, operations.softmax, algorithm=self.algorithm(), axis=self.axis)
-
-
-@register
-@dataclass(frozen=True)
-class SoftMax(AlongAxis):
-    """e^x over its sum along an axis. With inf_as_zero, a row that would be NaN gives zeros
-
-    An optional second output is the logarithm of that sum.
-    """
-
-    axis: int = 1
-    mode: Literal["none", "inf_as_zero"] = "none"
-
-    def algorithm(self) -> str:
-        return "softmax_accurate" if self.mode == "none" else "softmax_nan_as_zero"
-
-    def optional_results(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        largest = ReduceMax((self.axis,), keep_dims=True)
-        logarithms = apply(LogSoftmax(self.axis), *inputs)
-        return (apply(Subtract(), apply(largest, *inputs), apply(largest, logarithms)),)
-
-
-@register
-@dataclass(frozen=True)
-class LogSoftmax(AlongAxis):
-    """The logarithm of the softmax"""
-
-    axis: int = -1
-
-    def algorithm(self) -> str:
-        return "softmax_log"
 
 
 @register

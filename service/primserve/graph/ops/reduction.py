@@ -9,6 +9,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
+from primserve.graph.ops.along_axis import AlongAxis
 from primserve.graph.ops.eltwise import Abs, Sqrt, Square
 from primserve.graph.ops.layout import DataFormat, reshape, with_extent
 from primserve.graph.ops.several import Several
@@ -163,23 +164,13 @@ class TopK(Several):
 
 
 @register
-@dataclass(frozen=True)
-class CumSum(Op):
+class CumSum(AlongAxis):
     """Each element plus all before it along an axis"""
-
-    axis: int
-
-    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
-        axis = check.axis(self.axis, inputs[0].rank)
-        return None if axis == self.axis else apply(CumSum(axis), *inputs)
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         (x,) = inputs
         check.that(x.dtype in ("f32", "s32", "s64"), f"expected f32, s32 or s64, got {x}")
         return TensorType(x.dtype, x.shape)
-
-    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
-        return None if axis == self.axis else [axis]
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         return to.call_alike(result, operations.prefix_sum, axis=self.axis)

@@ -9,11 +9,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim, Shape
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType
-from primserve.graph.ops.layout import (
-    DataFormat,
-    channels_first,
-    in_format,
-)
+from primserve.graph.ops.layout import DataFormat, channels_first, in_format
 from primserve.graph.tensor import Tensor, apply
 from primserve.graph.view import View, channels_last
 
