@@ -43,6 +43,12 @@ def test_run_reads_and_writes_numpy_files_and_spells_out_what_json_lacks(tmp_pat
         np.testing.assert_array_equal(saved["y"], [np.nan, -np.inf, 0])
 
 
+def test_run_takes_an_empty_batch_as_the_route_does(tmp_path):
+    (request := tmp_path / "request").write_text('{"inputs": {"image": []}}')
+    primserve_command("run", DIGITS, request, "-o", reply := tmp_path / "reply.json")
+    assert json.loads(reply.read_text()) == {"outputs": {"probabilities": []}}
+
+
 def test_import_saves_a_network_and_replaces_none_unasked(tmp_path):
     path, folder = transformer(tmp_path), tmp_path / "saved"
     primserve_command("import", path, "-o", folder)
@@ -76,6 +82,12 @@ def test_check_passes_a_model_that_works(tmp_path):
     assert "requests can be batched: yes" in text
     assert 0 < float(text.partition("ONNX Runtime: ")[2].split()[0]) < 2e-5
     assert "0 is allowed" in primserve_command("check", tmp_path, "--tolerance", "0", status=3)
+
+
+def test_check_takes_any_name_for_an_input(tmp_path):
+    b = OnnxBuilder()
+    path = b.save(tmp_path, b.Relu(b.input("file", 8)))
+    assert "ONNX Runtime: 0.0e+00" in primserve_command("check", path)
 
 
 def test_check_counts_unsupported_ops_and_explains_batching(tmp_path):

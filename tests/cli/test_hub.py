@@ -112,8 +112,8 @@ def test_the_other_commands_and_the_cache_without_a_network(hub, tmp_path):
     primserve_command("inspect", "hf://org/single")
     hub.shutdown()
     hub.server_close()
-    assert "[[2.0, 30.0]]" in primserve_command("run", "hf://org/usual", inputs)
-    assert "[[5.0, 50.0]]" in primserve_command("run", "hf://org/single/deep/net.onnx", inputs)
+    assert "[[2.0,30.0]]" in primserve_command("run", "hf://org/usual", inputs)
+    assert "[[5.0,50.0]]" in primserve_command("run", "hf://org/single/deep/net.onnx", inputs)
     for address in ("hf://org/several", "hf://org/usual/onnx/model_int8.onnx"):
         message = primserve_command("check", address, status=1)
         assert message.startswith("error: cannot get org/")

@@ -18,6 +18,7 @@ import numpy as np
 
 from primserve.bench import contestant
 from primserve.errors import Error
+from primserve.formats.numpy_files import write_npz
 from primserve.native import Array
 
 
@@ -78,7 +79,7 @@ def _answer(process: "subprocess.Popen[str]", engine: str) -> Any:
 
 def race(
     path: Path,
-    inputs: Mapping[str, Any],
+    inputs: Mapping[str, Array],
     entries: Sequence[Entry],
     turns: int = 7,
     seconds: float = 1.0,
@@ -87,7 +88,7 @@ def race(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         inputs_file, outputs_file = folder / "inputs.npz", folder / "outputs.npz"
-        np.savez(inputs_file, **inputs)
+        inputs_file.write_bytes(write_npz(inputs))
         running = []
         for engine, threads, file, fpmath in entries:
             arguments = (

@@ -1,6 +1,5 @@
 """The commands that work on one model file."""
 
-import json
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -23,7 +22,6 @@ from primserve.cli.options import (
 )
 from primserve.cli.tables import describe_shapes, print_table
 from primserve.formats.numpy_files import write_npz
-from primserve.formats.values import to_json
 from primserve.graph.lowering import result_role
 from primserve.graph.ops.markers import WildcardError
 
@@ -39,16 +37,16 @@ def run(
     fpmath: Fpmath = "f32",
 ) -> None:
     """Run a model once."""
+    from primserve.server.codecs import json_tensors
+
     model = primserve.load(path, threads, fpmath=fpmath)
     results = model.run(read_inputs(inputs, model))
     if output and output.suffix.lower() == ".npz":
         output.write_bytes(write_npz(results))
-        return
-    text = json.dumps({"outputs": {name: to_json(array) for name, array in results.items()}})
-    if output:
-        output.write_text(text + "\n", encoding="utf-8")
+    elif output:
+        output.write_bytes(json_tensors.write({"outputs": results}) + b"\n")
     else:
-        typer.echo(text)
+        typer.echo(json_tensors.write({"outputs": results}))
 
 
 def import_model(path: ModelPath, output: OutputFolder, force: Force = False) -> None:
@@ -70,9 +68,7 @@ def inspect(
     except WildcardError as error:
         typer.echo(f"It does not compile. {error}")
         return
-    tensors = [("input", each) for each in model.inputs] + [
-        ("output", each) for each in model.outputs
-    ]
+    tensors = [*(("input", t) for t in model.inputs), *(("output", t) for t in model.outputs)]
     print_table(
         f"{path}: {model.memory['weights'] / 1e6:.1f} MB of weights, {model.precision}",
         ["Kind", "Name", "Type", "Shape"],

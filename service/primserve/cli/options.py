@@ -1,19 +1,18 @@
 """Arguments that several commands share."""
 
+import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import typer
 
 from primserve.cli import hub
 from primserve.errors import Error, InputError
-from primserve.formats import numpy_files
-from primserve.formats.json_text import parse_json
 from primserve.native import FLOATS, Array, dtype_name
 from primserve.runtime import Model
 from primserve.runtime.inputs import input_arrays
-from primserve.server.settings import FPMATH_HELP
+from primserve.server.settings import FPMATH_HELP, Settings
 
 
 def model_path(text: str) -> Path:
@@ -75,18 +74,9 @@ def random_inputs(model: Model, sizes: dict[str, int]) -> dict[str, Array]:
 
 
 def read_inputs(path: Path, model: Model) -> dict[str, Array]:
-    return input_arrays(_read(path, model), {info.name: info.dtype for info in model.inputs})
+    """A file holds what the infer route takes, in any size."""
+    from primserve.server.codecs import plain
 
-
-def _read(path: Path, model: Model) -> dict[str, Any]:
-    if path.suffix.lower() not in (".npy", ".npz"):
-        request = parse_json(path.read_bytes(), InputError)
-        if not isinstance(request, dict) or not isinstance(request.get("inputs"), dict):
-            raise InputError(f'{path}: expected {{"inputs": {{NAME: VALUES, ...}}}}')
-        return dict(request["inputs"])
-    data = path.read_bytes()
-    if data.startswith(numpy_files.NPZ_MAGIC):
-        return numpy_files.read_npz(data)
-    if len(model.inputs) != 1:
-        raise InputError(f"{path} holds one array, but the model has {len(model.inputs)} inputs")
-    return {model.inputs[0].name: numpy_files.read_npy(data)}
+    expected = {info.name: info for info in model.inputs}
+    given = plain.read_inputs(expected, path.read_bytes(), Settings(max_body_size=sys.maxsize))
+    return input_arrays(given, {name: info.dtype for name, info in expected.items()})

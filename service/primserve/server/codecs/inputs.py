@@ -1,6 +1,6 @@
 """What every codec does with the tensors that it has found."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 from primserve.errors import InputError
 from primserve.formats.values import to_array
 from primserve.native import Array
+from primserve.runtime import TensorInfo
 from primserve.runtime.inputs import check_names
-from primserve.server.served import ServedModel, Tensors
+from primserve.server.served import Tensors
 
 _DOUBLE = np.dtype(np.float64)
 
@@ -32,14 +33,18 @@ def as_input(value: Any, dtype: str) -> Array:
     return to_array(array, dtype, InputError)
 
 
-def model_inputs(served: ServedModel, given: Mapping[str, Any]) -> Tensors:
+def model_inputs(
+    expected: Mapping[str, TensorInfo],
+    given: Mapping[str, Any],
+    convert: Callable[[Any, str], Array] = as_input,
+) -> Tensors:
     """In the model's order."""
-    if given.keys() != served.inputs.keys():
-        check_names(given, served.inputs)
+    if given.keys() != expected.keys():
+        check_names(given, expected)
     arrays = {}
-    for name, info in served.inputs.items():
+    for name, info in expected.items():
         try:
-            arrays[name] = as_input(given[name], info.dtype)
+            arrays[name] = convert(given[name], info.dtype)
         except InputError as error:
             raise InputError(f"input {name!r}: {error}") from None
     return arrays

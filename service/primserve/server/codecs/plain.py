@@ -1,9 +1,11 @@
 """The plain infer route: tensors by name, as nested lists or as NumPy files."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from primserve.errors import InputError
 from primserve.formats import numpy_files
+from primserve.runtime import TensorInfo
 from primserve.server.access import Headers
 from primserve.server.codecs import json_tensors
 from primserve.server.codecs.inputs import model_inputs
@@ -23,42 +25,44 @@ class PlainRequest(Request):
     reply_type: str = JSON
 
 
-def _json_inputs(served: ServedModel, body: bytes, max_depth: int) -> Tensors:
+def _json_inputs(expected: Mapping[str, TensorInfo], body: bytes, max_depth: int) -> Tensors:
     given = json_tensors.read_object(body, max_depth).get("inputs")
     if not isinstance(given, dict):
-        names = ", ".join(f'"{name}": [...]' for name in served.inputs)
+        names = ", ".join(f'"{name}": [...]' for name in expected)
         raise InputError(f'expected {{"inputs": {{{names}}}}}')
-    inputs = model_inputs(served, given)
+    inputs = model_inputs(expected, given)
     for name, array in inputs.items():
         # Nested lists end at an empty axis, so the axes after it are the model's to give.
-        if not array.size and (rest := served.inputs[name].shape[array.ndim :]):
+        if not array.size and (rest := expected[name].shape[array.ndim :]):
             inputs[name] = array.reshape(*array.shape, *(d if type(d) is int else 0 for d in rest))
     return inputs
 
 
-def _npz_inputs(served: ServedModel, body: bytes, limit: int) -> Tensors:
+def _npz_inputs(expected: Mapping[str, TensorInfo], body: bytes, limit: int) -> Tensors:
     def check_size(size: int) -> None:
         if size > limit:
             raise too_large("the unpacked .npz file", size, limit, "max-body-size")
 
-    return model_inputs(served, numpy_files.read_npz(body, check_size))
+    return model_inputs(expected, numpy_files.read_npz(body, check_size))
+
+
+def read_inputs(expected: Mapping[str, TensorInfo], body: bytes, settings: Settings) -> Tensors:
+    """The body says what it is, whatever its Content-Type or its file's name does."""
+    if body.startswith(numpy_files.NPY_MAGIC):
+        if (count := len(expected)) != 1:
+            raise InputError(f"a .npy file holds one array, but the model has {count} inputs")
+        return model_inputs(expected, dict.fromkeys(expected, numpy_files.read_npy(body)))
+    if body.startswith(numpy_files.NPZ_MAGIC):
+        return _npz_inputs(expected, body, settings.max_body_size)
+    return _json_inputs(expected, body, settings.max_json_depth)
 
 
 def decode(served: ServedModel, body: bytes, headers: Headers, settings: Settings) -> PlainRequest:
-    """The body says what it is, whatever its Content-Type does."""
     accepted = headers.get("accept", "")
     reply_type = NPZ if NPZ in accepted else NPY if NPY in accepted else JSON
     if reply_type == NPY and (count := len(served.outputs)) != 1:
         raise RequestError(406, f"a .npy file holds one array, not {count}; accept {NPZ}")
-    if body.startswith(numpy_files.NPY_MAGIC):
-        if (count := len(served.inputs)) != 1:
-            raise InputError(f"a .npy file holds one array, but the model has {count} inputs")
-        inputs = model_inputs(served, dict.fromkeys(served.inputs, numpy_files.read_npy(body)))
-    elif body.startswith(numpy_files.NPZ_MAGIC):
-        inputs = _npz_inputs(served, body, settings.max_body_size)
-    else:
-        inputs = _json_inputs(served, body, settings.max_json_depth)
-    return PlainRequest(inputs, reply_type=reply_type)
+    return PlainRequest(read_inputs(served.inputs, body, settings), reply_type=reply_type)
 
 
 def encode(served: ServedModel, request: PlainRequest, outputs: Tensors) -> Reply:

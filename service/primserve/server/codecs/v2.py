@@ -11,8 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictBool, TypeAdapter
 from primserve.errors import InputError, suggestion
 from primserve.formats.network_schema import validate
 from primserve.native import DTYPES, FLOATS, Array, dtype_name
-from primserve.runtime.inputs import check_names
-from primserve.server.codecs.inputs import as_input
+from primserve.server.codecs.inputs import as_input, model_inputs
 from primserve.server.scheduler import Request
 from primserve.server.served import ServedModel, Tensors
 
@@ -121,15 +120,8 @@ def decode(served: ServedModel, message: InferenceRequest) -> V2Request:
             hint = suggestion(output.name, served.outputs)
             hint = hint or f"; its outputs are {', '.join(served.outputs)}"
             raise InputError(f"the model has no output {output.name!r}{hint}")
-    check_names([tensor.name for tensor in message.inputs], served.inputs)
-    arrays = {}
-    for each in message.inputs:
-        try:
-            arrays[each.name] = _array(each, served.inputs[each.name].dtype)
-        except InputError as error:
-            raise InputError(f"input {each.name!r}: {error}") from None
     return V2Request(
-        {name: arrays[name] for name in served.inputs},
+        model_inputs(served.inputs, {tensor.name: tensor for tensor in message.inputs}, _array),
         timeout=message.parameters.timeout / 1e6 or math.inf,
         priority=message.parameters.priority or math.inf,
         id=(message.id or "").encode(errors="replace").decode(),
