@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -10,6 +11,8 @@ import numpy as np
 import safetensors.numpy
 import tritonclient.grpc
 
+from primserve.server.repository import Repository
+from primserve.server.settings import Settings
 from tests.server.harness import (
     COMMAND,
     HEAVY,
@@ -94,6 +97,14 @@ def test_a_broken_model_stops_no_other_and_readiness_says_why(tmp_path):
         server.http.delete("/models/my model")
         assert factor_of(server, "broken") == 5
         assert server.http.get("/v2/health/ready").status_code == 200
+
+
+def test_a_model_that_leaves_before_its_turn_does_not_stay_loading(tmp_path):
+    (file := tmp_path / "m.onnx").write_bytes(onnx_times(2))
+    repository = Repository([tmp_path], Settings())
+    file.unlink()
+    asyncio.run(repository.load_all())
+    assert "failed to load: the repository has no" in repository.entry("m").describe_state()
 
 
 def test_a_half_copied_version_waits_until_it_is_whole(tmp_path):

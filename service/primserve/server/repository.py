@@ -46,6 +46,10 @@ class Entry:
             return None
         return "the model lives in memory only, since no writable repository can hold it"
 
+    def fail(self, error: Exception) -> None:
+        self.state, self.reason = "ready" if self.versions else "failed", message_of(error)
+        log("model failed to load", error, model=self.name)
+
     def describe_state(self) -> str:
         return f"model {self.name!r} " + (
             f"failed to load: {self.reason}" if self.state == "failed" else f"is {self.state}"
@@ -99,13 +103,17 @@ class Repository:
             self.entries.setdefault(name, Entry(name, source))
         for name, entry in list(self.entries.items()):
             if name not in sources and entry.state != "loading" and not entry.versions:
-                self._forget(name)
+                del self.entries[name]
+                self._fingerprints.pop(name, None)
 
     async def load_all(self) -> None:
-        for name in list(self.entries):
-            with suppress(Exception):  # it is logged, and kept as the entry's reason
-                if self.entries[name].state == "loading":
-                    await self.load(name)
+        for entry in list(self.entries.values()):
+            try:
+                if entry.state == "loading":
+                    await self.load(entry.name)
+            except Exception as error:
+                if entry.state == "loading":  # its files were not found, so no load began
+                    entry.fail(error)
 
     async def load(self, name: str) -> Entry:
         """Loads or reloads from the repository. A failure leaves what is loaded serving."""
@@ -120,9 +128,7 @@ class Repository:
                 self._fingerprints[name] = await self._aside(layout.fingerprint, source)
                 built = await self._aside(self._build, name, source, source)
             except Exception as error:
-                entry.state = "ready" if entry.versions else "failed"
-                entry.reason = message_of(error)
-                log("model failed to load", error, model=name)
+                entry.fail(error)
                 raise
             return await self._swap(name, source, built)
 
@@ -188,17 +194,13 @@ class Repository:
                 continue
             for name, files in now.items():
                 if files == before.get(name) and files != self._fingerprints.get(name):
-                    with suppress(Exception):  # as in `load_all`
+                    with suppress(Exception):  # it is logged, and kept as the entry's reason
                         await self.load(name)
             before = now
 
     def _fingerprint_all(self) -> dict[str, Hashable]:
         sources = layout.find_models(self._paths)
         return {name: layout.fingerprint(source) for name, source in sources.items()}
-
-    def _forget(self, name: str) -> None:
-        del self.entries[name]
-        self._fingerprints.pop(name, None)
 
     def _build(self, name: str, source: Path, folder: Path) -> dict[str, ServedModel]:
         layout.check_name(name)
