@@ -15,8 +15,8 @@ x-server: &server
       - PRIMSERVE_COMMIT
   volumes:
     - ./models:/models:ro
-  # The shutdown delay, and then the time that open requests may take.
-  stop_grace_period: 30s
+  # The shutdown delay, and then the time that open HTTP and gRPC requests may take.
+  stop_grace_period: 50s
 
 # A variable without a value is passed on from your shell, if it has it.
 services:

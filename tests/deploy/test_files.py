@@ -95,5 +95,12 @@ def test_the_kubernetes_objects_name_each_other():
     assert scaler["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
     targets = [port["targetPort"] for port in service["spec"]["ports"]]
     assert targets == [port["name"] for port in POD["spec"]["containers"][0]["ports"]]
-    grace = POD["spec"]["terminationGracePeriodSeconds"]
-    assert grace > Settings.shutdown_delay + 2 * Settings.shutdown_timeout
+
+
+def test_no_engine_kills_a_server_that_is_still_draining():
+    server = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["primserve"]
+    graces = (
+        server["stop_grace_period"].removesuffix("s"),
+        POD["spec"]["terminationGracePeriodSeconds"],
+    )
+    assert min(map(int, graces)) > Settings.shutdown_delay + 2 * Settings.shutdown_timeout
