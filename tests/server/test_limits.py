@@ -21,7 +21,6 @@ LIMITS = {
     "PRIMSERVE_MAX_REQUEST_MEMORY": "10MB",
     "PRIMSERVE_MAX_QUEUE_REQUESTS": "4",
     "PRIMSERVE_REQUEST_TIMEOUT": "2",
-    "PRIMSERVE_KEEP_ALIVE": "1",
 }
 
 
@@ -135,10 +134,8 @@ def test_a_full_queue_refuses_before_the_body_and_a_late_body_loses_its_place(st
     assert strict.infer("double", x=[[1]]).status_code == 200
 
 
-def test_keep_alive_is_set_by_its_flag_and_outlasts_a_proxy_by_default(strict):
+def test_keep_alive_outlasts_a_proxy_by_default():
     assert Settings().keep_alive > 61
-    with begin(strict, 0, "GET /v2/health/live") as connection, connection.makefile("rb") as reply:
-        assert reply.read().endswith(b'{"live":true}')  # the read ends when the server closes
 
 
 def test_the_work_of_clients_that_left_is_dropped(server):

@@ -95,6 +95,7 @@ def test_it_shows_the_engine_the_models_and_a_stream(visit, site):
     )
     states = page.locator("#models small").all_text_contents()
     assert states == ["failed", "failed", "ready", "ready", "ready", "ready"]
+    assert "version 1 · f32 · " in page.locator("#facts").text_content()
     assert "f32 [batch, 1, 8, 8]" in page.locator("#tensors").text_content()
     for row, step in zip(page.locator("#steps tr").all_text_contents(), steps, strict=True):
         for fact in (step["primitive"], step["implementation"], *step["layouts"].values()):
@@ -172,17 +173,19 @@ def test_a_long_stream_fits_a_phone(visit, site):
         assert page.locator(element).evaluate("node => node.scrollWidth - node.clientWidth") == 0
 
 
-def test_it_asks_for_a_key_and_notices_a_first_model(visit, tmp_path):
-    with harness.Server(tmp_path, "--api-key", "sesame") as server:
+def test_it_asks_for_a_key_and_notices_a_first_model_and_its_precision(visit, tmp_path):
+    dense = harness.network([op("MatMul", "x w", "y")], shape=("batch", 1), w=[[257.5]])
+    with harness.Server(tmp_path, "--api-key", "sesame", "--fpmath", "bf16") as server:
         page = visit(server)
         for key, element, text in (("no", "#trouble", "refused"), ("sesame", "#empty", "curl")):
             expect(page.locator("main")).to_be_hidden()
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
             expect(page.locator(element)).to_contain_text(text)
-        server.http.put("/models/double", json=harness.times(2), headers={"x-api-key": "sesame"})
+        server.http.put("/models/dense", json=dense, headers={"x-api-key": "sesame"})
         page.get_by_role("button", name="Refresh").click()
         expect(page.locator("#body")).not_to_be_empty()
-        assert json.loads(send(page)) == {"outputs": {"y": [[2]]}}
+        expect(page.locator("#facts")).to_contain_text("version 1 · bf16 · ")
+        assert json.loads(send(page)) == {"outputs": {"y": [[258]]}}  # the nearest in 8 bits
     page.get_by_role("button", name="Refresh").click()
     expect(page.locator("#trouble")).to_have_text("The server does not answer.")
