@@ -40,7 +40,7 @@ def test_softmax_before_opset_13_takes_all_later_axes(tmp_path):
 
 
 @pytest.mark.parametrize("start", [0, 2, -1, -4, 9, -(2**62)])
-@pytest.mark.parametrize("end", [0, 3, -2, 2**62, -(2**62)])
+@pytest.mark.parametrize("end", [0, 3, -2, 2**62, -(2**62), 2**63 - 1])
 @pytest.mark.parametrize("step", [1, 2, -1])
 def test_a_slice_of_a_free_axis_clamps_as_onnxruntime_does(tmp_path, start, end, step):
     b = OnnxBuilder()
@@ -48,6 +48,31 @@ def test_a_slice_of_a_free_axis_clamps_as_onnxruntime_does(tmp_path, start, end,
     model = primserve.load(path)
     for length in (1, 3, 6):
         assert_matches_onnxruntime(model, path, {"x": normal(length, 2)})
+
+
+@pytest.mark.parametrize(
+    ("index", "refused"),
+    [
+        (lambda b, n: b.Sub(3, n), []),
+        (lambda b, n: b.Neg(b.Mod(b.Neg(n), 4)), []),
+        (lambda b, n: b.Neg(n), [0]),
+        (lambda b, n: b.Sub(n, 3), [0, 1, 2]),
+    ],
+)
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_bound_that_changes_its_sign_is_right_or_refused(tmp_path, index, refused, step):
+    b = OnnxBuilder()
+    x, bound = b.input("x", 7), index(b, b.Shape(b.input("like", "n")))
+    slices = b.Slice(x, [1], bound, [0], [step]), b.Slice(x, bound, [5], [0], [step])
+    path = b.save(tmp_path, *slices)
+    model = primserve.load(path)
+    for length in range(12):
+        inputs = {"x": normal(7), "like": normal(length)}
+        if length in refused:
+            with pytest.raises(primserve.InputError, match=f"with n = {length}"):
+                model.run(inputs)
+        else:
+            assert_matches_onnxruntime(model, path, inputs, 0)
 
 
 def test_all_unsupported_operators_are_listed_at_once(tmp_path):

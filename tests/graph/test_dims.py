@@ -12,6 +12,7 @@ STEPS = [
     (operator.mul, operator.mul),
     (dims.minimum, min),
     (dims.maximum, max),
+    (dims.divide_toward_zero, lambda x, y: int(x / y)),
     (operator.floordiv, operator.floordiv),
 ]
 
@@ -22,7 +23,7 @@ def random_pair(chooser, sizes, depth):
         leaf = chooser.choice([*sizes, -3, 1, 2, 7])
         return (dims.symbol(leaf), sizes[leaf]) if isinstance(leaf, str) else (leaf, leaf)
     (a, x), (b, y) = (random_pair(chooser, sizes, chooser.randrange(depth)) for _ in range(2))
-    symbolic, plain = chooser.choice(STEPS if y else STEPS[:-1])
+    symbolic, plain = chooser.choice(STEPS if y else STEPS[:-2])
     return symbolic(a, b), plain(x, y)
 
 

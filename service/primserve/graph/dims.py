@@ -8,7 +8,7 @@ import ast
 import itertools
 import math
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
@@ -208,6 +208,17 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return a if _at_least(a, b) else b if _at_least(b, a) else _call("max", a, b)
 
 
+def divide_toward_zero(a: Dim, b: Dim) -> Dim:
+    """As integer tensors divide: unlike `//`, it rounds a negative quotient up."""
+    if b == 0:
+        return 0
+    if a // b * b == a:
+        return a // b
+    if is_nonnegative(b):
+        return maximum(a, 0) // b - maximum(-a, 0) // b
+    return divide_toward_zero(a, maximum(b, 0)) - divide_toward_zero(a, maximum(-b, 0))
+
+
 def broadcast(a: Dim, b: Dim) -> Dim:
     """The extent that two broadcast to, provided that they do."""
     if a == b or b == 1:
@@ -248,15 +259,10 @@ def static(shape: Iterable[Dim]) -> tuple[int, ...]:
     return fixed
 
 
-class _Large(dict[str, int]):
-    def __missing__(self, name: str) -> int:
-        return 1 << 20
-
-
 @lru_cache(1024)
-def estimate(dim: Dim) -> int:
-    """The value when every free dimension is large. It ranks strides, and never sizes anything."""
-    return evaluate(dim, _Large())
+def estimate(dim: Dim, size: int = 1 << 20) -> int:
+    """The value when every free dimension has one size. It guides choices, and sizes nothing."""
+    return evaluate(dim, defaultdict(lambda: size))
 
 
 def parse(text: str, names: Collection[str]) -> Dim:

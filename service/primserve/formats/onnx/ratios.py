@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from primserve.graph import dims
-from primserve.graph.dims import Dim
 from primserve.graph.ops.binary import Add, Divide, Multiply, Subtract
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Ceil, Floor
@@ -78,12 +77,6 @@ def _ratio(tensor: Tensor, visited: list[Tensor]) -> _Ratio:
     raise _NotOfShapesError
 
 
-def _toward_zero(extent: Dim, denominator: int) -> Dim:
-    if denominator == 1 or dims.is_nonnegative(extent):
-        return extent // denominator
-    return dims.maximum(extent, 0) // denominator - dims.maximum(-extent, 0) // denominator
-
-
 def as_extents(tensor: Tensor, *, truncate: bool = False) -> Tensor | None:
     """The same values as a known s64 tensor, if they are whole and depend on shapes alone."""
     try:
@@ -92,4 +85,5 @@ def as_extents(tensor: Tensor, *, truncate: bool = False) -> Tensor | None:
         return None
     if denominator != 1 and not truncate:
         return None
-    return constant(np.asarray(np.frompyfunc(_toward_zero, 2, 1)(extents, denominator), object))
+    divide = np.frompyfunc(dims.divide_toward_zero, 2, 1)
+    return constant(np.asarray(divide(extents, denominator), object))

@@ -122,13 +122,21 @@ def _concat(node: Node) -> Tensor:
     return apply(Concat(node.attribute("axis", 0)), *node.inputs)
 
 
-def _bound(index: Dim, extent: Dim, shift: int) -> Dim:
+def _bound(check: Checks, index: Dim, extent: Dim, shift: int) -> Dim:
     """An index of a slice, counted from the front and clamped to [shift, extent + shift]."""
     if isinstance(index, int) and abs(index) >= 2**31 - 1:
         return shift if index < 0 else extent + shift
-    if dims.estimate(index) < 0:
-        return dims.maximum(index + extent, shift)
-    return index if index == shift else dims.minimum(index, extent + shift)
+    from_front = index if index == shift else dims.minimum(index, extent + shift)
+    from_end = dims.maximum(index + extent, shift)
+    is_negative = dims.minimum(dims.maximum(-index, 0), 1)
+    exact = from_front + (from_end - from_front) * is_negative
+    if_short, if_long = dims.estimate(index, size=1), dims.estimate(index)
+    if if_long <= 0 and (if_long < 0) != (if_short < 0):  # such as 512 - length, or -padding
+        return exact
+    # The usual sign gives a length that later ops can compare. The other sign is then an error.
+    usual = from_end if if_long < 0 else from_front
+    check.equal(f"the position of index {index}, whose sign must not change", exact, usual)
+    return usual
 
 
 @converts("Slice")
@@ -136,15 +144,18 @@ def _slice(node: Node) -> Tensor:
     x, starts, ends = node[0], node.required_extents(1, "starts"), node.required_extents(2, "ends")
     axes = _axes(node.extents(3, "axes") or tuple(range(len(starts))), x.rank)
     steps = dims.static(node.extents(4) or (1,) * len(starts))
+    check = Checks()
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        first, stop = (_bound(index, x.shape[axis], -(step < 0)) for index in (start, end))
+        if step < 0 and end in (2**31 - 1, 2**63 - 1):
+            end = -end  # ONNX Runtime reads these as "to the end" in either direction
+        first, stop = (_bound(check, index, x.shape[axis], -(step < 0)) for index in (start, end))
         if step < 0:
             x = apply(Gather(axis), x, apply(Range(stop, dims.maximum(first, 0), step)))
         else:
             x = apply(
                 Slice(axis, first, stop if first == 0 else dims.maximum(first, stop), step), x
             )
-    return x
+    return demanding(check, x)
 
 
 @converts("Split")

@@ -111,14 +111,6 @@ class Multiply(Numeric):
     algorithm, commutes, fold = "binary_mul", True, np.multiply
 
 
-def _truncating_divide(a: Dim, b: Dim) -> Dim:
-    if isinstance(a, int) and isinstance(b, int):
-        return (abs(a) // abs(b)) * (-1 if (a < 0) != (b < 0) else 1) if b else 0
-    if b == 0 or dims.estimate(a) < 0 or dims.estimate(b) < 0:
-        raise TypeError
-    return a // b
-
-
 @register
 class Divide(Numeric):
     """a / b. Integers round toward zero"""
@@ -128,7 +120,7 @@ class Divide(Numeric):
     def fold(self, a: Array, b: Array) -> Array:
         if a.dtype == np.float32:
             return np.asarray(a / b)
-        return np.asarray(np.frompyfunc(_truncating_divide, 2, 1)(a, b))
+        return np.asarray(np.frompyfunc(dims.divide_toward_zero, 2, 1)(a, b))
 
 
 @register
@@ -174,7 +166,7 @@ class Mod(Binary):
     def fold(self, a: Array, b: Array) -> Array:
         if self.fmod:
             return _elementwise(
-                np.fmod, lambda x, y: x - y * _truncating_divide(x, y) if y != 0 else 0, a, b
+                np.fmod, lambda x, y: x - y * dims.divide_toward_zero(x, y) if y != 0 else 0, a, b
             )
         return _elementwise(np.mod, lambda x, y: x - y * (x // y) if y != 0 else 0, a, b)
 
