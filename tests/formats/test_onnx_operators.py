@@ -148,15 +148,39 @@ def test_integers_wrap(tmp_path, dtype):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
-def test_a_model_in_f16(tmp_path):
+@pytest.mark.parametrize("declared", [onnx.TensorProto.FLOAT16, onnx.TensorProto.UNDEFINED])
+def test_a_model_in_f16(tmp_path, declared):
     b, x, w = OnnxBuilder(), normal(3, 40).astype(np.float16), normal(40, 5).astype(np.float16)
     path = b.save(tmp_path, b.Relu(b.MatMul(b.input("x", "n", 40, dtype=np.float16), w)))
     proto = onnx.load(path)
-    proto.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    proto.graph.output[0].type.tensor_type.elem_type = declared
     onnx.save(proto, path)
     (y,) = primserve.load(path).run({"x": x}).values()
     assert y.dtype == np.float16
     assert_close(y, np.maximum(x.astype(float) @ w, 0), 2**-11)
+
+
+def test_float_types_are_inferred_as_onnxruntime_does(tmp_path):
+    b, half = OnnxBuilder(), onnx.numpy_helper.from_array(np.float16([0.1]))
+    narrow, wide = b.input("narrow", 2, 3, dtype=np.float16), b.input("wide", 2, 3)
+    path = b.save(
+        tmp_path,
+        b.Cast(narrow, to=FLOAT),
+        b.CastLike(narrow, wide),
+        b.CastLike(wide, b.Abs(narrow)),
+        b.Where(b.Less(wide, 0.0), b.Constant(value=half), narrow),
+        b.ConstantOfShape(b.Shape(wide), value=half),
+        *b.Split(narrow, outputs=2),
+        *b.LayerNormalization(narrow, np.float16([0, 0, 0]), outputs=3),
+    )
+    inputs = {"narrow": normal(2, 3).astype(np.float16), "wide": normal(2, 3, seed=1)}
+    assert_matches_onnxruntime(primserve.load(path), path, inputs)
+
+
+def test_a_cast_like_f16_rounds(tmp_path):
+    b, x = OnnxBuilder(), np.float32([0.1, 1e5])
+    path = b.save(tmp_path, b.Cast(b.CastLike(b.input("x", 2), np.float16(0)), to=FLOAT))
+    assert_close(*primserve.load(path).run({"x": x}).values(), np.float16([0.1, np.inf]), 0)
 
 
 @pytest.mark.parametrize("operator", ["ArgMax", "ArgMin"])

@@ -30,4 +30,6 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 
 @converts("Cast", "CastLike")
 def _cast(node: Node) -> Tensor:
-    return cast(node[0], node[1].dtype if node.optional(1) else dtype_of(node.attribute("to", 0)))
+    dtype = node.input_types[1] if node.optional(1) else dtype_of(node.attribute("to", 0))
+    node.result_floats[0] = dtype
+    return node[0] if dtype == node.input_types[0] else cast(node[0], dtype)

@@ -27,6 +27,7 @@ from primserve.formats.ordering import Wiring, check_op_count, dependency_order
 from primserve.graph.graph import Graph, blame, model_input, name_results
 from primserve.graph.ops.cast import TypeCast, widened
 from primserve.graph.tensor import Tensor, apply
+from primserve.native import FLOATS
 
 _STANDARD = ("", "ai.onnx")
 
@@ -72,69 +73,79 @@ def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor
     return model_input(info.name, dtype, shape)
 
 
-def _output(info: messages.ValueInfoProto, tensor: Tensor) -> Tensor:
+def _output(info: messages.ValueInfoProto, tensor: Tensor, inferred: str) -> Tensor:
     code = info.type.tensor_type.elem_type
-    if code in (messages.TensorProto.FLOAT16, messages.TensorProto.BFLOAT16):
-        tensor = apply(TypeCast(dtype_of(code)), tensor)
+    if tensor.dtype == "f32" and (dtype := dtype_of(code) if code else inferred) in FLOATS:
+        tensor = apply(TypeCast(dtype), tensor)
         name_results(info.name, tensor)
     return tensor
 
 
-def _build(file: OnnxFile) -> Graph:
-    graph = file.model.graph
+def _check_operators(graph: messages.GraphProto) -> None:
     missing = Counter(name for node in graph.node if (name := _operator(node)) not in CONVERTERS)
     if missing:
         listing = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
         raise UnsupportedError(f"unsupported ONNX operators: {listing}")
-    opset = next((each.version for each in file.model.opset_import if each.domain in _STANDARD), 0)
+
+
+def _opset(model: messages.ModelProto) -> int:
+    opset = next((each.version for each in model.opset_import if each.domain in _STANDARD), 0)
     if not opset:
         raise ModelError("the file is cut off, or names no opset")
     if opset < _OLDEST_OPSET:
         raise UnsupportedError(f"expected opset {_OLDEST_OPSET} or later, got {opset}")
+    return opset
 
+
+def _sources(file: OnnxFile) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """The inputs; and those with the initializers, by name."""
     identifiers: dict[str, str] = {}
-    inputs = [
-        _input(info, identifiers) for info in graph.input if info.name not in file.initializers
-    ]
-    # Narrow floats are f32 from here on, and become narrow again as outputs.
-    tensors = {tensor.name: widened(tensor) for tensor in inputs}
-    for name, tensor in tensors.items():
-        tensor.name = name
+    infos = (info for info in file.model.graph.input if info.name not in file.initializers)
+    inputs = [_input(info, identifiers) for info in infos]
+    tensors = {tensor.name: tensor for tensor in inputs}
     if len(tensors) != len(inputs):
         raise ModelError("two inputs have the same name")
     for name, (proto, raw) in file.initializers.items():
         with _malformed(f"initializer {name!r}"):
-            tensors[name] = widened(file.tensor(proto, raw))
-            tensors[name].name = name
+            tensors[name] = file.tensor(proto, raw)
+    return inputs, tensors
 
-    nodes, outputs = list(graph.node), [info.name for info in graph.output]
-    if not all(isinstance(name, str) for name in (*outputs, *tensors)):
+
+def _wiring(node: messages.NodeProto) -> Wiring:
+    label = f"{node.op_type} {node.name or ', '.join(node.output)!r}"
+    return Wiring(label, [*filter(None, node.input)], [*filter(None, node.output)])
+
+
+def _build(file: OnnxFile) -> Graph:
+    graph = file.model.graph
+    _check_operators(graph)
+    opset = _opset(file.model)
+    inputs, sources = _sources(file)
+    # Narrow floats are f32 from here on. `types` remembers them, for the outputs and for casts.
+    types = {name: tensor.dtype for name, tensor in sources.items()}
+    tensors = {name: widened(tensor) for name, tensor in sources.items()}
+    for name, tensor in tensors.items():
+        tensor.name = name
+
+    protos, names = list(graph.node), [info.name for info in graph.output]
+    if not all(isinstance(name, str) for name in (*names, *tensors)):
         raise ModelError("a tensor's name is not UTF-8")
-    wiring = [
-        Wiring(
-            f"{n.op_type} {n.name or ', '.join(n.output)!r}",
-            [*filter(None, n.input)],
-            [*filter(None, n.output)],
-        )
-        for n in nodes
-    ]
-    needed = {name for each in wiring for name in each.inputs} | set(outputs)
-    for index in dependency_order(wiring, tensors, outputs):
-        node = nodes[index]
+    wiring = [*map(_wiring, protos)]
+    needed = {name for each in wiring for name in each.inputs} | set(names)
+    for index in dependency_order(wiring, tensors, names):
+        proto = protos[index]
         with _malformed(wiring[index].label):
-            given = [tensors[name] if name else None for name in node.input]
-            converted = CONVERTERS[_operator(node)](Node(node, given, opset, file))
+            given = [tensors[name] if name else None for name in proto.input]
+            node = Node(proto, given, [name and types[name] for name in proto.input], opset, file)
+            converted = CONVERTERS[_operator(proto)](node)
             results = [converted] if isinstance(converted, Tensor) else converted
-            if extra := needed.intersection(node.output[len(results) :]):
+            if extra := needed.intersection(proto.output[len(results) :]):
                 raise UnsupportedError(f"output {extra.pop()!r} is not supported")
-        for name, result in zip(node.output, results, strict=False):
+        for name, result, floats in zip(proto.output, results, node.result_floats, strict=False):
             name_results(str(name), result)
-            tensors[name] = result
-    return Graph(
-        inputs,
-        {info.name: _output(info, tensors[info.name]) for info in graph.output},
-        str(graph.name),
-    )
+            tensors[name], types[name] = result, floats if result.dtype == "f32" else result.dtype
+    outputs = {o.name: _output(o, tensors[o.name], types[o.name]) for o in graph.output}
+    return Graph(inputs, outputs, str(graph.name))
 
 
 def list_ops(path: Path, document: None) -> list[tuple[str, bool]]:

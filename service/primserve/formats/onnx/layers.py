@@ -62,6 +62,7 @@ def _layer_norm(node: Node) -> list[Tensor]:
     y = add(y, node[2]) if node.optional(2) else y
     if not statistics:
         return [y]
+    node.result_floats[1:] = ["f32"] * (node.output_count - 1)
     mean, variance = (reshape(s, s.shape + (1,) * (x.rank - s.rank)) for s in statistics)
     return [y, mean, apply(Pow(-0.5), add(variance, epsilon))]
 

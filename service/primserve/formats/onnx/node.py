@@ -9,6 +9,7 @@ from primserve.formats.onnx.ratios import as_extents
 from primserve.formats.onnx.schema import messages
 from primserve.graph.dims import Dim
 from primserve.graph.tensor import Tensor
+from primserve.native import FLOATS
 
 _VALUE_FIELDS: dict[int, str] = {
     messages.AttributeProto.FLOAT: "f",
@@ -22,11 +23,25 @@ _VALUE_FIELDS: dict[int, str] = {
 
 
 class Node:
+    """Its float inputs and results are all f32 tensors.
+
+    The types that they have in ONNX are in `input_types` and `result_floats`. A converter changes
+    the latter, unless its results have the type of its first float input.
+    """
+
     def __init__(
-        self, proto: messages.NodeProto, given: list[Tensor | None], opset: int, file: OnnxFile
+        self,
+        proto: messages.NodeProto,
+        given: list[Tensor | None],
+        input_types: list[str],
+        opset: int,
+        file: OnnxFile,
     ) -> None:
         self.opset = opset
         self.file = file
+        self.input_types = input_types
+        floats = next((each for each in input_types if each in FLOATS), "f32")
+        self.result_floats = [floats] * len(proto.output)
         self.input_count, self.output_count = len(given), len(proto.output)
         self._proto = proto
         self.inputs = [tensor for tensor in given if tensor]
@@ -34,7 +49,7 @@ class Node:
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
 
     def with_inputs(self, given: Sequence[Tensor | None]) -> "Node":
-        return Node(self._proto, list(given), self.opset, self.file)
+        return Node(self._proto, list(given), self.input_types, self.opset, self.file)
 
     def __getitem__(self, index: int) -> Tensor:
         if tensor := self.optional(index):

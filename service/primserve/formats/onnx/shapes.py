@@ -24,10 +24,18 @@ def _axes(listed: tuple[Dim, ...], rank: int) -> list[int]:
     return axes
 
 
+def _value(node: Node) -> Tensor | None:
+    if (proto := node.attribute("value", None)) is None:
+        return None
+    tensor = node.file.tensor(proto)
+    node.result_floats[0] = tensor.dtype
+    return widened(tensor)
+
+
 @converts("Constant")
 def _constant(node: Node) -> Tensor:
-    if (proto := node.attribute("value", None)) is not None:
-        return widened(node.file.tensor(proto))
+    if tensor := _value(node):
+        return tensor
     for name in ("value_float", "value_floats", "value_int", "value_ints"):
         if (value := node.attribute(name, None)) is not None:
             return constant(value, "f32" if "float" in name else "s64")
@@ -36,8 +44,7 @@ def _constant(node: Node) -> Tensor:
 
 @converts("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
-    proto = node.attribute("value", None)
-    value = constant(0, "f32") if proto is None else reshape(widened(node.file.tensor(proto)), ())
+    value = reshape(_value(node) or constant(0, "f32"), ())
     return apply(Broadcast(node.required_extents(0, "shape")), value)
 
 
