@@ -105,6 +105,16 @@ def test_two_free_dimensions_broadcast(tmp_path, n, m):
     assert_close(model.run({"a": a, "b": b})["y"], (a + b) * a)
 
 
+@pytest.mark.parametrize(("n", "m"), [(3, 3), (1, 4), (1, 1), (1, 0), (0, 0)])
+def test_a_free_dimension_is_repeated_where_it_is_1(tmp_path, n, m):
+    ops = op("Broadcast", "a", "rows", shape=["m", 5]), op("MatMul", "rows w")
+    a, w = normal(n, 5), normal(5, 2)
+    description = network({"a": ["n", 5], "b": ["m"]}, *ops, outputs=["rows", "y"], w=w)
+    rows, y = load_network(tmp_path, description).run({"a": a, "b": normal(m)}).values()
+    assert_close(rows, np.broadcast_to(a, (m, 5)), 0)
+    assert_close(y, rows @ w)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_chains_of_views_follow_numpy(tmp_path, seed):
     """Transposes, slices and reshapes only change strides, which primitives must honour."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType
-from primserve.graph.ops.binary import follow_broadcast
+from primserve.graph.ops.layout import follow_broadcast
 from primserve.graph.tensor import Tensor
 from primserve.graph.view import View
 from primserve.native import operations

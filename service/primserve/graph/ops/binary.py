@@ -1,6 +1,6 @@
 """Functions of two values, with broadcasting."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -12,24 +12,10 @@ from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.layout import DataFormat, along_channels
+from primserve.graph.ops.layout import DataFormat, along_channels, follow_broadcast
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import Array, PostOp, operations
-
-
-def follow_broadcast(result: Tensor, axis: int, inputs: Sequence[Tensor]) -> InputAxes | None:
-    """`Op.follow`, for inputs that broadcast to the result."""
-    axes: InputAxes = []
-    for tensor in inputs:
-        own = axis - result.rank + tensor.rank
-        if own >= 0 and tensor.shape[own] == result.shape[axis]:
-            axes.append(own)
-        elif own < 0 or tensor.shape[own] == 1:
-            axes.append(None)
-        else:
-            return None
-    return axes
 
 
 def _elementwise(

@@ -1,6 +1,6 @@
 """Ops that rearrange values without computing on them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -139,6 +139,27 @@ def along_channels(check: Checks, vector: Tensor, x: Tensor, data_format: DataFo
     return reshape(vector, vector.shape + (1,) * (x.rank - axis - 1))
 
 
+def follow_broadcast(result: Tensor, axis: int, inputs: Sequence[Tensor]) -> InputAxes | None:
+    """`Op.follow`, for inputs that broadcast to the result."""
+    axes: InputAxes = []
+    for tensor in inputs:
+        own = axis - result.rank + tensor.rank
+        if own >= 0 and tensor.shape[own] == result.shape[axis]:
+            axes.append(own)
+        elif own < 0 or tensor.shape[own] == 1:
+            axes.append(None)
+        else:
+            return None
+    return axes
+
+
+def _broadcast_stride(stride: Dim, extent: Dim, wanted: Dim) -> Dim:
+    """0 where the extent is 1, which a free one may be for some inputs only."""
+    if 1 in (extent, wanted):
+        return 0
+    return stride if extent == wanted else stride * dims.minimum(dims.maximum(extent - 1, 0), 1)
+
+
 @register
 @dataclass(frozen=True)
 class Broadcast(Op):
@@ -153,30 +174,22 @@ class Broadcast(Op):
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         (x,) = inputs
-        check.that(x.rank <= len(self.shape), f"{x} has more dimensions than {list(self.shape)}")
-        # A view repeats an axis for every input or for none.
-        for extent, wanted in zip(reversed(x.shape), reversed(self.shape), strict=False):
-            if extent != 1:
-                check.equal(f"broadcasting {x} to {list(self.shape)}", extent, wanted)
+        check.stretches(x.shape, self.shape)
         return TensorType(x.dtype, self.shape)
 
     def fold(self, x: Array) -> Array:
         return np.broadcast_to(x, dims.static(self.shape))
 
-    def follow(self, result: Tensor, axis: int) -> InputAxes:
-        (x,) = result.inputs
-        own = axis - result.rank + x.rank
-        return [own if own >= 0 and x.shape[own] != 1 else None]
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return follow_broadcast(result, axis, result.inputs)
 
     def resized(self, axis: int, extent: Dim) -> Op:
         return Broadcast(with_extent(self.shape, axis, extent))
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         view = to.view(result.inputs[0]).with_rank(result.rank)
-        strides = [
-            0 if extent == 1 else s for extent, s in zip(self.shape, view.strides, strict=True)
-        ]
-        return replace(view, shape=self.shape, strides=tuple(strides))
+        strides = tuple(map(_broadcast_stride, view.strides, view.shape, self.shape))
+        return replace(view, shape=self.shape, strides=strides)
 
 
 @register

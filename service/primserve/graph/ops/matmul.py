@@ -7,8 +7,8 @@ from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.binary import Add, follow_broadcast
-from primserve.graph.ops.layout import move_axis, reshape
+from primserve.graph.ops.binary import Add
+from primserve.graph.ops.layout import follow_broadcast, move_axis, reshape
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import MemoryDesc, operations

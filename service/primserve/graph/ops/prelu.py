@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.binary import follow_broadcast
 from primserve.graph.ops.eltwise import LeakyReLU
-from primserve.graph.ops.layout import DataFormat, reshape
+from primserve.graph.ops.layout import DataFormat, follow_broadcast, reshape
 from primserve.graph.ops.several import Several
 from primserve.graph.tensor import Tensor, apply, apply_all, check_dtype
 from primserve.graph.view import View

@@ -13,10 +13,10 @@ from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.binary import Add, Divide, Multiply, Subtract, follow_broadcast
+from primserve.graph.ops.binary import Add, Divide, Multiply, Subtract
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Round
-from primserve.graph.ops.layout import reshape, with_extent
+from primserve.graph.ops.layout import follow_broadcast, reshape, with_extent
 from primserve.graph.ops.several import Several
 from primserve.graph.tensor import Tensor, apply, check_dtype, constant
 from primserve.graph.view import View
