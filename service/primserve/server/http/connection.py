@@ -20,7 +20,7 @@ from primserve.server.logs import choose_request_id, log
 # A read of this size is part of a large body. uvloop's reads stop at 256 kB.
 _LARGE_READ = 64 * 1024
 
-# The parser keeps a head or a trailer whole, however long. Proxies allow half of this, or less.
+# The parser keeps a head or a trailer whole, however long. No honest one comes near this.
 _LONGEST_HEAD = 64 * 1024
 
 
