@@ -3,8 +3,11 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import primserve
+from primserve import formats
+from primserve.native import DTYPES
 from tests.support import DIGITS, load_network, network, normal, op
 
 X = {"x": ["n", 4]}
@@ -100,6 +103,40 @@ def test_a_file_as_people_write_it(tmp_path, encoding):
     assert primserve.load(tmp_path).run({"x": [[3, 3]]})["y"].tolist() == [[0.5, 0.5]]
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_weights_of_each_type(tmp_path, dtype):
+    w = np.arange(6).reshape(2, 3).astype(DTYPES[dtype])
+    stored = safetensors.numpy.save({"unused": np.zeros(3), "y": w}, {"format": "pt"})
+    (tmp_path / "w").write_bytes(stored)
+    y = load_network(tmp_path, network({}) | {"weights": "w"}).run({})["y"]
+    assert (y.dtype, y.tolist()) == (w.dtype, w.tolist())
+
+
+def weights_file(**changes):
+    entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]} | changes
+    header = json.dumps({"y": entry}).encode()
+    return len(header).to_bytes(8, "little") + header + bytes(8)
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        (b"", "w is cut off"),
+        (b"version https://git-lfs", "is not a safetensors file"),
+        (bytes([2, 0, 0, 0, 0, 0, 0, 0]) + b"[]", "is not a safetensors file"),
+        (weights_file(shape=[3]), r"'y': expected 12 bytes for shape \[3\], got 8"),
+        (weights_file(shape=[-1, -2]), "'y': an extent: expected at least 0"),
+        (weights_file(data_offsets=[-4, 4]), r"y.data_offsets\[0\]"),
+        (weights_file(dtype="F64"), "'y': type F64 is not supported"),
+    ],
+    ids=range(7),
+)
+def test_a_fault_in_the_weights_is_named(tmp_path, stored, message):
+    (tmp_path / "w").write_bytes(stored)
+    with pytest.raises(primserve.ModelError, match=message):
+        load_network(tmp_path, network({}) | {"weights": "w"})
+
+
 def test_cut_off_weights(tmp_path):
     folder = shutil.copytree(DIGITS, tmp_path / "digits")
     weights = folder / "weights.safetensors"
@@ -152,3 +189,11 @@ def test_damaged_networks_give_only_our_errors(tmp_path):
         except primserve.Error:
             refused += 1
     assert refused > 300
+
+
+def test_weights_that_are_cut_off_while_the_model_loads(tmp_path):
+    folder = shutil.copytree(DIGITS, tmp_path / "digits")
+    graph = formats.read(folder)
+    (folder / "weights.safetensors").write_bytes(b"")
+    with pytest.raises(primserve.ModelError, match="cut off while"):
+        primserve.Model(graph)

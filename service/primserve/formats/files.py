@@ -1,5 +1,6 @@
 """The files that a model refers to."""
 
+import math
 import os
 import weakref
 from pathlib import Path, PurePosixPath
@@ -7,6 +8,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from primserve.errors import ModelError
+from primserve.graph.checks import Checks
+from primserve.graph.tensor import Tensor, check_shape, deferred_constant, numpy_type
 from primserve.native import Array
 
 
@@ -51,3 +54,14 @@ class OpenFile:
                 raise ModelError(f"{self.name} was cut off while it was being read")
             done += count
         return data
+
+    def tensor(self, dtype: str, shape: tuple[int, ...], start: int, length: int) -> Tensor:
+        """A constant that lies here in row-major order, and is read when it is needed."""
+        stored = numpy_type(dtype)
+        check_shape(Checks(), shape)
+        if length != (size := math.prod(shape) * stored.itemsize):
+            raise ModelError(f"expected {size} bytes for shape {list(shape)}, got {length}")
+        self.check_range(start, length)
+        return deferred_constant(
+            dtype, shape, lambda: np.ndarray(shape, stored, self.read(start, length))
+        )

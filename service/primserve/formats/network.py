@@ -2,11 +2,9 @@
 
 import math
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors
 from pydantic import TypeAdapter
 
 from primserve.errors import ModelError
@@ -24,21 +22,11 @@ from primserve.formats.network_schema import (
 )
 from primserve.formats.ordering import Wiring, check_op_count
 from primserve.formats.values import to_array
+from primserve.formats.weights import read_weights
 from primserve.graph.graph import Graph, blame, model_input
-from primserve.graph.tensor import Tensor, constant, deferred_constant
+from primserve.graph.tensor import Tensor, constant
 
 _NETWORK, _DTYPE = TypeAdapter(Network), TypeAdapter[str](DType)
-_STORED_TYPES = {
-    "F32": "f32",
-    "BF16": "bf16",
-    "F16": "f16",
-    "I64": "s64",
-    "I32": "s32",
-    "I16": "s16",
-    "I8": "s8",
-    "U8": "u8",
-    "BOOL": "boolean",
-}
 
 
 def _constant(spec: ConstantSpec) -> Tensor:
@@ -48,23 +36,6 @@ def _constant(spec: ConstantSpec) -> Tensor:
     ):
         raise ModelError(f"expected data for shape {spec.shape}, got shape {list(values.shape)}")
     return constant(values.reshape(spec.shape))
-
-
-def _weights(path: Path, wanted: set[str]) -> tuple[dict[str, Tensor], list[str]]:
-    """The wanted tensors of a file, and the names of all that it holds."""
-    try:
-        file: Any = safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
-        raise ModelError(f"{path.name} is cut off, or is not a safetensors file: {error}") from None
-    names, tensors = list(file.keys()), {}
-    for name in wanted.intersection(names):
-        with blame(f"weight {name!r}"):
-            stored = file.get_slice(name)
-            dtype = _STORED_TYPES.get(stored.get_dtype(), stored.get_dtype())
-            tensors[name] = deferred_constant(
-                dtype, tuple(stored.get_shape()), partial(file.get_tensor, name)
-            )
-    return tensors, names
 
 
 def _statement(index: int, spec: OpSpec, free_dimensions: set[str]) -> Statement:
@@ -89,7 +60,7 @@ def read(path: Path, document: Any, max_ops: int | None) -> Graph:
     stored: list[str] = []
     if network.weights:
         wanted = {name for spec in network.ops for name in spec.inputs} | set(network.outputs)
-        tensors, stored = _weights(beside(path, network.weights), wanted)
+        tensors, stored = read_weights(beside(path, network.weights), wanted)
     inputs = [model_input(spec.name, spec.dtype, spec.shape) for spec in network.inputs]
     declared = [(tensor.name, tensor) for tensor in inputs]
     for name, values in network.constants.items():

@@ -5,19 +5,17 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from primserve.errors import ModelError, UnsupportedError
+from primserve.errors import ModelError
 from primserve.graph import dims
 from primserve.graph.checks import Checks, Requirement
-from primserve.graph.tensor import Input, Tensor, check_shape
-from primserve.native import DTYPES
+from primserve.graph.tensor import Input, Tensor, check_shape, numpy_type
 
 
 def model_input(name: str, dtype: str, shape: Iterable[int | str]) -> Tensor:
     """A string in the shape names a free dimension."""
     extents = tuple(dims.symbol(each) if isinstance(each, str) else each for each in shape)
     with blame(f"input {name!r}"):
-        if dtype not in DTYPES:
-            raise UnsupportedError(f"type {dtype} is not supported; use one of {', '.join(DTYPES)}")
+        numpy_type(dtype)
         check_shape(Checks(), extents)
     return Tensor(Input(), (), dtype, extents, name)
 

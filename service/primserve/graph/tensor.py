@@ -113,8 +113,7 @@ class Extents(Op):
 def deferred_constant(
     dtype: str, shape: Shape, load: Callable[[], Array], folds: int = 0
 ) -> Tensor:
-    if dtype not in DTYPES:
-        raise UnsupportedError(f"type {dtype} is not supported; use one of {', '.join(DTYPES)}")
+    numpy_type(dtype)
     if dims.estimate(dims.product(shape)) <= SMALL or folds > _MOST_DEFERRED_FOLDS:
         array = load()
         return Tensor(Constant(lambda: array), (), dtype, shape)
@@ -189,6 +188,13 @@ def demanding(check: Checks, tensor: Tensor) -> Tensor:
 
 def apply(op: Op, *inputs: Tensor) -> Tensor:
     return apply_all(op, *inputs)[0]
+
+
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    """Refuses a type that we lack."""
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"type {dtype} is not supported; use one of {', '.join(DTYPES)}")
+    return DTYPES[dtype]
 
 
 def check_shape(check: Checks, shape: Shape) -> None:

@@ -13,7 +13,7 @@ from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.files import OpenFile, beside
 from primserve.formats.onnx.schema import messages
 from primserve.graph.checks import Checks
-from primserve.graph.tensor import Tensor, check_shape, constant, deferred_constant
+from primserve.graph.tensor import Tensor, check_shape, constant
 from primserve.native import DTYPES
 
 _DTYPES: dict[int, str] = {
@@ -104,24 +104,16 @@ class OnnxFile:
 
     def tensor(self, proto: messages.TensorProto, raw: _Field | None = None) -> Tensor:
         dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
-        check_shape(Checks(), shape)
-        size = math.prod(shape) * DTYPES[dtype].itemsize
         if proto.data_location == messages.TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in proto.external_data}
+            length = int(entries.get("length", math.prod(shape) * DTYPES[dtype].itemsize))
             file = self._external(entries.get("location", ""))
-            start, length = int(entries.get("offset", 0)), int(entries.get("length", size))
-        elif raw:
-            file, start, length = self._file, raw.payload, raw.end - raw.payload
-        else:
-            listed = {"f32": proto.float_data, "s64": proto.int64_data}.get(dtype, proto.int32_data)
-            # Narrow floats are listed as their bits.
-            bits = np.dtype(np.uint16) if dtype in ("f16", "bf16") else DTYPES[dtype]
-            values = np.frombuffer(proto.raw_data, bits) if proto.raw_data else listed
-            return constant(np.array(values, bits).view(DTYPES[dtype]).reshape(shape))
-        if length != size:
-            raise ModelError(f"expected {size} bytes for shape {list(shape)}, got {length}")
-        file.check_range(start, length)
-        stored = DTYPES[dtype]
-        return deferred_constant(
-            dtype, shape, lambda: np.ndarray(shape, stored, file.read(start, length))
-        )
+            return file.tensor(dtype, shape, int(entries.get("offset", 0)), length)
+        if raw:
+            return self._file.tensor(dtype, shape, raw.payload, raw.end - raw.payload)
+        check_shape(Checks(), shape)
+        listed = {"f32": proto.float_data, "s64": proto.int64_data}.get(dtype, proto.int32_data)
+        # Narrow floats are listed as their bits.
+        bits = np.dtype(np.uint16) if dtype in ("f16", "bf16") else DTYPES[dtype]
+        values = np.frombuffer(proto.raw_data, bits) if proto.raw_data else listed
+        return constant(np.array(values, bits).view(DTYPES[dtype]).reshape(shape))

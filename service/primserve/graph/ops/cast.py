@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from primserve.errors import UnsupportedError
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.tensor import Tensor, apply
+from primserve.graph.tensor import Tensor, apply, numpy_type
 from primserve.graph.view import View
 from primserve.native import DTYPES, FLOATS, Array
 
@@ -21,8 +20,7 @@ class TypeCast(Op):
     dtype: str
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
-        if self.dtype not in DTYPES:
-            raise UnsupportedError(f"type {self.dtype} is not supported")
+        numpy_type(self.dtype)
         (x,) = inputs
         if x.op == TypeCast("f32") and x.inputs[0].dtype == self.dtype and self.dtype in FLOATS:
             return x.inputs[0]

@@ -1,0 +1,60 @@
+"""Reads a safetensors file. That library's own reader maps it, and so dies if it is cut short."""
+
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter
+
+from primserve.errors import ModelError
+from primserve.formats.files import OpenFile
+from primserve.formats.json_text import parse_json
+from primserve.formats.network_schema import validate
+from primserve.graph.graph import blame
+from primserve.graph.tensor import Tensor
+
+_STORED_TYPES = {
+    "F32": "f32",
+    "BF16": "bf16",
+    "F16": "f16",
+    "I64": "s64",
+    "I32": "s32",
+    "I16": "s16",
+    "I8": "s8",
+    "U8": "u8",
+    "BOOL": "boolean",
+}
+
+# The file begins with the length of its header, which the format limits.
+_PREFIX, _LONGEST_HEADER = 8, 100_000_000
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+_HEADER, _ENTRY = TypeAdapter(dict[str, Any]), TypeAdapter(_Entry)
+
+
+def read_weights(path: Path, wanted: Set[str]) -> tuple[dict[str, Tensor], list[str]]:
+    """The wanted tensors, and the names of all that the file holds."""
+    file = OpenFile(path)
+    length = int.from_bytes(file.peek(0, _PREFIX), "little")
+    data = _PREFIX + length
+    if data > file.size or length > _LONGEST_HEADER:
+        raise ModelError(f"{path.name} is cut off, or is not a safetensors file")
+    with blame(f"{path.name} is not a safetensors file"):
+        header = validate(_HEADER, parse_json(file.peek(_PREFIX, length)))
+        header.pop("__metadata__", None)
+        entries = {name: validate(_ENTRY, each, name) for name, each in header.items()}
+    tensors = {}
+    for name, entry in entries.items():
+        begin, end = entry.data_offsets
+        file.check_range(data + begin, end - begin)
+        if name in wanted:
+            with blame(f"weight {name!r}"):
+                dtype = _STORED_TYPES.get(entry.dtype, entry.dtype)
+                tensors[name] = file.tensor(dtype, entry.shape, data + begin, end - begin)
+    return tensors, list(entries)
