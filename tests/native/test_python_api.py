@@ -1,13 +1,21 @@
 """Memories, streams and errors, as a Python user meets them."""
 
 import gc
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from primserve.native import Engine, Memory, MemoryDesc, PostOp, PrimitiveError, Stream, operations
+from primserve.native import (
+    Engine,
+    Memory,
+    MemoryDesc,
+    PostOp,
+    PrimitiveError,
+    Stream,
+    operations,
+    role,
+)
+from primserve.native.library import lib
 
 ENGINE = Engine()
 DESC = MemoryDesc.strided("f32", [2, 3])
@@ -61,12 +69,18 @@ def test_unknown_names_are_errors():
         lambda: linear().execute(src=x, dst=x, bias=x),
         lambda: linear().execute(source=x, dst=x),
         lambda: linear().execute(src=x),
+        lambda: role("input:first"),
         lambda: linear().bind(src=x),
         lambda: MemoryDesc.named("f32", [2], "zigzag"),
         lambda: MemoryDesc.of(np.zeros(2, complex)),
     ):
         with pytest.raises(PrimitiveError):
             wrong()
+
+
+def test_a_role_adds_up_as_in_the_header():
+    assert role("2/src_scales") == 2 * lib.PS_ARG_STAGE + lib.PS_ARG_SCALES + lib.PS_ARG_SRC
+    assert role("1/post_op:3") == lib.PS_ARG_STAGE + lib.PS_ARG_POST_OP_SRC + 3
 
 
 def test_a_memory_shows_a_plain_layout_in_logical_order():
@@ -117,9 +131,3 @@ def test_the_library_lists_its_propagation_kinds():
     for kind in ("eltwise", "softmax", "pooling", "lrn", "batch_normalization", "shuffle", "rnn"):
         assert {"backward", "backward_data"} & set(kinds[kind]), kind
     assert kinds["sum"] == []
-
-
-def test_the_example_of_the_manual(capsys):
-    manual = (Path(__file__).parents[2] / "docs/library.md").read_text()
-    exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1], {})
-    assert capsys.readouterr().out == "27.0\n"

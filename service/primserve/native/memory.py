@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primserve.native.engine import Engine
-from primserve.native.library import Handle, PrimitiveError, check, constant, create, ffi, lib, text
+from primserve.native.library import Handle, PrimitiveError, call, constant, create, ffi, lib, text
 
 Array = NDArray[Any]
 
@@ -84,12 +84,7 @@ class MemoryDesc:
     @classmethod
     def _init(cls, function: Any, dtype: str, shape: Sequence[int], layout: Any) -> Self:
         desc = cls()
-        try:
-            check(function(desc.pointer, len(shape) or 1, shape or (1,), constant(dtype), layout))
-        except OverflowError as error:
-            raise PrimitiveError(
-                f"shape {list(shape)} is too large", "invalid_arguments"
-            ) from error
+        call(function, desc.pointer, len(shape) or 1, shape or (1,), constant(dtype), layout)
         return desc
 
     def on(self, engine: Engine) -> Handle:

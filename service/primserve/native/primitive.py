@@ -1,12 +1,13 @@
 """Primitives, and their execution on NumPy arrays."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
 
-from primserve.native.attributes import Attributes, PostOp, PostOps, attribute_handle
+from primserve.native.attributes import Attributes, PostOps, attribute_handle
 from primserve.native.binding import Memory
 from primserve.native.engine import Engine
 from primserve.native.library import (
@@ -22,8 +23,6 @@ from primserve.native.library import (
 )
 from primserve.native.memory import Array, MemoryDesc
 
-__all__ = ["Attributes", "PostOp", "PostOps", "Primitive", "role"]
-
 
 @lru_cache(1024)
 def role(name: str) -> int:
@@ -31,16 +30,15 @@ def role(name: str) -> int:
 
     In a chain, `2/weights` are the weights of stage 2.
     """
-    stage, _, name = name.rpartition("/")
     for kind in ("scales", "zero_points"):
         if name.endswith(f"_{kind}"):
             return role(name.removesuffix(f"_{kind}")) + role(kind)
-    base, _, index = name.partition(":")
-    macro = {"input": "MULTIPLE_SRC", "post_op": "POST_OP_SRC"}.get(base) or base.upper()
-    number = getattr(lib, f"PS_ARG_{macro}", None)
-    if number is None:
-        raise PrimitiveError(f"no argument is called {name!r}", "invalid_arguments")
-    return int(number + int(index or 0) + int(stage or 0) * lib.PS_ARG_STAGE)
+    if found := re.fullmatch(r"(?:(\d+)/)?(\w+)(?::(\d+))?", name):
+        stage, base, index = found.groups("0")
+        macro = {"input": "MULTIPLE_SRC", "post_op": "POST_OP_SRC"}.get(base) or base.upper()
+        if (number := getattr(lib, f"PS_ARG_{macro}", None)) is not None:
+            return int(number + int(index) + int(stage) * lib.PS_ARG_STAGE)
+    raise PrimitiveError(f"no argument is called {name!r}", "invalid_arguments")
 
 
 class Primitive:

@@ -1,10 +1,11 @@
 """Arithmetic and indexing on whole arrays."""
 
+from primserve.native.attributes import Attributes, PostOps
 from primserve.native.engine import Engine
 from primserve.native.library import constant, lib
 from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import describe
-from primserve.native.primitive import Attributes, PostOps, Primitive
+from primserve.native.primitive import Primitive
 
 __all__ = [
     "binary",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from primserve.native.library import PrimitiveError, check, ffi, lib
+from primserve.native.library import call, ffi, lib
 from primserve.native.memory import MemoryDesc
 
 Extents = Sequence[int]
@@ -24,8 +24,5 @@ def describe(kind: str, function: Any, *arguments: Any) -> Any:
         ffi.NULL if each is None else each.pointer if isinstance(each, MemoryDesc) else each
         for each in arguments
     ]
-    try:
-        check(function(desc, *pointers))
-    except OverflowError as error:
-        raise PrimitiveError(f"a {kind} parameter is too large", "invalid_arguments") from error
+    call(function, desc, *pointers)
     return desc

@@ -3,11 +3,12 @@
 Except in pooling and resampling, `dst` has the layout of `src`, and `diff_src` that of `diff_dst`.
 """
 
+from primserve.native.attributes import Attributes, PostOp
 from primserve.native.engine import Engine
 from primserve.native.library import PrimitiveError, constant, lib
 from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import INFERENCE, ZEROS, Extents, describe
-from primserve.native.primitive import Attributes, PostOp, Primitive
+from primserve.native.primitive import Primitive
 
 __all__ = [
     "batch_normalization",

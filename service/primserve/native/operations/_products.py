@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from primserve.native.attributes import Attributes
+from primserve.native.attributes import Attributes, PostOps
 from primserve.native.engine import Engine
 from primserve.native.library import constant, create, lib
 from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import INFERENCE, ZEROS, Extents, describe
-from primserve.native.primitive import PostOps, Primitive
+from primserve.native.primitive import Primitive
 
 __all__ = [
     "attention",

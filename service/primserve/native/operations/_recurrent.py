@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from primserve.native.attributes import Attributes
 from primserve.native.engine import Engine
 from primserve.native.library import constant, lib
 from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import INFERENCE, describe
-from primserve.native.primitive import Attributes, Primitive
+from primserve.native.primitive import Primitive
 
 __all__ = ["rnn", "rnn_backward"]
 
