@@ -30,7 +30,8 @@ def _row(name: str, op: type[Op]) -> str:
         f"**{each.name}**" if each.default is MISSING else f"{each.name}={json.dumps(each.default)}"
         for each in fields(op)
     ]
-    meaning = ". ".join((inspect.getdoc(op) or "").split("\n\n")).replace("|", "\\|")
+    meaning = (inspect.getdoc(op) or "").replace("\n\n", ". ").replace("\n", " ")
+    meaning = meaning.replace("|", "\\|")
     inputs = least if least == most else f"{least} to {most}"
     return f"| {name} | {inputs} | {', '.join(attributes)} | {meaning} |"
 
