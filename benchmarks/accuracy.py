@@ -7,12 +7,6 @@ model reaches a reference kernel.
 """
 
 import json
-import socket
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,6 +18,7 @@ import onnxruntime
 import primserve
 from benchmarks import zoo
 from benchmarks.compare import TOLERANCE
+from benchmarks.serving import servers
 from primserve import formats
 from primserve.formats.saving import write_network
 
@@ -37,27 +32,6 @@ SIZES: dict[str, Any] = {
 }
 
 
-@contextmanager
-def _server(path: Path) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [
-        str(Path(sys.executable).with_name("primserve")),
-        "serve",
-        str(path),
-        f"--port={port}",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
-        try:
-            for _ in range(600):
-                with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/v2/health/ready"):
-                    break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}/models/{path.stem}/infer"
-        finally:
-            process.kill()
-
-
 def _post(url: str, inputs: dict[str, Any]) -> dict[str, Any]:
     body = json.dumps({"inputs": {name: array.tolist() for name, array in inputs.items()}})
     with urlopen(url, body.encode()) as reply:
@@ -68,7 +42,8 @@ def _check(name: str, folder: Path) -> bool:
     path, passed = zoo.fetch(name), True
     model, peer = primserve.load(path), onnxruntime.InferenceSession(path)
     saved = primserve.load(write_network(formats.read(path), folder))
-    with _server(path) as url:
+    with servers.start(servers.tool("primserve"), "serve", path) as server:
+        url = f"{server.url}/models/{path.stem}/infer"
         for size in SIZES[name]:
             inputs = zoo.sample_inputs(name, size, padded=size[0] > 1)
             (expected,) = peer.run(None, inputs)

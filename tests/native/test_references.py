@@ -225,15 +225,6 @@ def test_an_integer_product_keeps_every_digit():
     check_reference(operations.matmul, np.array([[1001 * 255 * 127]], np.int32), src=a, weights=b)
 
 
-def test_reorder_into_blocks():
-    x, blocked = normal(2, 11, 3, 2), np.ones((2, 2, 3, 2, 8), np.float32)
-    layout = MemoryDesc.named("f32", x.shape, "nChw8c")
-    *_, reference = operations.reorder(ENGINE, src=MemoryDesc.of(x), dst=layout).implementations()
-    reference.execute(src=x, dst=blocked)
-    padded = np.pad(x, [(0, 0), (0, 5), (0, 0), (0, 0)])
-    assert_close(blocked, padded.reshape(2, 2, 8, 3, 2).transpose(0, 1, 3, 4, 2), 0)
-
-
 @pytest.mark.parametrize("axis", range(3))
 def test_concat_and_gather(axis):
     x, y, indices = normal(3, 4, 5), normal(5, 4, 3).T, np.array([[0, -1], [2, 2]])

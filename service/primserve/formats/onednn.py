@@ -11,6 +11,7 @@ from primserve.formats.builder import Declared, Statement, build
 from primserve.formats.network_schema import listed, op_class, parse_op, validate
 from primserve.formats.ordering import Wiring, check_op_count
 from primserve.graph.graph import Graph, blame, model_input
+from primserve.graph.ops.markers import Wildcard
 from primserve.graph.tensor import Tensor
 
 # What the previews before oneDNN 3.0 called things.
@@ -100,7 +101,7 @@ def _statement(spec: _Op) -> Statement:
             inputs = inputs[: op.arity[0]]
             attributes[op.shape_attribute] = attributes.get(op.shape_attribute) or shape
         # A Wildcard keeps whatever attributes its framework gave it.
-        parsed = parse_op(op, {} if op.__name__ == "Wildcard" else attributes, ())
+        parsed = parse_op(op, {} if op is Wildcard else attributes, ())
     names = ([str(each.id) for each in records] for records in (inputs, spec.outputs))
     return Statement(Wiring(label, *names), parsed, "", declared)
 

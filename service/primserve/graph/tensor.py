@@ -27,6 +27,9 @@ SMALL = 4096
 # A weight is recomputed from its file each time it is read, unless that takes more folds than this.
 _MOST_DEFERRED_FOLDS = 32
 
+# The library's extents are C ints, even once they are padded to whole blocks.
+_TOO_LONG = 2**31 - 64
+
 
 @dataclass(eq=False, slots=True)
 class Tensor:
@@ -201,7 +204,7 @@ def check_shape(check: Checks, shape: Shape) -> None:
     check.that(len(shape) <= MAX_RANK, f"a tensor has at most {MAX_RANK} dimensions")
     for extent in shape:
         check.at_least("an extent", extent, 0)
-        if isinstance(extent, int) and extent >= 2**31 - 64:
+        if isinstance(extent, int) and extent >= _TOO_LONG:
             raise ModelError(f"an extent of {extent} is too large")
 
 
