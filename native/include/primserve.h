@@ -81,8 +81,8 @@ typedef enum {
   ps_Goiw16g_s8s8, ps_gOhwi4o, ps_gOihw4o, ps_gOIhw4i4o, ps_gOIhw4o4i, ps_gOIhw4o4i_s8s8,
   ps_gOIhw2i8o4i, ps_gOIhw2i8o4i_s8s8, ps_Goihw16g_s8s8, ps_gOdhwi4o, ps_gOidhw4o, ps_gOIdhw4i4o,
   /* clang-format on */
-  ps_byte_panels, /* s8 weights and notes on them: only `any` gives it, and only a reorder fills it
-                   */
+  /* s8 weights and notes on them: only `any` gives it, and only a reorder fills it */
+  ps_byte_panels,
   ps_format_last
 } ps_memory_format_t;
 
@@ -590,9 +590,9 @@ ps_status_t ps_primitive_attr_set_live_rows(ps_primitive_attr_t attr,
  * divided by its scale and rounded, and then its zero point is added. An s32 bias counts in units
  * of the sum, and any other in those of the result.
  *
- * Scales are f32, and zero points have their tensor's type; weights have none. Both broadcast to
- * dst, and either may be NULL. They are the arguments PS_ARG_SCALES + arg and
- * PS_ARG_ZERO_POINTS + arg, or the last inputs, in the order in which they were set. */
+ * Scales are f32, and positive for max pooling. Zero points have their tensor's type; weights have
+ * none. Both broadcast to dst, and either may be NULL. They are the arguments PS_ARG_SCALES + arg
+ * and PS_ARG_ZERO_POINTS + arg, or the last inputs, in the order in which they were set. */
 ps_status_t ps_primitive_attr_set_quantization(ps_primitive_attr_t attr, int arg,
                                                const ps_memory_desc_t *scales_desc,
                                                const ps_memory_desc_t *zero_points_desc);

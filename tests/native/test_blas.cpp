@@ -5,10 +5,10 @@ namespace {
 
 template <class T, class Gemm>
 void check_gemm(Gemm gemm) {
-  // Extreme values and a long sum pass 2^24, and with an offset even 2^31.
+  // Extreme values and a long sum pass 2^24, and at the longest even 2^31.
   const bool is_extreme = one_in(4);
-  const int m = pick(1, 20), n = pick(1, is_extreme ? 2 : 20),
-            k = is_extreme ? pick(600, 40000) : pick(1, 600);
+  const int m = pick(1, is_extreme ? 5 : 20), n = pick(1, is_extreme ? 2 : 20),
+            k = is_extreme ? pick(600, 140000) : pick(1, 600);
   const char transa = "NnTt"[pick(0, 3)], transb = "NnTt"[pick(0, 3)], mode = "FfCcRr"[pick(0, 5)];
   const bool ta = std::toupper(transa) == 'T', tb = std::toupper(transb) == 'T';
   const int lda = (ta ? k : m) + pick(0, 2), ldb = (tb ? n : k) + pick(0, 2), ldc = m + pick(0, 2);

@@ -64,10 +64,11 @@ Desc random_bias(const Shape& shape) {
 ps_data_type_t result_type() { return pick<ps_data_type_t>({ps_f32, ps_s32, ps_u8, ps_s8}); }
 
 struct RandomWindow {
-  RandomWindow(int inputs, int outputs) : from{pick(1, 2), inputs}, to{from[0], outputs} {
+  RandomWindow(int inputs, int outputs, int spare_padding = 0)
+      : from{pick(1, 2), inputs}, to{from[0], outputs} {
     for (int i = 0, rank = pick(1, 3); i < rank; ++i) {
       kernel[i] = pick(1, 3), strides[i] = pick(1, 2), dilates[i] = one_in(4),
-      pads[i] = pick(0, kernel[i] - 1);
+      pads[i] = pick(0, kernel[i] - 1 + spare_padding);
       from.push_back(pick(5, rank == 3 ? 5 : 9));
       to.push_back(
           (from.back() + 2 * pads[i] - (kernel[i] - 1) * (dilates[i] + 1) - 1) / strides[i] + 1);
@@ -80,7 +81,7 @@ struct RandomWindow {
 
 void compare_convolution(int groups, int inputs, int outputs, ps_data_type_t weights_type,
                          const char* expected) {
-  const RandomWindow w(groups * inputs, groups * outputs);
+  const RandomWindow w(groups * inputs, groups * outputs, one_in(4) ? 3 : 0);
   const int rank = int(w.from.size());
   const bool is_bytes = weights_type == ps_s8;
   Shape filters = {groups, outputs, inputs};
@@ -139,6 +140,21 @@ TEST(int8_convolution, 60) {
                       "int8");
 }
 
+// A window's steps then fill several words of flags, and its taps straddle those.
+TEST(int8_convolution_of_many_channels, 8) { compare_convolution(1, 100, 9, ps_s8, "int8"); }
+
+TEST(int8_convolution_with_padding_out_of_proportion, 1) {
+  const Desc src = open_layout({1, 4, 2, 2, 2}, ps_u8),
+             weights = open_layout({3, 4, 1, 1, 1}, ps_s8),
+             dst = open_layout({1, 3, 3, 3, 3}, ps_s32);
+  const ps_dims_t far = {1 << 20, 1 << 20, 1 << 20};
+  ps_convolution_desc_t op;
+  OK(ps_convolution_forward_desc_init(&op, ps_forward_inference, ps_convolution_auto, &src,
+                                      &weights, nullptr, &dst, far, far, nullptr, ps_padding_zero));
+  const Request request(family_of(ps_convolution), &op, nullptr, nullptr);
+  CHECK(choose_best(request)->scratchpad_size() < 1 << 20);
+}
+
 TEST(int8_depthwise_convolution, 20) {
   compare_convolution(pick<int>({3, 40, 260}), 1, 1, ps_s8, "depthwise_int8");
 }
@@ -185,6 +201,32 @@ TEST(int8_binary, 40) {
   q.add(PS_ARG_DST, dst.data_type, -1, -2);
   if (type == ps_f32)
     q.how.values[PS_ARG_SRC_0] = [] { return pick<double>({NAN, 1e30, -INFINITY, 0.5}); };
+  compare(&op, q.how, &q.attr);
+}
+
+TEST(int8_residual_sum, 30) {
+  const Shape shape = {pick(1, 3), pick<int>({1, 20, 67, 5000})};
+  const Desc src = row_major_desc(shape, ps_u8), dst = row_major_desc(shape, byte_type());
+  ps_binary_desc_t op;
+  OK(ps_binary_desc_init(&op, ps_binary_add, &src, &src, &dst));
+  Quantizing q{shape};
+  q.add(PS_ARG_SRC_0, ps_u8, -1, pick<int>({-3, -3, 10}));
+  q.add(PS_ARG_SRC_1, ps_u8, -1, -2);
+  q.add(PS_ARG_DST, dst.data_type, -1, -2);
+  compare(&op, q.how, &q.attr);
+}
+
+TEST(int8_results_that_overflow_or_are_nan, 10) {
+  const Desc src = row_major_desc({9, 4}, ps_u8), weights = open_layout({4, 50}, ps_s8),
+             bias = row_major_desc({1, 50}), dst = row_major_desc({9, 50}, byte_type());
+  ps_matmul_desc_t op;
+  OK(ps_matmul_desc_init(&op, &src, &weights, &bias, &dst));
+  Quantizing q{shape(dst)};
+  q.add(PS_ARG_DST, dst.data_type, -1, 2);
+  q.how.values[PS_ARG_BIAS] = [] {
+    return pick<double>({NAN, INFINITY, -INFINITY, 1e30, -1e30, 0});
+  };
+  q.how.expected = "int8";
   compare(&op, q.how, &q.attr);
 }
 

@@ -31,8 +31,7 @@ ps_status_t ps_sgemm(const char* transa, const char* transb, const int* M, const
     // As in BLAS, a zero alpha leaves A and B unread.
     const int depth = c.alpha == 0 ? 0 : k;
     require(C && (depth == 0 || (A && B)), "a matrix is NULL");
-    const StreamedProduct product(*usable_kernels().front(),
-                                  std::min(default_thread_count(), kMaxThreads), {n, m, depth});
+    const StreamedProduct product(*usable_kernels().front(), default_thread_count(), {n, m, depth});
     struct alignas(kAlignment) Line {
       float values[kAlignment / sizeof(float)];
     };

@@ -33,7 +33,7 @@ ps_status_t ps_engine_create(ps_engine_t* engine, ps_engine_kind_t kind, size_t 
   return guard([&] {
     require(index < ps_engine_get_count(kind), "the only engine is CPU engine 0");
     usable_kernels();  // reports a misspelt PRIMSERVE_MAX_ISA at once
-    publish(engine, {std::min(default_thread_count(), kMaxThreads)});
+    publish(engine, {default_thread_count()});
   });
 }
 

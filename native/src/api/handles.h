@@ -1,8 +1,6 @@
 // What stands behind the handles of primitive descriptors, primitives and streams.
 #pragma once
 
-#include <mutex>
-
 #include "core/primitive.h"
 
 // Describes a memory, a view, or an operation.

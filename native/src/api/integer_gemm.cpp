@@ -1,14 +1,13 @@
 // The GEMMs on bytes. A matmul gives the products, and the offsets are applied to its results.
 #include "core/cpu.h"
 #include "core/primitive.h"
-#include "core/threads.h"
 
 using namespace primserve;
 
 namespace {
 
-// Sums of this many products stay below 2^24, so they are exact whatever the matmul adds them in.
-constexpr int64_t kExactDepth = 512;
+// Sums of this many products of 255 and 128 fit in 32 bits.
+constexpr int64_t kExactDepth = 65536;
 
 // The lines of an operand that meet in the product: A's rows, or B's columns.
 template <class T>
@@ -39,7 +38,7 @@ struct Factor {
 // Column-major, as the row-major product of B's transpose and A's.
 template <class T>
 Shape multiply(const Factor<int8_t>& a, const Factor<T>& b, int64_t depth) {
-  ps_engine engine{std::min(default_thread_count(), kMaxThreads)};
+  ps_engine engine{default_thread_count()};
   const Desc result = row_major_desc({b.lines, a.lines}, ps_s32);
   Shape totals(element_count(result));
   std::vector<int32_t> part(totals.size());

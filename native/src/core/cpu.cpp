@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "core/threads.h"
 #include "simd/control.h"
 
 namespace primserve {
@@ -123,7 +124,7 @@ int default_thread_count() {
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
 #endif
   static const int quota = cgroup_core_quota("/");
-  return quota ? std::min(cores, quota) : cores;
+  return std::min({cores, quota ? quota : cores, kMaxThreads});
 }
 
 FlushDenormals::FlushDenormals() : saved_mode_(float_mode()) { set_float_mode(kKernelFloatMode); }

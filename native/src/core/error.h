@@ -38,9 +38,9 @@ T& deref(T* pointer) {
   return *pointer;
 }
 
-// Runs the body of a C function. No exception gets past it.
 ps_status_t status_of_current_exception() noexcept;
 
+// Runs the body of a C function. No exception gets past it.
 template <class Body>
 ps_status_t guard(Body body) noexcept {
   try {

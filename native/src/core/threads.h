@@ -31,6 +31,11 @@ inline int threads_for(int threads, int64_t elements) {
   return int(std::clamp<int64_t>(elements / kElementsPerThread, 1, threads));
 }
 
+// The same for multiply-adds, eight of which take as long as moving one element.
+inline int threads_for_products(int threads, double products) {
+  return threads_for(threads, int64_t(std::min(products / 8, 0x1p50)));
+}
+
 // Enough tasks for stealing to even out a late or slow thread.
 constexpr int kTasksPerThread = 8;
 

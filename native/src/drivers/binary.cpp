@@ -32,6 +32,9 @@ class Binary {
     for (const PostOp& op : request.attr.post_ops.entries) {
       steps_.push_back({{op.alg, op.alpha, op.beta, op.scale, {}, 0}, op.kind == ps_binary});
     }
+    adds_bytes_ = kIsFloat && alg == ps_binary_add && steps_.empty() && ports_[0].quantized &&
+                  ports_[1].quantized == ps_u8 && ports_[2].quantized == ps_u8 &&
+                  std::count(&inner_.strides[0], &inner_.strides[3], 1) == 3;
   }
 
   void operator()(const Args& args) const {
@@ -42,8 +45,15 @@ class Binary {
       if (ports_[i].quantized) how[i] = conversion_of(args, ports_[i].role, ports_[i].quantized);
     }
     how[0].by_reciprocal = alg_ != ps_alg_kind_undef;
-    outer_.for_each_piece(threads_, inner_, kPieceInL1, 1, [&](const Offsets& at, int64_t count) {
-      run_piece(data, how, at, count);
+    // With a large ratio of scales, the zero points would not cancel to within a rounding.
+    const auto is_like = [&](const Conversion& source) {
+      return std::abs(source.scale / how[0].scale) < 64;
+    };
+    const bool in_bytes = adds_bytes_ && is_like(how[1]) && is_like(how[2]);
+    const int64_t longest = in_bytes ? kPieceInL1 * sizeof(float) : kPieceInL1;
+    outer_.for_each_piece(threads_, inner_, longest, 1, [&](const Offsets& at, int64_t count) {
+      if (!in_bytes) return run_piece(data, how, at, count);
+      kernels_->add_bytes(how.data(), data[1] + at[1], data[2] + at[2], data[0] + at[0], count);
     });
   }
 
@@ -86,7 +96,7 @@ class Binary {
 
   void run_piece(const Pointers& data, const Conversions& how, const Offsets& at,
                  int64_t count) const {
-    Number buffers[3][kPieceInL1];
+    alignas(kAlignment) Number buffers[3][kPieceInL1];
     size_t next = 1;
     const auto read = [&](Number* buffer) {
       const size_t i = next++;
@@ -130,6 +140,7 @@ class Binary {
   Nest::Loop inner_;
   std::vector<Port> ports_;
   std::vector<std::pair<Step, bool>> steps_;
+  bool adds_bytes_;  // a residual connection, which needs no buffers
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
-// To the driver of f32 products, a step of four bytes is one value. The tile reads each row in one
-// piece, so a window's taps are gathered for each strip, while they are in L1.
+// To the driver of f32 products, a step of four bytes is one value, and a whole window one tap.
 #include "drivers/byte_products.h"
 
 #include "core/byte_panels.h"
+#include "drivers/byte_source.h"
 #include "drivers/convolution.h"
 #include "drivers/gemm.h"
 #include "drivers/integers.h"
@@ -20,31 +20,25 @@ struct ByteProduct {
   GemmShape shape;
   int64_t channels;  // of each tap
   Nest batches;      // over the batch's number, src and weights
+  std::optional<ByteSource> source = {};
+  std::vector<int32_t> offsets = {};  // of each step, from the start of its row
   // Without a window, rows lie `row_stride` apart, and a batch has rows of its own.
   // With one, they are its outputs, and a batch is a group of columns.
   std::optional<Window> window = {};
   int64_t row_stride = 0;
-  std::optional<int64_t> flag_stride = {};  // set if only live rows are computed
-  int64_t strips = 0;                       // scratch for their strips
-  int64_t gathered = 0;                     // scratch for a strip of each thread
-
-  int64_t strip_bytes() const {
-    return round_up(kernels->byte_tile_rows * shape.depth * 4, kAlignment);
-  }
+  LiveRows live = {};
 };
 
 class ByteRows final : public GemmOperands {
  public:
   ByteRows(const ByteProduct& product, const Args& args)
       : p_(product),
-        src_(args.get<uint8_t>(PS_ARG_SRC)),
-        weights_(args.get<int8_t>(PS_ARG_WEIGHTS)),
-        gathered_(args.scratch<uint8_t>(product.gathered)),
         bound_(product.epilogue, args),
-        in_place_(!bound_.integers.flip && product.channels == product.shape.depth * 4) {}
+        src_(product.source->read(args, bound_.integers)),
+        weights_(args.get<int8_t>(PS_ARG_WEIGHTS)) {}
 
   const float* panels(int64_t batch) const override {
-    return reinterpret_cast<const float*>(weights_ + offset(batch, 2));
+    return reinterpret_cast<const float*>(weights_ + p_.batches.at(batch)[2]);
   }
 
   Output output(int64_t batch) const override {
@@ -52,84 +46,56 @@ class ByteRows final : public GemmOperands {
             p_.window ? batch * p_.shape.cols : 0};
   }
 
-  void locate(int64_t batch, Range rows, Range, int thread, const float** pointers) const override {
-    const uint8_t* src = src_ + offset(batch, 1);
-    const int64_t bytes = p_.shape.depth * 4;
-    uint8_t* const strip = gathered_ + thread * p_.strip_bytes();
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      uint8_t* room = strip + (row - rows.begin) * bytes;
-      const uint8_t* found = src + row * p_.row_stride;
+  void locate(int64_t batch, Range rows, Range, int, const float** pointers) const override {
+    const uint8_t* src = src_ + p_.batches.at(batch)[1];
+    for (int64_t row = rows.begin; row < rows.end;) {
+      // Rows lie evenly apart up to the end of a line of pixels.
+      int64_t at = row * p_.row_stride, step = p_.row_stride, end = rows.end;
       if (p_.window && !p_.row_stride) {
-        found = gather(src, row, room);
-      } else if (!in_place_) {
-        found = static_cast<uint8_t*>(std::memcpy(room, found, p_.channels));
+        const auto& [d, h, w] = p_.window->axes;
+        const int64_t line = row / w.output, plane = line / h.output;
+        step = w.stride * w.src_stride;
+        at = plane / d.output * p_.window->batch_stride +
+             plane % d.output * d.stride * d.src_stride +
+             line % h.output * h.stride * h.src_stride + row % w.output * step;
+        end = std::min(end, (line + 1) * w.output);
       }
-      *pointers++ = reinterpret_cast<const float*>(found);
+      for (; row < end; ++row, at += step) *pointers++ = reinterpret_cast<const float*>(src + at);
     }
-    if (bound_.integers.flip)
-      std::transform(strip, strip + rows.size() * bytes, strip, [](uint8_t x) { return x ^ 128; });
+  }
+
+  ByteGroups groups(Range rows) const override {
+    const int64_t run = ceil_div(p_.channels, 4);
+    const Range taps = p_.source->taps_inside(rows).value_or(Range{0, p_.shape.depth / run});
+    return {p_.offsets.data(), run, taps.begin * run, taps.end * run};
   }
 
  private:
-  int64_t offset(int64_t batch, int operand) const {
-    int64_t result = 0;
-    if (batch)
-      p_.batches.walk({batch, batch + 1}, [&](const Offsets& at) { result = at[operand]; });
-    return result;
-  }
-
-  // The padding holds the zero point. What fills a tap up to whole steps meets weights of 0.
-  const uint8_t* gather(const uint8_t* src, int64_t pixel, uint8_t* const room) const {
-    const auto& [d, h, w] = p_.window->axes;
-    const int64_t line = pixel / w.output, x = pixel - line * w.output;
-    const int64_t plane = line / h.output, y = line - plane * h.output;
-    const int64_t n = d.output == 1 ? plane : plane / d.output, z = plane - n * d.output;
-    const Range zs = d.taps_inside(z), ys = h.taps_inside(y), xs = w.taps_inside(x);
-    const int64_t channels = p_.channels, padded = round_up(channels, 4),
-                  step = w.spacing * w.src_stride;
-    if (zs.size() * ys.size() * xs.size() != p_.window->volume()) {
-      std::memset(room, bound_.integers.zeros ? *bound_.integers.zeros : 0, p_.shape.depth * 4);
-      if (!xs.size()) return room;
-    }
-    src += n * p_.window->batch_stride + w.input_at(x, xs.begin) * w.src_stride;
-    for (int64_t kz = zs.begin; kz < zs.end; ++kz) {
-      for (int64_t ky = ys.begin; ky < ys.end; ++ky) {
-        const uint8_t* from =
-            src + d.input_at(z, kz) * d.src_stride + h.input_at(y, ky) * h.src_stride;
-        if (in_place_) return from;
-        uint8_t* to = room + ((kz * h.kernel + ky) * w.kernel + xs.begin) * padded;
-        if (step == padded && channels == padded) {
-          std::memcpy(to, from, xs.size() * channels);
-        } else if (step == 3 && channels == 3) {
-          // An image's taps are too short for a call each. All but the last take a byte of the
-          // next.
-          const int64_t last = xs.size() - 1;
-          for (int64_t i = 0; i < last; ++i) std::memcpy(to + i * 4, from + i * 3, 4);
-          std::memcpy(to + last * 4, from + last * 3, 3);
-        } else {
-          for (int64_t i = 0; i < xs.size(); ++i)
-            std::memcpy(to + i * padded, from + i * step, channels);
-        }
-      }
-    }
-    return room;
-  }
-
   const ByteProduct& p_;
+  IntegerEpilogue::Bound bound_;
   const uint8_t* src_;
   const int8_t* weights_;
-  uint8_t* gathered_;
-  IntegerEpilogue::Bound bound_;
-  bool in_place_;
 };
 
 void ByteProduct::operator()(const Args& args) const {
   GemmShape wanted = shape;
-  if (flag_stride) {
-    wanted.strips = live_strips(kernels->byte_tile_rows, args.get<uint8_t>(PS_ARG_LIVE_ROWS),
-                                *flag_stride, shape.rows, args.scratch<Range>(strips));
-  }
+  wanted.strips = live.strips(args, kernels->byte_tile_rows);
   gemm(*kernels, threads, wanted, ByteRows(*this, args));
+}
+
+// Works out where the tile finds the source. Empty if a window or its padding is absurdly large.
+Runner reading(ByteProduct& product, Request& request, const Desc& src) {
+  std::optional<Window>& window = product.window;
+  product.source = window ? ByteSource::under(*window, request, src, product.channels)
+                          : ByteSource(request, src, product.channels);
+  if (!product.source) return {};
+  for (int64_t tap = 0; tap < (window ? window->volume() : 1); ++tap) {
+    const int64_t first = window ? window->tap(tap).offset : 0;
+    if (first + product.channels > INT32_MAX) return {};
+    for (int64_t at = 0; at < product.channels; at += 4)
+      product.offsets.push_back(int32_t(first + at));
+  }
+  return std::move(product);
 }
 
 // Settles the weights, and fills in all that follows from them. `order` is as for in_byte_panels.
@@ -151,14 +117,12 @@ std::optional<ByteProduct> product_of(Request& request, const Kernels& kernels, 
   GemmShape shape{1, 0, weights.dims[outputs], 1, panels.steps, true};
   shape.panel_stride = panels.stride / 4;
   shape.weights = ps_s8;
-  ByteProduct product{&kernels,
-                      request.threads,
-                      *epilogue,
-                      shape,
-                      weights.dims[order.back()],
-                      Nest(std::vector<Nest::Loop>())};
-  product.gathered = request.reserve_scratch<uint8_t>(product.strip_bytes() * request.threads);
-  return product;
+  return ByteProduct{&kernels,
+                     request.threads,
+                     *epilogue,
+                     shape,
+                     weights.dims[order.back()],
+                     Nest(std::vector<Nest::Loop>())};
 }
 
 template <class Op>
@@ -182,14 +146,13 @@ Runner plan_byte_matmul(Request& request, const Kernels& kernels) {
   std::swap(order[rows], order[cols]);
   auto product = product_of<ps_matmul_desc_t>(request, kernels, order, cols, cols);
   if (!product) return {};
-  const BatchOfProducts batch(request.attr, src, op.weights_desc, dst);
+  const BatchOfProducts batch(request, src, op.weights_desc, dst);
   product->shape.batch = batch.count;
   product->shape.rows = batch.rows;
   product->row_stride = batch.src_stride;
   product->batches = batch.nest;
-  product->flag_stride = batch.flag_stride;
-  if (batch.flag_stride) product->strips = request.reserve_scratch<Range>(batch.rows);
-  return *product;
+  product->live = batch.live;
+  return reading(*product, request, src);
 }
 
 Runner plan_byte_convolution(Request& request, const Kernels& kernels) {
@@ -207,7 +170,7 @@ Runner plan_byte_convolution(Request& request, const Kernels& kernels) {
   product->window = conv.window;
   if (conv.is_pointwise())
     product->row_stride = row_stride(op.src_desc, op.src_desc, 1).value_or(0);
-  return *product;
+  return reading(*product, request, op.src_desc);
 }
 
 // A sample with spatial axes is one window.
@@ -227,7 +190,7 @@ Runner plan_byte_inner_product(Request& request, const Kernels& kernels) {
     const ps_dims_t ones = {1, 1, 1}, zeros[2] = {};
     product->window.emplace(src, row_major_desc(pixel), src.dims + 2, ones, zeros[0], zeros);
   }
-  return *product;
+  return reading(*product, request, src);
 }
 
 }  // namespace primserve

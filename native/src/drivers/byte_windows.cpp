@@ -1,5 +1,6 @@
 #include "drivers/byte_windows.h"
 
+#include "drivers/channel_windows.h"
 #include "drivers/convolution.h"
 #include "drivers/integers.h"
 

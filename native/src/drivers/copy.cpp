@@ -12,6 +12,9 @@ namespace {
 // Pieces this long are worth a call, yet leave tasks for every thread.
 constexpr int64_t kLongestRun = 4096;
 
+// A call for fewer elements than this costs more than their copy.
+constexpr int64_t kShortestRun = 8;
+
 // Squares of 32 floats use whole cache lines on both sides, and fit L1 whatever the strides.
 constexpr int64_t kTransposedSide = 32;
 
@@ -98,12 +101,13 @@ Copy::Copy(const Kernels& kernels, const Desc& src, const Desc& dst)
       padding_(dst),
       convert_(row_converter(src.data_type, dst.data_type)),
       src_size_(size_of(src.data_type)),
-      dst_size_(size_of(dst.data_type)) {
-  const bool can_transpose = src.data_type == dst.data_type && dst_size_ == sizeof(float);
+      dst_size_(size_of(dst.data_type)),
+      moves_words_(src.data_type == dst.data_type && dst_size_ == sizeof(float)) {
   for (auto& [origin, outer] : boxes_over({dst, src})) {
     const Nest::Loop inner = outer.take_innermost();
     Nest::Loop across;
-    if (can_transpose && inner.strides[0] == 1 && inner.strides[1] > 1) {
+    if ((moves_words_ || inner.extent < kShortestRun) && inner.strides[0] == 1 &&
+        inner.strides[1] > 1) {
       const auto found =
           std::ranges::find(outer.loops(), 1, [](auto& loop) { return loop.strides[1]; });
       if (found != outer.loops().end()) across = outer.take(found - outer.loops().begin());
@@ -129,7 +133,11 @@ void Copy::run(int threads, const void* src, void* dst) const {
     const int64_t longest = kTransposedSide * std::max<int64_t>(1, kTransposedSide / rows);
     part.outer.for_each_piece(
         threads, part.across, longest, rows, [&](const Offsets& at, int64_t cols) {
-          for (int64_t row = 0; row < rows; row += kTransposedSide) {
+          for (int64_t row = 0; !moves_words_ && row < rows; ++row) {
+            convert_(from + (at[1] + row * src_step) * src_size_, 1, to + (at[0] + row) * dst_size_,
+                     part.across.strides[0], cols);
+          }
+          for (int64_t row = 0; moves_words_ && row < rows; row += kTransposedSide) {
             kernels_->transpose(reinterpret_cast<const float*>(from) + at[1] + row * src_step,
                                 src_step, reinterpret_cast<float*>(to) + at[0] + row,
                                 part.across.strides[0], std::min(kTransposedSide, rows - row),

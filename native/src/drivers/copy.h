@@ -50,6 +50,7 @@ class Copy {
   Padding padding_;
   RowConverter convert_;
   int64_t src_size_, dst_size_;
+  bool moves_words_;  // which the kernels can transpose
   std::vector<Part> parts_;
 };
 

@@ -182,8 +182,7 @@ Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const C
   unbound.src_stride = *src_stride;
   unbound.group_stride = stride(op.weights_desc, 0);
   unbound.tap_floats = conv.inputs * kernels.tile_cols;
-  // Taps a power of two apart would all fall in one set of the cache.
-  unbound.tap_stride = round_up(most * channels, 32) + 16;
+  unbound.tap_stride = spaced(most * channels);
   const int64_t scratch = request.reserve_scratch(taps * unbound.tap_stride);
   return [=, &kernels, phases = Phases(request, conv, epilogue),
           threads = request.threads](const Args& args) {

@@ -15,9 +15,6 @@ constexpr int64_t kMaxStrips = 40;
 // With fewer strips than this, waiting for the first block shows, so blocks are half as large.
 constexpr int64_t kFewStrips = 8;
 
-// Multiply-adds that take as long as moving one element, for deciding on threads.
-constexpr int64_t kProductsPerElement = 8;
-
 // The part of a product that one task computes.
 struct Task {
   int64_t batch;
@@ -54,7 +51,7 @@ class Blocking {
 
     const double products =
         double(shape.batch * shape.rows * shape.cols) * double(shape.taps * depth);
-    threads_ = threads_for(threads, int64_t(std::min(products, 0x1p50)) / kProductsPerElement);
+    threads_ = threads_for_products(threads, products);
     // Cut by rows, each thread reads all the weights, but its activations stay in its own cache
     // from layer to layer. Prefetching hides about half the cost of the weights.
     by_rows_ = shape.taps * depth * shape.cols < 2 * shape.rows * (depth + shape.cols);
@@ -110,26 +107,6 @@ class Blocking {
 
 }  // namespace
 
-std::span<const Range> live_strips(int tile_rows, const uint8_t* flags, int64_t step, int64_t rows,
-                                   Range* storage) {
-  Range* next = storage;
-  for (int64_t begin = 0; begin < rows; ++begin) {
-    if (!flags[begin * step]) continue;
-    // A gap shorter than a strip is cheaper to compute than to go around.
-    int64_t last = begin;
-    for (int64_t row = begin; row < rows && row - last <= tile_rows; ++row) {
-      if (flags[row * step]) last = row;
-    }
-    const int64_t length = last + 1 - begin, count = ceil_div(length, tile_rows);
-    for (int64_t i = 0; i < count; ++i) {
-      const Range part = split(length, count, i);
-      *next++ = {begin + part.begin, begin + part.end};
-    }
-    begin = last;
-  }
-  return {storage, next};
-}
-
 void gemm(const Kernels& kernels, int threads, const GemmShape& shape,
           const GemmOperands& operands) {
   if (shape.rows == 0 || shape.cols == 0) return;
@@ -171,6 +148,7 @@ void gemm(const Kernels& kernels, int threads, const GemmShape& shape,
         // Only a single tap is ever cut into parts.
         for (int64_t row = 0; row < rows.size(); ++row) pointers[row] += chunk.values.begin;
         strip.rows = int(rows.size());
+        if (shape.weights == ps_s8) strip.groups = operands.groups(rows);
         strip.out = {whole.data ? whole.data + rows.begin * whole.stride + left : nullptr,
                      whole.stride, is_last ? whole.epilogue : nullptr, whole.row + rows.begin,
                      whole.col + left};

@@ -28,6 +28,9 @@ struct GemmShape {
   ps_data_type_t weights = ps_f32;
 };
 
+// An odd number of cache lines. Rows a power of two apart would all fall in one set of the cache.
+constexpr int64_t spaced(int64_t floats) { return round_up(floats, 32) + 16; }
+
 // Moves a pointer by some values of the type that it really points to.
 inline const float* advanced(const float* pointer, int64_t count, int64_t size) {
   return reinterpret_cast<const float*>(reinterpret_cast<const std::byte*>(pointer) + count * size);
@@ -41,14 +44,12 @@ class GemmOperands {
   // Fills pointers[tap - taps.begin][row - rows.begin], which has tile_rows for each tap.
   virtual void locate(int64_t batch, Range rows, Range taps, int thread,
                       const float** pointers) const = 0;
+  // For the tile of bytes.
+  virtual ByteGroups groups(Range /*rows*/) const { return {}; }
 
  protected:
   ~GemmOperands() = default;
 };
-
-// Covers the rows whose flags are set with strips. `storage` has room for one for each row.
-std::span<const Range> live_strips(int tile_rows, const uint8_t* flags, int64_t step, int64_t rows,
-                                   Range* storage);
 
 // Each sum runs in order whatever the blocks, so the results do not depend on `threads`.
 void gemm(const Kernels& kernels, int threads, const GemmShape& shape,

@@ -6,11 +6,6 @@
 namespace primserve {
 namespace {
 
-// A place in src, or the way from a window's corner to one of its taps.
-struct Place {
-  int64_t z, y, x, offset;
-};
-
 // Finds what each tap reads, for a range of output pixels.
 class Corners {
  public:
@@ -26,13 +21,6 @@ class Corners {
         corners_[pixel - pixels.begin] = {z, y, x, offset + x * w.src_stride};
       }
     }
-  }
-
-  Place tap(int64_t index) const {
-    const WindowAxis &d = window_.axes[0], &h = window_.axes[1], &w = window_.axes[2];
-    const int64_t z = index / (h.kernel * w.kernel) * d.spacing;
-    const int64_t y = index / w.kernel % h.kernel * h.spacing, x = index % w.kernel * w.spacing;
-    return {z, y, x, z * d.src_stride + y * h.src_stride + x * w.src_stride};
   }
 
   // NULL if the tap, or one of the `more` to its right, is in the padding.
@@ -68,7 +56,7 @@ class Patches final : public StreamedOperands {
     const int64_t joined = w.spacing == 1 && w.src_stride == inputs ? w.kernel : 1;
     for (int64_t col = cols.begin, end; col < cols.end; col = end) {
       end = std::min(cols.end, round_up(col + 1, joined * inputs));
-      const Place first = corners.tap(col / inputs);
+      const Place first = conv_.window.tap(col / inputs);
       const int64_t skipped = col % inputs, more = (end - 1) / inputs - col / inputs;
       for (int64_t pixel = 0; pixel < pixels.size(); ++pixel) {
         if (const int64_t next = pixel + kRowsAhead; next < pixels.size()) {
@@ -156,7 +144,7 @@ Runner plan_depthwise_weights(Request& request, const Kernels& kernels) {
         const Corners corners(conv.window, part);
         const Epilogue epilogue = sums.epilogue(chunk == own.begin);
         for (int64_t t = 0; t < conv.window.volume(); ++t) {
-          const Place tap = corners.tap(t);
+          const Place tap = conv.window.tap(t);
           Tap pairs[kStreamedDepth];
           int64_t count = 0;
           for (int64_t pixel = 0; pixel < part.size(); ++pixel) {

@@ -44,8 +44,7 @@ struct Product {
   int64_t src_stride;
   Nest batches;  // over the batch's number, src and weights
   EpiloguePlan epilogue;
-  std::optional<int64_t> flag_stride = {};  // set if only live rows are computed
-  int64_t strips = 0;                       // scratch for their strips
+  LiveRows live = {};
 
   void operator()(const Args& args) const;
 };
@@ -60,7 +59,7 @@ class Matrices final : public GemmOperands {
         epilogue_(product.epilogue.bind(args)) {}
 
   const float* panels(int64_t batch) const override {
-    return advanced(weights_, offset(batch, 2), size_of(product_.shape.weights));
+    return advanced(weights_, product_.batches.at(batch)[2], size_of(product_.shape.weights));
   }
 
   Output output(int64_t batch) const override {
@@ -69,19 +68,12 @@ class Matrices final : public GemmOperands {
   }
 
   void locate(int64_t batch, Range rows, Range, int, const float** pointers) const override {
-    const float* matrix = src_ + offset(batch, 1);
+    const float* matrix = src_ + product_.batches.at(batch)[1];
     for (int64_t row = rows.begin; row < rows.end; ++row)
       *pointers++ = matrix + row * product_.src_stride;
   }
 
  private:
-  int64_t offset(int64_t batch, int operand) const {
-    int64_t result = 0;
-    if (batch)
-      product_.batches.walk({batch, batch + 1}, [&](const Offsets& at) { result = at[operand]; });
-    return result;
-  }
-
   const Product& product_;
   const float* src_;
   const float* weights_;
@@ -91,10 +83,7 @@ class Matrices final : public GemmOperands {
 
 void Product::operator()(const Args& args) const {
   GemmShape wanted = shape;
-  if (flag_stride) {
-    wanted.strips = live_strips(kernels->tile_rows, args.get<uint8_t>(PS_ARG_LIVE_ROWS),
-                                *flag_stride, shape.rows, args.scratch<Range>(strips));
-  }
+  wanted.strips = live.strips(args, kernels->tile_rows);
   gemm(*kernels, threads, wanted, Matrices(*this, args));
 }
 
@@ -105,7 +94,7 @@ Desc leading_axes(Desc desc) {
 
 }  // namespace
 
-BatchOfProducts::BatchOfProducts(const Attributes& attr, const Desc& src, const Desc& weights,
+BatchOfProducts::BatchOfProducts(Request& request, const Desc& src, const Desc& weights,
                                  const Desc& dst)
     : count(element_count(dst, 0, dst.ndims - 2)),
       rows(dst.dims[dst.ndims - 2]),
@@ -118,7 +107,9 @@ BatchOfProducts::BatchOfProducts(const Attributes& attr, const Desc& src, const 
     rows *= std::exchange(count, 1);
     src_stride = *merged_stride;
   }
-  if (present(attr.live_rows) && count == 1) flag_stride = row_stride(attr.live_rows, dst, cols);
+  if (!present(request.attr.live_rows) || count != 1) return;
+  if (const auto step = row_stride(request.attr.live_rows, dst, cols))
+    live = {request, *step, rows};
 }
 
 Desc packed_weights(const Kernels& kernels, const Desc& weights) {
@@ -141,14 +132,12 @@ Runner plan_matmul(Request& request, const Kernels& kernels, const ps_matmul_des
     src.copy_to(row_major_desc(shape(op.src_desc)), request, kernels);
   if (!same_layout(op.weights_desc, packed)) weights.copy_to(packed, request, kernels);
 
-  const BatchOfProducts batch(request.attr, src.desc(), packed, dst);
+  const BatchOfProducts batch(request, src.desc(), packed, dst);
   GemmShape size{batch.count,          batch.rows, dst.dims[cols], 1, op.src_desc.dims[cols],
                  epilogue->reads_dst()};
   size.weights = packed.data_type;
-  Product product{&kernels,  request.threads,  size, src, weights, batch.src_stride, batch.nest,
-                  *epilogue, batch.flag_stride};
-  if (batch.flag_stride) product.strips = request.reserve_scratch<Range>(size.rows);
-  return product;
+  return Product{&kernels,         request.threads, size,      src,       weights,
+                 batch.src_stride, batch.nest,      *epilogue, batch.live};
 }
 
 }  // namespace primserve

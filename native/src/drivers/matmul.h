@@ -1,9 +1,7 @@
 // Batched matrix products over strided tensors: matmul, inner product and sgemm.
 #pragma once
 
-#include <optional>
-
-#include "core/primitive.h"
+#include "drivers/live_rows.h"
 #include "drivers/nest.h"
 
 namespace primserve {
@@ -14,13 +12,13 @@ inline bool suits_float_tile(const Desc& weights) {
 
 // The leading axes of a matmul. With one set of weights, they make one tall product.
 struct BatchOfProducts {
-  BatchOfProducts(const Attributes& attr, const Desc& src, const Desc& weights, const Desc& dst);
+  BatchOfProducts(Request& request, const Desc& src, const Desc& weights, const Desc& dst);
 
   int64_t count;
   int64_t rows;
   int64_t src_stride;
-  Nest nest;                                // over the batch's number, src and weights
-  std::optional<int64_t> flag_stride = {};  // set if only live rows are computed
+  Nest nest;  // over the batch's number, src and weights
+  LiveRows live;
 };
 
 // The layout in which the tile reads weights [..., K, N].

@@ -33,6 +33,13 @@ class Nest {
   const std::vector<Loop>& loops() const { return loops_; }
   int64_t size() const;
 
+  Offsets at(int64_t iteration) const {
+    Offsets offsets = {};
+    for (auto loop = loops_.rbegin(); iteration; iteration /= loop++->extent)
+      advance(offsets, *loop, iteration % loop->extent);
+    return offsets;
+  }
+
   // Calls body(offsets) for a range of the iterations.
   template <class Body>
   void walk(Range range, const Body& body) const {

@@ -1,5 +1,6 @@
 #include "drivers/pooling.h"
 
+#include "drivers/channel_windows.h"
 #include "drivers/stencil.h"
 
 namespace primserve {
@@ -47,12 +48,8 @@ Runner find_winners(const Pooling& pooling, Request& request, const Kernels& ker
 template <class Winner>
 Runner return_to_winners(const Pooling& pooling, int threads) {
   std::vector<int64_t> offsets;
-  for (int64_t tap = 0; tap < pooling.window.volume(); ++tap) {
-    const auto& [d, h, w] = pooling.window.axes;
-    offsets.push_back(tap / w.kernel / h.kernel * d.spacing * d.src_stride +
-                      tap / w.kernel % h.kernel * h.spacing * h.src_stride +
-                      tap % w.kernel * w.spacing * w.src_stride);
-  }
+  for (int64_t tap = 0; tap < pooling.window.volume(); ++tap)
+    offsets.push_back(pooling.window.tap(tap).offset);
   const int64_t channels = pooling.src.dims[1], size = element_count(pooling.src, 1),
                 pixels = pooling.window.output_pixels();
   const bool planar = pooling.planar;

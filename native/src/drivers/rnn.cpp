@@ -6,9 +6,6 @@
 namespace primserve {
 namespace {
 
-// Multiply-adds that take as long as moving one element, for deciding on threads.
-constexpr int64_t kProductsPerElement = 8;
-
 class Forward : RnnPass {
  public:
   Forward(Request& request, const Kernels& kernels)
@@ -17,9 +14,8 @@ class Forward : RnnPass {
         records_(request.reserve_scratch(is_training_ ? 0 : layer_floats_)),
         panels_(ceil_div(channels, kernels.tile_cols)),
         // Reading a weight costs about as much as using it for one more sample.
-        step_threads_(
-            threads_for(threads_, directions * gates * channels * carried / kProductsPerElement *
-                                      std::min<int64_t>(batch + 1, kMaxThreads))),
+        step_threads_(threads_for_products(
+            threads_, double(directions * gates * channels * carried) * double(batch + 1))),
         parts_(std::min<int64_t>(panels_, ceil_div(step_threads_, directions))) {}
 
   void operator()(const Args& args) const {

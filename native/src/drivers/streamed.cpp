@@ -80,14 +80,12 @@ StreamedProduct::StreamedProduct(const Kernels& kernels, int threads, ProductSiz
   slabs_ = std::bit_floor(uint64_t(std::clamp<int64_t>(
       std::min(chunks_ / kChunksPerSlab, kPartialFloats / results), 1, kMaxSlabs)));
   chunks_ = round_up(chunks_, slabs_);
-  // An odd number of cache lines keeps lines, and panels, from falling in one set of the cache.
   const int64_t depth = ceil_div(size.depth, chunks_), width = kernels.tile_cols;
-  line_ = round_up(depth, 32) + 16;
-  panel_stride_ = round_up(depth * width, 32) + 16;
+  line_ = spaced(depth);
+  panel_stride_ = spaced(depth * width);
   col_blocks_ =
       std::max<int64_t>(1, ceil_div(panels_, kBlockFloats / std::max(depth * width, width)));
-  threads_ =
-      threads_for(threads, int64_t(std::min(double(results) * double(size.depth), 0x1p50)) / 8);
+  threads_ = threads_for_products(threads, double(results) * double(size.depth));
   if (col_blocks_ > 1 && size.batch * slabs_ == 1)
     col_blocks_ = std::min(panels_, round_up(col_blocks_, threads_));
   // The longer side is cut, since tasks that share rows or columns each fetch them.

@@ -51,10 +51,8 @@ void Unbroadcast::run(const Args& args, const std::array<float*, kMaxSums>& resu
   float* partials = args.scratch(scratch_);
   const int64_t kept = kept_.size(), cost = summed_.size() / slabs_ * std::min(row_, kPieceInL1);
   parallel_ranges(threads_, slabs_ * kept, cost, [&](Range part, int) {
-    for (int64_t item = part.begin; item < part.end; ++item) {
-      kept_.walk({item % kept, item % kept + 1},
-                 [&](const Offsets& origin) { sum_slab(partials, origin, item / kept, body); });
-    }
+    for (int64_t item = part.begin; item < part.end; ++item)
+      sum_slab(partials, kept_.at(item % kept), item / kept, body);
   });
   LineLayout{sums_, slabs_, results_}.for_each(threads_, [&](int64_t at, int64_t to, Lines lines) {
     kernels_->reduce(Fold::kSum, partials + at, results[to / results_] + to % results_, lines);

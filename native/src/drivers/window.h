@@ -36,6 +36,11 @@ struct WindowAxis {
   Range interior() const;
 };
 
+// A place in src, or the way from a window's corner to one of its taps.
+struct Place {
+  int64_t z, y, x, offset;
+};
+
 // Depth, height and width. Those that a tensor lacks have extent 1.
 struct Window {
   // `op` is a convolution or pooling descriptor, and `kernel` its spatial extents.
@@ -49,6 +54,13 @@ struct Window {
 
   int64_t volume() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
   int64_t output_pixels() const { return axes[0].output * axes[1].output * axes[2].output; }
+
+  Place tap(int64_t index) const {
+    const auto& [d, h, w] = axes;
+    const int64_t z = index / (h.kernel * w.kernel) * d.spacing;
+    const int64_t y = index / w.kernel % h.kernel * h.spacing, x = index % w.kernel * w.spacing;
+    return {z, y, x, z * d.src_stride + y * h.src_stride + x * w.src_stride};
+  }
 
   // Calls body(input index, tap) for the taps of an output element that fall inside the input.
   // The tap's coordinates are at the same places as the index's spatial ones.
@@ -108,23 +120,5 @@ void set_window(Op& op, const int* strides, const int* dilates, const int* paddi
   std::copy_n(&deref(padding_l), rank, op.padding[0]);
   std::copy_n(padding_r ? padding_r : padding_l, rank, op.padding[1]);
 }
-
-// Runs a window kernel over a channels-last tensor, in runs of pixels that share their taps.
-class ChannelWindows {
- public:
-  ChannelWindows(Request& request, const Window& window, int64_t channels);
-
-  // `weights`, if any, are [taps][channels]. Calls body(run) for each run. For a source of bytes,
-  // `out` has no data: its epilogue says where the results go.
-  void run(const Args& args, const float* weights, const Output& out,
-           const std::function<void(WindowRun&)>& body) const;
-
- private:
-  Window window_;
-  int64_t channels_;
-  int threads_;
-  int64_t taps_per_thread_;
-  int64_t scratch_;
-};
 
 }  // namespace primserve

@@ -18,9 +18,6 @@ constexpr int64_t kTaskFloats = 32 * 1024;
 // smaller ones, whose products are too short to repay their calls.
 constexpr int64_t kPlaneFloats = 2048;
 
-// Planes a power of two apart would all fall in one set of the cache.
-int64_t spaced(int64_t floats) { return round_up(floats, 32) + 16; }
-
 // Whether it beats the direct product, in multiply-adds for each pair of channels. It looks at one
 // image, so that an answer's rounding does not depend on the batch that it came in.
 bool pays(const Convolution& conv, int64_t tiles_per_image) {

@@ -6,161 +6,193 @@ namespace {
 
 constexpr int64_t kStepBytes = kTileCols * 4;
 
-PS_INLINE Ints load_ints(const void* source, int lanes = kLanes) {
-  return Ints(load(static_cast<const float*>(source), lanes));
-}
-
-// Integer sums wrap, as the instructions' do.
-PS_INLINE Ints wrapping_sum(Ints a, Ints b) { return Ints(Bits(a) + Bits(b)); }
-
-template <int Rows>
+template <int Rows, int Vectors>
 struct Sums {
   template <class Body>
   PS_INLINE void each(Body body) {
     PS_UNROLL for (int row = 0; row < Rows; ++row) {
-      PS_UNROLL for (int v = 0; v < kTileVectors; ++v) body(values[row][v], row, v);
+      PS_UNROLL for (int v = 0; v < Vectors; ++v) body(values[row][v], row, v);
     }
   }
 
-  // Adds the products of one step's four bytes, of those weights that `mask` keeps.
-  PS_INLINE void add(const uint8_t* const* a, const int8_t* panel, int64_t step, int32_t mask) {
-    Ints weights[kTileVectors];
-    PS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      weights[v] = load_ints(panel + step * kStepBytes + v * sizeof(Ints)) & mask;
+  // Adds the products of the four bytes at `offset` and the step's weights that `mask` keeps.
+  PS_INLINE void add(const uint8_t* const* a, int64_t offset, const int8_t* step, int32_t mask) {
+    Ints weights[Vectors];
+    PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+      weights[v] = load_ints(step + v * sizeof(Ints)) & mask;
     }
     PS_UNROLL for (int row = 0; row < Rows; ++row) {
       int32_t bytes;
-      __builtin_memcpy(&bytes, a[row] + step * 4, 4);
-      PS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        values[row][v] = dot(values[row][v], bytes + Ints{}, weights[v]);
+      __builtin_memcpy(&bytes, a[row] + offset, 4);
+      PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+        values[row][v] = Bits(dot(Ints(values[row][v]), bytes + Ints{}, weights[v]));
       }
     }
   }
 
-  Ints values[Rows][kTileVectors] = {};
+  Bits values[Rows][Vectors];
 };
 
-// A bit for each step, in words. Beyond the last word, all count as set.
-struct HighSteps {
-  static constexpr int kWords = 64;
-  PS_INLINE uint64_t word(int64_t index) const {
-    return index < kWords ? words[index] : ~uint64_t{};
-  }
-  uint64_t words[kWords];
-};
-
-// Finds the steps in which some row has a byte above 127. After a ReLU there are few.
-PS_INLINE void find_high_steps(const Strip& strip, HighSteps& found) {
-  for (int64_t first = 0; first < strip.depth && first < 64 * HighSteps::kWords; first += 64) {
-    uint64_t word = 0;
-    for_each_vector(strip.depth - first < 64 ? strip.depth - first : 64,
-                    [&](int64_t at, int lanes) {
-                      Ints any = {};
-                      for (int row = 0; row < strip.rows; ++row)
-                        any |= load_ints(strip.a[row] + first + at, lanes);
-                      word |= uint64_t{nonzero_lanes(any & int32_t(0x80808080))} << at;
-                    });
-    found.words[first / 64] = word;
-  }
+PS_INLINE const uint8_t* row_of(const Strip& strip, int row) {
+  return reinterpret_cast<const uint8_t*>(strip.a[row]);
 }
+
+// A bit for each step in which some row has a byte above 127. After a ReLU there are few.
+class HighSteps {
+ public:
+  PS_INLINE explicit HighSteps(const Strip& strip) {
+    if constexpr (!kDotSaturates) return;
+    const int64_t steps = strip.depth < 64 * kWords ? strip.depth : 64 * kWords,
+                  run = strip.groups.run;
+    const uint8_t* a[kByteTileRows];
+    PS_UNROLL for (int row = 0; row < kByteTileRows; ++row) {
+      a[row] = row_of(strip, row < strip.rows ? row : 0);
+    }
+    uint64_t word = 0;
+    for (int64_t first = 0; first < steps; first += run) {
+      const int64_t offset = strip.groups.offsets[first];
+      for_each_vector(steps - first < run ? steps - first : run, [&](int64_t at, int lanes) {
+        Ints any = {};
+        PS_UNROLL for (const uint8_t* row : a) any |= load_ints(row + offset + at * 4, lanes);
+        const uint64_t step = first + at, bits = nonzero_lanes(any & int32_t(0x80808080));
+        words_[step / 64] = word |= bits << step % 64;
+        if (step % 64 + lanes >= 64) words_[step / 64 + 1] = word = bits >> 1 >> (63 - step % 64);
+      });
+    }
+  }
+
+  // Beyond the last word, all count as set.
+  PS_INLINE uint64_t word(int64_t index) const {
+    return index < kWords ? words_[index] : ~uint64_t{};
+  }
+
+ private:
+  static constexpr int kWords = 64;
+  uint64_t words_[kWords + 1];
+};
+
+// What the tiles of a strip share. Column `first` of the strip is column 0 of `out`.
+struct Part {
+  const Strip& strip;
+  const HighSteps& high;
+  Output out;
+  int64_t first;
+  int64_t cols;
+  int64_t begin;  // of the steps that count
+  int64_t end;
+  // Each row's sums lack this many times the total of the weights.
+  uint32_t excess[kByteTileRows];
+};
 
 // An instruction that adds pairs of products in 16 bits can overflow only in a step that has both a
 // high byte and weights that the panel's notes flag. Those take two rounds, one for each of a pair.
-template <int Rows>
-PS_INLINE Sums<Rows> sum_panel(const Strip& strip, const HighSteps& high, const int8_t* panel,
-                               uintptr_t ahead) {
-  const int64_t steps = strip.depth, reach = strip.prefetch_step;
-  const int8_t* flags = panel + (steps + 1) * kStepBytes;
+template <int Rows, int Vectors>
+PS_INLINE void add_panel(Sums<Rows, Vectors>& sums, const Part& part, const int8_t* panel,
+                         uintptr_t ahead) {
+  const Strip& strip = part.strip;
+  const int64_t begin = part.begin, end = part.end, reach = strip.prefetch_step;
+  const int32_t* const offsets = strip.groups.offsets;
+  const int8_t* flags = panel + (strip.depth + 1) * kStepBytes;
   const uint8_t* a[Rows];
-  PS_UNROLL for (int row = 0; row < Rows; ++row) a[row] =
-      reinterpret_cast<const uint8_t*>(strip.a[row]);
-  Sums<Rows> sums;
+  PS_UNROLL for (int row = 0; row < Rows; ++row) a[row] = row_of(strip, row);
   const auto add = [&](int64_t step, int32_t mask) {
+    sums.add(a, offsets[step], panel + step * kStepBytes, mask);
+  };
+  const auto fetch = [&] {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
     ahead += reach;
-    sums.add(a, panel, step, mask);
   };
   const auto risky_steps = [&](int64_t word) {
     uint64_t flagged;
     __builtin_memcpy(&flagged, flags + word * 8, 8);
-    return flagged & high.word(word);
+    return flagged & part.high.word(word);
   };
   uint64_t any_risk = 0;
-  for (int64_t word = 0; kDotSaturates && word * 64 < steps; ++word) any_risk |= risky_steps(word);
+  for (int64_t word = 0; kDotSaturates && word * 64 < end; ++word) any_risk |= risky_steps(word);
   if (!any_risk) {
-    for (int64_t step = 0; step < steps; ++step) add(step, -1);
-    return sums;
+    // By pointers, since a count would take the register of one of the rows.
+    panel += begin * kStepBytes;
+    for (const int32_t* offset = offsets + begin; offset != offsets + end;
+         ++offset, panel += kStepBytes) {
+      fetch();
+      sums.add(a, *offset, panel, -1);
+    }
+    return;
   }
-  for (int64_t first = 0; first < steps; first += 64) {
-    const uint64_t all = steps - first < 64 ? (uint64_t{1} << (steps - first)) - 1 : ~uint64_t{};
+  for (int64_t first = begin & -64; first < end; first += 64) {
+    uint64_t all = end - first < 64 ? (uint64_t{1} << (end - first)) - 1 : ~uint64_t{};
+    if (first < begin) all &= ~uint64_t{} << (begin - first);
     uint64_t risky = risky_steps(first / 64) & all;
-    for (uint64_t safe = all & ~risky; safe; safe &= safe - 1)
+    for (uint64_t safe = all & ~risky; safe; safe &= safe - 1) {
+      fetch();
       add(first + __builtin_ctzll(safe), -1);
+    }
     for (; risky; risky &= risky - 1) {
+      fetch();
       add(first + __builtin_ctzll(risky), 0x00ff00ff);
-      sums.add(a, panel, first + __builtin_ctzll(risky), ~0x00ff00ff);
+      add(first + __builtin_ctzll(risky), ~0x00ff00ff);
     }
   }
-  return sums;
 }
 
-// Computes the columns from `left` of the strip, which begin at `at` of `out`.
-template <int Rows>
-PS_INLINE void tile(const Strip& strip, const HighSteps& high, int64_t left, const Output& out,
-                    int64_t at, int cols) {
-  const int64_t offset = left / kTileCols * strip.panel_stride;
+template <int Rows, int Vectors>
+PS_INLINE void tile(const Part& part, int64_t left, int last_lanes) {
+  const Strip& strip = part.strip;
+  const Output& out = part.out;
+  const int64_t offset = uint64_t(part.first + left) / kTileCols * strip.panel_stride;
   const auto* panel = reinterpret_cast<const int8_t*>(strip.b + offset);
-  Sums<Rows> sums = sum_panel<Rows>(strip, high, panel, strip.prefetch + offset * sizeof(float));
   const Integers& integers = *out.epilogue->integers;
-  const auto lanes = [&](int v) { return cols > v * kLanes ? cols - v * kLanes : 0; };
-  if (integers.zeros || integers.flip != kDotOffset) {
-    sums.each([&](Ints& x, int row, int v) {
-      const Ints totals = load_ints(panel + strip.depth * kStepBytes + v * sizeof(Ints));
-      x = wrapping_sum(
-          x, Ints(Bits(totals) * uint32_t(kDotOffset - zero_of(integers, out.row + row))));
-    });
+  Ints totals[Vectors], bias[Vectors] = {};
+  PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+    totals[v] = load_ints(panel + strip.depth * kStepBytes + v * sizeof(Ints));
+    if (integers.bias) {
+      bias[v] = load_ints(integers.bias + out.col + left + v * kLanes,
+                          v == Vectors - 1 ? last_lanes : kLanes);
+    }
   }
-  if (const int32_t* bias = integers.bias) {
-    sums.each([&](Ints& x, int, int v) {
-      if (lanes(v)) x = wrapping_sum(x, load_ints(bias + out.col + at + v * kLanes, lanes(v)));
+  // The sums begin with the bias and the zero point's share. They wrap, as the instructions' do.
+  Sums<Rows, Vectors> sums;
+  const auto start = [&](int step) {
+    sums.each([&](Bits& x, int row, int v) {
+      x = Bits(totals[v]) * part.excess[row * step] + Bits(bias[v]);
     });
-  }
+  };
+  integers.zero_step ? start(1) : start(0);
+  add_panel(sums, part, panel, strip.prefetch + offset * sizeof(float));
+  Accumulators<Rows, Vectors> block{last_lanes};
   // A float would lose the last digits of sums that are wanted as they are.
   if (integers.stores_sums) {
-    return sums.each([&](Ints& x, int row, int v) {
-      if (lanes(v)) store(out.data + row * out.stride + at + v * kLanes, Vec(x), lanes(v));
-    });
+    sums.each([&](Bits& x, int row, int v) { block.values[row][v] = Vec(x); });
+    return block.write(out, 0, left);
   }
-  if (cols == kTileCols) {
-    Accumulators<Rows, kTileVectors> floats{kLanes};
-    sums.each(
-        [&](Ints& x, int row, int v) { floats.values[row][v] = __builtin_convertvector(x, Vec); });
-    dequantize(floats, out, 0, at);
-    return floats.finish(out, 0, at);
-  }
-  sums.each([&](Ints& x, int row, int v) {
-    if (!lanes(v)) return;
-    Accumulators<1, 1> one{lanes(v) < kLanes ? lanes(v) : kLanes,
-                           {{__builtin_convertvector(x, Vec)}}};
-    dequantize(one, out, row, at + v * kLanes);
-    one.finish(out, row, at + v * kLanes);
+  sums.each([&](Bits& x, int row, int v) {
+    block.values[row][v] = __builtin_convertvector(Ints(x), Vec);
   });
+  finish_sums(block, out, left);
+}
+
+// The last panel, with no more vectors than its columns need.
+template <int Rows, int Vectors = kTileVectors>
+[[gnu::noinline]] void narrow_tile(const Part& part, int64_t left) {
+  const int last_lanes = int(part.cols - left) - (Vectors - 1) * kLanes;
+  if constexpr (Vectors > 1) {
+    if (last_lanes <= 0) return narrow_tile<Rows, Vectors - 1>(part, left);
+  }
+  tile<Rows, Vectors>(part, left, last_lanes);
 }
 
 template <int Rows>
-[[gnu::noinline]] void tiles(const Strip& strip, const HighSteps& high, const Output& out,
-                             int64_t first, int64_t cols) {
-  for (int64_t at = 0; at < cols; at += kTileCols) {
-    tile<Rows>(strip, high, first + at, out, at,
-               int(cols - at < kTileCols ? cols - at : kTileCols));
-  }
+[[gnu::noinline]] void tiles(const Part& part) {
+  int64_t left = 0;
+  for (; left + kTileCols <= part.cols; left += kTileCols)
+    tile<Rows, kTileVectors>(part, left, kLanes);
+  if (left < part.cols) narrow_tile<Rows>(part, left);
 }
 
 template <int Rows = kByteTileRows>
-PS_INLINE void dispatch(const Strip& strip, const HighSteps& high, const Output& out, int64_t first,
-                        int64_t cols) {
-  if (strip.rows == Rows) return tiles<Rows>(strip, high, out, first, cols);
-  if constexpr (Rows > 1) dispatch<Rows - 1>(strip, high, out, first, cols);
+PS_INLINE void dispatch(const Part& part) {
+  if (part.strip.rows == Rows) return tiles<Rows>(part);
+  if constexpr (Rows > 1) dispatch<Rows - 1>(part);
 }
 
 }  // namespace
@@ -170,12 +202,18 @@ void multiply_bytes_by_dot(const Strip& strip) {
 #else
 void multiply_bytes(const Strip& strip) {
 #endif
-  HighSteps high{};
-  if constexpr (kDotSaturates) find_high_steps(strip, high);
-  through_floats(strip.out, 0, strip.rows, strip.cols,
-                 [&](const Output& out, int64_t first, int64_t cols) {
-                   dispatch(strip, high, out, first, cols);
-                 });
+  const HighSteps high(strip);
+  const Integers& integers = *strip.out.epilogue->integers;
+  Part part{strip, high, {}, 0, 0, 0, strip.depth, {}};
+  for (int row = 0; row < (integers.zero_step ? strip.rows : 1); ++row)
+    part.excess[row] = kDotOffset - zero_of(integers, strip.out.row + row);
+  // Padding adds nothing if the instruction takes it for 0.
+  if (!part.excess[0]) part.begin = strip.groups.begin, part.end = strip.groups.end;
+  with_room(strip.out, 0, strip.rows, strip.cols,
+            [&](const Output& out, int64_t first, int64_t cols) {
+              part.out = out, part.first = first, part.cols = cols;
+              dispatch(part);
+            });
 }
 
 }  // namespace primserve::PS_ISA

@@ -3,62 +3,56 @@
 #include "kernels/math.h"
 
 namespace primserve::PS_ISA {
+namespace {
 
-void from_integers(const Conversion& how, const void* src, float* dst, int64_t count) {
-  const int flip = how.type == ps_s8 ? 128 : 0, zero = how.zero + flip;
-  const float scale = how.scale;
-  const auto map = [=](auto read) {
-    for_each_vector(count, [=](int64_t i, int lanes) {
-      store(dst + i, __builtin_convertvector(read(i, lanes), Vec) * scale, lanes);
-    });
-  };
-  if (how.type == ps_s32) {
-    return map([=](int64_t i, int lanes) {
-      return Ints(load(static_cast<const float*>(src) + i, lanes));
-    });
+// Fills a row of bytes with value(index, lanes), which counts steps from the zero point.
+template <class Value>
+PS_INLINE void fill_bytes(const Conversion& how, uint8_t* dst, int64_t count, Value value) {
+  const ByteSteps steps(how);
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    const auto part = [&](int index) { return value(i + index * kLanes, kLanes); };
+    const Ints bytes = steps.bytes(part(0), part(1), part(2), part(3));
+    __builtin_memcpy(dst + i, &bytes, sizeof bytes);
   }
-  map([=](int64_t i, int lanes) {
-    return (load_bytes(static_cast<const uint8_t*>(src) + i, lanes) ^ flip) - zero;
+  for_each_vector(count - i, [&](int64_t at, int lanes) {
+    const Ints bytes = steps.bytes(value(i + at, lanes), Vec{}, Vec{}, Vec{});
+    store_bytes<kLanes>(dst + i + at, &bytes, lanes);
   });
 }
-
-namespace {
 
 template <class Scale>
 PS_INLINE void to_scaled_integers(const Conversion& how, Scale scale, const float* src, void* dst,
                                   int64_t count) {
-  if (how.type == ps_s32) {
-    return for_each_vector(count, [=](int64_t i, int lanes) {
-      const Vec x = scale(load(src + i, lanes)), inside = abs(x) < 0x1p31f ? round(x) : Vec{};
-      const Ints whole = __builtin_convertvector(inside, Ints);
-      const Ints saturated = x >= 0x1p31f ? INT32_MAX : x <= -0x1p31f ? INT32_MIN : whole;
-      store(static_cast<float*>(dst) + i, Vec(saturated), lanes);
-    });
+  const auto value = [=](int64_t i, int lanes) { return scale(load(src + i, lanes)); };
+  if (how.type != ps_s32) {
+    return fill_bytes(how, static_cast<uint8_t*>(dst), count,
+                      [=](int64_t i, int lanes) { return nan_as_zero(value(i, lanes)); });
   }
-  const int flip = how.type == ps_s8 ? 128 : 0, zero = how.zero + flip;
-  // Adding this rounds to nearest even, and leaves the integer in the lowest bits.
-  const Vec magic = splat(0x1.8p23f), low = splat(float(-zero)), high = low + 255.f;
-  const Ints offset = zero - Ints(magic);
-  const auto convert = [=](Vec values) {
-    const Vec x = scale(values);
-    return Ints(min(high, max(low, x == x ? x : Vec{})) + magic) + offset;
-  };
-  uint8_t* const bytes = static_cast<uint8_t*>(dst);
-  const int32_t flips = int32_t(flip * 0x01010101u);
-  int64_t i = 0;
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    const auto part = [&](int index) { return convert(load(src + i + index * kLanes)); };
-    const Ints packed = pack_bytes(part(0), part(1), part(2), part(3)) ^ flips;
-    __builtin_memcpy(bytes + i, &packed, sizeof packed);
-  }
-  for_each_vector(count - i, [=](int64_t at, int lanes) {
-    const Ints part = convert(load(src + i + at, lanes)),
-               packed = pack_bytes(part, part, part, part) ^ flips;
-    __builtin_memcpy(bytes + i + at, &packed, lanes);
+  for_each_vector(count, [=](int64_t i, int lanes) {
+    const Vec x = value(i, lanes), inside = abs(x) < 0x1p31f ? round(x) : Vec{};
+    const Ints whole = __builtin_convertvector(inside, Ints);
+    const Ints saturated = x >= 0x1p31f ? INT32_MAX : x <= -0x1p31f ? INT32_MIN : whole;
+    store(static_cast<float*>(dst) + i, Vec(saturated), lanes);
   });
 }
 
 }  // namespace
+
+void from_integers(const Conversion& how, const void* src, float* dst, int64_t count) {
+  const auto map = [=, scale = how.scale](auto value) {
+    for_each_vector(count,
+                    [=](int64_t i, int lanes) { store(dst + i, value(i, lanes) * scale, lanes); });
+  };
+  if (how.type == ps_s32) {
+    return map([=](int64_t i, int lanes) {
+      return __builtin_convertvector(load_ints(static_cast<const int32_t*>(src) + i, lanes), Vec);
+    });
+  }
+  map([src, steps = ByteSteps(how)](int64_t i, int lanes) {
+    return steps.read(static_cast<const uint8_t*>(src) + i, lanes);
+  });
+}
 
 void to_integers(const Conversion& how, const float* src, void* dst, int64_t count) {
   const float scale = how.scale, inverse = 1 / scale;
@@ -67,6 +61,17 @@ void to_integers(const Conversion& how, const float* src, void* dst, int64_t cou
   if (how.by_reciprocal)
     return to_scaled_integers(how, [=](Vec x) { return x * inverse; }, src, dst, count);
   to_scaled_integers(how, [=](Vec x) { return x / scale; }, src, dst, count);
+}
+
+void add_bytes(const Conversion* how, const void* a, const void* b, void* dst, int64_t count) {
+  const float first = how[1].scale / how[0].scale, second = how[2].scale / how[0].scale;
+  const float offset = float(how[1].zero) * first + float(how[2].zero) * second;
+  const auto read = [](const void* row, int64_t i, int lanes) {
+    return __builtin_convertvector(load_bytes(static_cast<const uint8_t*>(row) + i, lanes), Vec);
+  };
+  fill_bytes(how[0], static_cast<uint8_t*>(dst), count, [=](int64_t i, int lanes) {
+    return read(a, i, lanes) * first + read(b, i, lanes) * second - offset;
+  });
 }
 
 }  // namespace primserve::PS_ISA

@@ -14,6 +14,7 @@ PS_ENTRY(multiply_bf16);
 PS_ENTRY(multiply_bytes);
 PS_ENTRY(from_integers);
 PS_ENTRY(to_integers);
+PS_ENTRY(add_bytes);
 PS_ENTRY(spin);
 PS_ENTRY(winograd_input);
 PS_ENTRY(winograd_weights);

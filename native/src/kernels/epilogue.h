@@ -32,9 +32,9 @@ struct Accumulators {
     }
   }
 
-  // Applies the part of the epilogue that runs in registers, and stores the block at
-  // (top, left) of the output.
-  PS_INLINE void finish(const Output& out, int64_t top, int64_t left) {
+  // Applies the part of the epilogue that runs in registers, to a block at (top, left) of the
+  // output.
+  PS_INLINE void apply(const Output& out, int64_t top, int64_t left) {
     if (const Epilogue* epilogue = out.epilogue) {
       if (epilogue->bias) {
         const float* bias = epilogue->bias + out.col + left;
@@ -63,9 +63,17 @@ struct Accumulators {
         each([&](Vec& x, int, int, int) { x = min(high, max(low, x)); });
       }
     }
+  }
+
+  PS_INLINE void write(const Output& out, int64_t top, int64_t left) {
     const int64_t stride = out.stride;
     float* dst = out.data + top * stride + left;
     each([&](Vec& x, int row, int col, int lanes) { store(dst + row * stride + col, x, lanes); });
+  }
+
+  PS_INLINE void finish(const Output& out, int64_t top, int64_t left) {
+    apply(out, top, left);
+    write(out, top, left);
   }
 
   int last_lanes;

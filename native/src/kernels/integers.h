@@ -11,6 +11,10 @@ PS_INLINE int zero_of(const Integers& integers, int64_t row) {
   return (integers.zeros ? integers.zeros[row * integers.zero_step] : 0) ^ integers.flip;
 }
 
+PS_INLINE Ints load_ints(const void* source, int lanes = kLanes) {
+  return Ints(load(static_cast<const float*>(source), lanes));
+}
+
 // Reads `count` bytes and no more.
 PS_INLINE Ints load_bytes(const uint8_t* source, int count) {
   if (__builtin_expect(count >= kLanes, 1)) return load_bytes(source);
@@ -19,10 +23,41 @@ PS_INLINE Ints load_bytes(const uint8_t* source, int count) {
   return load_bytes(some);
 }
 
-// Applies the scales of the source and the weights to a block at (top, left) of the output.
+// Writes the first `count` of `Size` bytes.
+template <int Size>
+PS_INLINE void store_bytes(uint8_t* destination, const void* bytes, int count) {
+  if (__builtin_expect(count >= Size, 1)) return void(__builtin_memcpy(destination, bytes, Size));
+  Vec some = {};
+  __builtin_memcpy(&some, bytes, Size);
+  if (count % 4 == 0) return store_partial(reinterpret_cast<float*>(destination), some, count / 4);
+  __builtin_memcpy(destination, &some, count);
+}
+
+PS_INLINE Vec nan_as_zero(Vec x) { return x == x ? x : Vec{}; }
+
+// Between bytes and floats that count steps from the zero point. An s8 is a u8 with a bit flipped.
+struct ByteSteps {
+  PS_INLINE explicit ByteSteps(const Conversion& how)
+      : flip(how.type == ps_s8 ? 128 : 0), zero(how.zero + flip) {}
+  PS_INLINE ByteSteps(int flip, int zero) : flip(flip), zero(zero) {}
+
+  // As the last bits of 2^23, a byte is a float without a conversion.
+  PS_INLINE Vec read(const uint8_t* source, int count) const {
+    return Vec(load_bytes(source, count) ^ (Ints(splat(0x1p23f)) | flip)) - (0x1p23f + float(zero));
+  }
+
+  PS_INLINE Ints bytes(Vec a, Vec b, Vec c, Vec d) const {
+    const auto capped = [](Vec x) { return min(x, splat(256)); };
+    return to_bytes(capped(a), capped(b), capped(c), capped(d), zero) ^ int32_t(flip * 0x01010101u);
+  }
+
+  int flip;
+  int zero;
+};
+
+// Applies the scales of the source and the weights to a block of the output, from column `left`.
 template <int Rows, int Vectors>
-PS_INLINE void dequantize(Accumulators<Rows, Vectors>& block, const Output& out, int64_t top,
-                          int64_t left) {
+PS_INLINE void dequantize(Accumulators<Rows, Vectors>& block, const Output& out, int64_t left) {
   const Integers& integers = *out.epilogue->integers;
   const Operand cols = integers.col_scales;
   Accumulators<1, Vectors> scales{block.last_lanes};
@@ -31,39 +66,75 @@ PS_INLINE void dequantize(Accumulators<Rows, Vectors>& block, const Output& out,
   });
   const auto apply = [&](int64_t step) {
     block.each([&](Vec& x, int row, int col, int) {
-      x *= scales.values[0][col / kLanes] * integers.row_scales[(out.row + top + row) * step];
+      x *= scales.values[0][col / kLanes] * integers.row_scales[(out.row + row) * step];
     });
   };
   integers.scale_step ? apply(integers.scale_step) : apply(0);
 }
 
-// Calls body(output, first column, columns) to fill rows from `top`, and finishes them. Results
-// that are to be integers pass through floats on the stack, a few columns at a time.
-template <class Body>
-PS_INLINE void through_floats(const Output& out, int64_t top, int rows, int64_t cols, Body body) {
-  const Integers& integers = *out.epilogue->integers;
-  const int64_t first_row = out.row + top, stride = integers.dst_stride;
-  const int64_t size = integers.result.type == ps_s8 || integers.result.type == ps_u8 ? 1 : 4;
-  uint8_t* const dst = static_cast<uint8_t*>(integers.dst) + (first_row * stride + out.col) * size;
-  if (integers.result.type == ps_f32 || integers.stores_sums) {
-    const Output direct{reinterpret_cast<float*>(dst), stride, out.epilogue, first_row, out.col};
-    body(direct, 0, cols);
-    return finish_steps(direct, 0, rows, cols);
+// Packs four vectors at a time, which may be of several rows.
+template <int Rows, int Vectors>
+PS_INLINE void write_bytes(const Accumulators<Rows, Vectors>& block, const Integers& integers,
+                           int64_t top, int64_t left) {
+  constexpr int kPadded = Vectors == 3 ? 4 : Vectors, kRows = 4 / kPadded;
+  const ByteSteps steps(integers.result);
+  const float inverse = 1 / integers.result.scale;
+  const int64_t stride = integers.dst_stride;
+  uint8_t* const dst = static_cast<uint8_t*>(integers.dst) + top * stride + left;
+  PS_UNROLL for (int row = 0; row < Rows; row += kRows) {
+    const auto part = [&](int i) {
+      const bool exists = row + i / kPadded < Rows && i % kPadded < Vectors;
+      return exists ? nan_as_zero(block.values[row + i / kPadded][i % kPadded] * inverse) : Vec{};
+    };
+    const Ints bytes = steps.bytes(part(0), part(1), part(2), part(3));
+    PS_UNROLL for (int i = 0; i < kRows; ++i) {
+      if (row + i >= Rows) break;
+      store_bytes<Vectors * kLanes>(dst + (row + i) * stride,
+                                    reinterpret_cast<const uint8_t*>(&bytes) + i * kPadded * kLanes,
+                                    (Vectors - 1) * kLanes + block.last_lanes);
+    }
   }
+}
+
+// From sums to results, for an output that `with_room` made.
+template <int Rows, int Vectors>
+PS_INLINE void finish_sums(Accumulators<Rows, Vectors>& block, const Output& out, int64_t left) {
+  dequantize(block, out, left);
+  block.apply(out, 0, left);
+  if (out.data) return block.write(out, 0, left);
+  write_bytes(block, *out.epilogue->integers, out.row, out.col + left);
+}
+
+// Calls body(output, first column, columns) to fill rows from `top`, and finishes them. The output
+// has no data if bytes can be written from the registers. Other integers, and bytes that have steps
+// to go through, pass through floats on the stack, a few columns at a time.
+template <class Body>
+PS_INLINE void with_room(const Output& out, int64_t top, int rows, int64_t cols, Body body) {
+  const Epilogue& epilogue = *out.epilogue;
+  const Integers& integers = *epilogue.integers;
+  const Conversion& result = integers.result;
+  const int64_t first_row = out.row + top, stride = integers.dst_stride;
+  const int64_t size = result.type == ps_s8 || result.type == ps_u8 ? 1 : 4;
+  uint8_t* const dst = static_cast<uint8_t*>(integers.dst) + (first_row * stride + out.col) * size;
+  const bool is_direct = size == 1
+                             ? !epilogue.step_count && !epilogue.adds_output && !result.rounds_down
+                             : result.type == ps_f32 || integers.stores_sums;
   // Whole tiles on every instruction set, and 8 KB for their most rows.
   constexpr int64_t kCols = 256;
   alignas(Vec) float floats[kTileRows * kCols];
-  for (int64_t first = 0; first < cols; first += kCols) {
-    const int64_t count = cols - first < kCols ? cols - first : kCols;
-    const Output staged{floats, kCols, out.epilogue, first_row, out.col + first};
+  for (int64_t first = 0, count; first < cols; first += count) {
+    count = is_direct || cols - first < kCols ? cols - first : kCols;
+    Output room{floats, kCols, &epilogue, first_row, out.col + first};
+    if (is_direct)
+      room.data = size == 1 ? nullptr : reinterpret_cast<float*>(dst), room.stride = stride;
     const auto row_at = [&](int row) { return dst + (row * stride + first) * size; };
-    for (int row = 0; out.epilogue->adds_output && row < rows; ++row) {
-      from_integers({integers.result.type, 1, 0, false}, row_at(row), floats + row * kCols, count);
+    for (int row = 0; !is_direct && epilogue.adds_output && row < rows; ++row) {
+      from_integers({result.type, 1, 0, false}, row_at(row), floats + row * kCols, count);
     }
-    body(staged, first, count);
-    finish_steps(staged, 0, rows, count);
-    for (int row = 0; row < rows; ++row)
-      to_integers(integers.result, floats + row * kCols, row_at(row), count);
+    body(room, first, count);
+    finish_steps(room, 0, rows, count);
+    for (int row = 0; !is_direct && row < rows; ++row)
+      to_integers(result, floats + row * kCols, row_at(row), count);
   }
 }
 

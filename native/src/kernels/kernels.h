@@ -79,6 +79,16 @@ struct Output {
   int64_t col;
 };
 
+// Where a row of bytes has each four that are one value of its sum. This is how a convolution of
+// bytes reads its windows in place.
+struct ByteGroups {
+  const int32_t* offsets;
+  int64_t run;  // so many at a time are adjacent
+  // Those before `begin`, and from `end` on, hold only the zero point.
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
 // At most tile_rows rows of a matrix product. The sum runs over `taps` segments of `depth` values,
 // which is how a convolution reads its input in place.
 struct Strip {
@@ -95,6 +105,7 @@ struct Strip {
   // offset, moving on by `prefetch_step` bytes for each value of the sum.
   uintptr_t prefetch;
   int64_t prefetch_step;
+  ByteGroups groups = {};  // for multiply_bytes
 };
 
 struct Tap {
@@ -161,11 +172,13 @@ struct Kernels {
   void (*multiply)(const Strip& strip);
   // `b` holds bf16, and `panel_stride` counts those.
   void (*multiply_bf16)(const Strip& strip);
-  // One tap, whose values are each four bytes. `b` holds byte_panels.
+  // One tap, whose values are the strip's groups of four bytes. `b` holds byte_panels.
   void (*multiply_bytes)(const Strip& strip);
   // Of s8, u8 or s32. A NaN becomes the zero point.
   void (*from_integers)(const Conversion& how, const void* src, float* dst, int64_t count);
   void (*to_integers)(const Conversion& how, const float* src, void* dst, int64_t count);
+  // dst = a + b, from u8 to s8 or u8. `how` has their conversions, in that order, with like scales.
+  void (*add_bytes)(const Conversion* how, const void* a, const void* b, void* dst, int64_t count);
   // Does `rounds` of the tile's arithmetic without touching memory. Returns the operations done.
   int64_t (*spin)(int64_t rounds);
   // `pixels` point to the tile's 36 inputs, of which channels from `first` on are read.

@@ -13,6 +13,7 @@ extern constexpr Kernels kernels = {
     .multiply_bytes = multiply_bytes,
     .from_integers = from_integers,
     .to_integers = to_integers,
+    .add_bytes = add_bytes,
     .spin = spin,
     .winograd_input = winograd_input,
     .winograd_weights = winograd_weights,

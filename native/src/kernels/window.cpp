@@ -16,33 +16,32 @@ PS_INLINE void window_tile(const WindowRun& run, const Output& out, int64_t pixe
   if (kind == Window::kMax) block.each([](Vec& x, int, int, int) { x = splat(-kInfinity); });
   const int64_t step = run.step, channel = first + left, origin = pixel * step + channel;
   const Integers* integers = of_bytes ? out.epilogue->integers : nullptr;
-  const int flip = of_bytes ? integers->flip : 0, zero = of_bytes ? zero_of(*integers, 0) : 0;
+  const ByteSteps steps(of_bytes ? integers->flip : 0, of_bytes ? zero_of(*integers, 0) : 0);
   for (const Tap* tap = run.taps; tap != run.taps + run.tap_count; ++tap) {
     block.each([&](Vec& x, int row, int col, int lanes) {
       const int64_t at = origin + row * step + col;
       const auto* bytes = reinterpret_cast<const uint8_t*>(tap->src);
-      const Vec value =
-          of_bytes ? __builtin_convertvector((load_bytes(bytes + at, lanes) ^ flip) - zero, Vec)
-                   : load(tap->src + at, lanes);
+      const Vec value = of_bytes ? steps.read(bytes + at, lanes) : load(tap->src + at, lanes);
       if constexpr (kind == Window::kWeightedSum) {
         x = fma(value, load(tap->weights + channel + col, lanes), x);
       } else if constexpr (kind == Window::kBlend) {
         x = fma(value, splat(*tap->weights), x);
+      } else if constexpr (kind == Window::kSum) {
+        x += value;
       } else {
-        x = kind == Window::kSum ? x + value : maximum(x, value);
+        x = of_bytes ? max(x, value) : maximum(x, value);
       }
     });
   }
   if constexpr (of_bytes) {
     if (integers->bias) {
-      const auto* bias = reinterpret_cast<const float*>(integers->bias + channel);
       block.each([&](Vec& x, int, int col, int lanes) {
-        x += __builtin_convertvector(Ints(load(bias + col, lanes)), Vec);
+        x += __builtin_convertvector(load_ints(integers->bias + channel + col, lanes), Vec);
       });
     }
-    dequantize(block, out, 0, left);
+    return finish_sums(block, out, left);
   }
-  block.finish(out, of_bytes ? 0 : pixel, left);
+  block.finish(out, pixel, left);
 }
 
 template <Window kind, bool of_bytes, int Pixels, int Vectors>
@@ -56,7 +55,7 @@ template <Window kind, bool of_bytes, int Pixels, int Vectors>
       window_tile<kind, of_bytes, Pixels, 1>(run, out, pixel, first, left, int(count - left));
     }
   };
-  if constexpr (of_bytes) return through_floats(run.out, pixel, Pixels, run.channels, fill);
+  if constexpr (of_bytes) return with_room(run.out, pixel, Pixels, run.channels, fill);
   fill(run.out, 0, run.channels);
   finish_steps(run.out, pixel, Pixels, run.channels);
 }

@@ -114,16 +114,10 @@ Runner reference(Request& request, const Kernels&) {
   settle_row_major({&op.src_desc, &op.dst_desc, &op.scales_desc});
   return [op, zero_points = zero_points_of(op), threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
-    Desc shared = op.src_desc;
-    for (int axis = 0; axis < shared.ndims; ++axis) {
-      if (op.scales_desc.dims[axis] != 1) shared.dims[axis] = 1;
-    }
+    const Desc members = sharing(op.src_desc, op.scales_desc);
     for_each_index(threads, op.scales_desc, [&](const Index& own) {
       const auto each_element = [&](auto body) {
-        for_each_index(1, shared, [&](Index at) {
-          std::ranges::transform(at, own, at.begin(), std::plus());
-          body(at, x.at<float>(at));
-        });
+        for_each_in_box(own, members, [&](const Index& at) { body(at, x.at<float>(at)); });
       };
       Span span;
       each_element([&](const Index&, float value) { span.include(value, value); });

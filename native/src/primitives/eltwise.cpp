@@ -49,7 +49,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
             narrow = row_converter(ps_f32, data.data_type)](const Args& args) {
       std::byte *src = args.get<std::byte>(PS_ARG_SRC), *dst = args.get<std::byte>(PS_ARG_DST);
       for_each_piece([&](const Offsets& at, int64_t count) {
-        float wide[kPieceInL1];
+        alignas(kAlignment) float wide[kPieceInL1];
         widen(src + at[0] * size, 1, wide, 1, count);
         kernels.eltwise(step, wide, wide, count);
         narrow(wide, 1, dst + at[0] * size, 1, count);

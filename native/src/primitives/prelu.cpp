@@ -82,10 +82,7 @@ Runner reference(Request& request, const Kernels&) {
     const Tensor dy(args, PS_ARG_DIFF_DST, op.diff_data_desc),
         dx(args, PS_ARG_DIFF_SRC, op.diff_data_desc),
         dw(args, PS_ARG_DIFF_WEIGHTS, op.diff_weights_desc);
-    Desc members = data;
-    for (int axis = 0; axis < data.ndims; ++axis) {
-      if (op.weights_desc.dims[axis] != 1) members.dims[axis] = 1;
-    }
+    const Desc members = sharing(data, op.weights_desc);
     for_each_index(threads, op.weights_desc, [&](const Index& origin) {
       double sum = 0;
       for_each_in_box(origin, members, [&](const Index& at) {

@@ -70,16 +70,12 @@ template <class Number>
 void reduce_elements(const Op& op, int threads, const Args& args) {
   const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
   const Rule rule = rule_of(op.alg_kind);
-  Desc reduced = op.src_desc;
-  for (int axis = 0; axis < reduced.ndims; ++axis) {
-    if (op.dst_desc.dims[axis] != 1) reduced.dims[axis] = 1;
-  }
+  const Desc reduced = sharing(op.src_desc, op.dst_desc);
   for_each_index(threads, op.dst_desc, [&](const Index& out) {
     // Even the lowest number would read as true.
     const bool is_any = op.src_desc.data_type == ps_boolean && rule.fold == Fold::kMax;
     Number total = is_any ? 0 : convert<Number>(rule.identity);
-    for_each_index(1, reduced, [&](Index in) {
-      std::ranges::transform(in, out, in.begin(), std::plus());
+    for_each_in_box(out, reduced, [&](const Index& in) {
       total = binary_value(rule.combine, total, x.at<Number>(in));
     });
     const Number divisor = Number(op.alg_kind == ps_reduction_mean ? element_count(reduced) : 1);

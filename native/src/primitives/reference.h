@@ -98,6 +98,14 @@ inline Desc collapsed(Desc desc, int axis) {
   return desc;
 }
 
+// The box of a tensor's elements that share one element of `shared`, which broadcasts to it.
+inline Desc sharing(Desc desc, const Desc& shared) {
+  for (int axis = 0; axis < desc.ndims; ++axis) {
+    if (shared.dims[axis] != 1) desc.dims[axis] = 1;
+  }
+  return desc;
+}
+
 // Gives row-major layouts to descriptors of format `any`.
 inline void settle_row_major(std::initializer_list<Desc*> descs) {
   for (Desc* desc : descs) settle(*desc, row_major(desc->ndims));

@@ -42,9 +42,12 @@ inline Ints load_halves(const uint16_t* source) {
   return Ints(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
 }
 
-inline Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
-  const __m256i mixed = _mm256_packus_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)),
-                                            _mm256_packs_epi32(__m256i(c), __m256i(d)));
+inline Ints to_bytes(Vec a, Vec b, Vec c, Vec d, int zero) {
+  const auto halves = [=](Vec x, Vec y) {
+    return _mm256_adds_epi16(_mm256_packs_epi32(_mm256_cvtps_epi32(x), _mm256_cvtps_epi32(y)),
+                             _mm256_set1_epi16(int16_t(zero)));
+  };
+  const __m256i mixed = _mm256_packus_epi16(halves(a, b), halves(c, d));
   return Ints(_mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 

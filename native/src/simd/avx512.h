@@ -55,6 +55,24 @@ inline Vec load_partial(const float* source, int count) {
 inline void store_partial(float* destination, Vec value, int count) {
   _mm512_mask_storeu_ps(destination, first_lanes(count), value);
 }
+
+inline Ints load_bytes(const uint8_t* source) {
+  return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
+}
+
+inline Ints load_halves(const uint16_t* source) {
+  return Ints(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(source))));
+}
+
+inline Ints to_bytes(Vec a, Vec b, Vec c, Vec d, int zero) {
+  const auto halves = [=](Vec x, Vec y) {
+    return _mm512_adds_epi16(_mm512_packs_epi32(_mm512_cvtps_epi32(x), _mm512_cvtps_epi32(y)),
+                             _mm512_set1_epi16(int16_t(zero)));
+  };
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  const __m512i mixed = _mm512_packus_epi16(halves(a, b), halves(c, d));
+  return Ints(_mm512_permutexvar_epi32(__m512i(order), mixed));
+}
 #endif
 
 inline unsigned nonzero_lanes(Ints x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x)); }
@@ -78,4 +96,6 @@ static inline Ints dot(Ints sums, Ints a, Ints b) {
 
 }  // namespace primserve::avx512
 
+#if defined(PS_EMULATE_AVX512)
 #include "simd/narrow.h"
+#endif

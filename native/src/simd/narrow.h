@@ -18,12 +18,16 @@ inline Ints load_halves(const uint16_t* source) {
   return __builtin_convertvector(halves, Ints);
 }
 
-// The values lie in [0, 255].
-inline Ints pack_bytes(Ints a, Ints b, Ints c, Ints d) {
-  const auto narrow = [](Ints x) { return __builtin_convertvector(x, NarrowBytes); };
+inline Ints to_bytes(Vec a, Vec b, Vec c, Vec d, int zero) {
+  // Adding this rounds to nearest even, and leaves the integer in the lowest bits.
+  const Vec magic = 0x1.8p23f + Vec{}, low = float(-zero) + Vec{};
+  const auto narrow = [=](Vec x) {
+    return __builtin_convertvector(Ints(min(low + 255.f, max(low, x)) + magic) + zero, NarrowBytes);
+  };
   const NarrowBytes parts[] = {narrow(a), narrow(b), narrow(c), narrow(d)};
-  __builtin_memcpy(&a, parts, sizeof a);
-  return a;
+  Ints bytes;
+  __builtin_memcpy(&bytes, parts, sizeof bytes);
+  return bytes;
 }
 
 }  // namespace primserve::PS_ISA

@@ -31,5 +31,4 @@ static inline Ints dot(Ints sums, Ints a, Ints b) {
 #if !defined(PS_DOT)
 #include "simd/plain_dot.h"
 #endif
-#include "simd/narrow.h"
 #include "simd/unmasked.h"

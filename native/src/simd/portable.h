@@ -20,6 +20,5 @@ inline Vec sqrt(Vec x) {
 
 }  // namespace primserve::portable
 
-#include "simd/narrow.h"
 #include "simd/plain_dot.h"
 #include "simd/unmasked.h"

@@ -21,3 +21,5 @@ inline void store_partial(float* destination, Vec value, int count) {
 }
 
 }  // namespace primserve::PS_ISA
+
+#include "simd/narrow.h"

@@ -2,6 +2,7 @@
 // whose header supplies Vec, the tile's size, fma, sqrt, min, max and partial accesses.
 // For bytes it supplies `dot`, which adds to each sum the four products of a's unsigned bytes, less
 // kDotOffset, and b's signed ones. With kDotSaturates, two neighbouring products must fit 16 bits.
+// `to_bytes` rounds four vectors of numbers below 2^31, adds a zero point and saturates to u8.
 // Arithmetic, comparisons and ?: are the compiler's. On NaN, min and max give their second operand.
 #pragma once
 
