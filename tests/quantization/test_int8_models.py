@@ -110,6 +110,37 @@ def test_a_static_model_stays_in_bytes(tmp_path, form, activations):
     assert_close(*saved.run(inputs).values(), found, 0)
 
 
+def test_a_static_model_gives_the_same_bits_on_every_instruction_set(tmp_path):
+    path, inputs = quantized(tmp_path), images(3)
+    np.savez(tmp_path / "inputs.npz", **inputs)
+    script = (
+        "import sys, numpy, primserve; inputs = dict(numpy.load(sys.argv[2]));"
+        "print(*primserve.load(sys.argv[1]).run(inputs).popitem()[1].ravel().tolist())"
+    )
+    command = [sys.executable, "-c", script, path, tmp_path / "inputs.npz"]
+    printed = {
+        subprocess.check_output(command, env=os.environ | {"PRIMSERVE_MAX_ISA": isa})
+        for isa in ("portable", "avx2", "avx512", "avx512_vnni")
+    }
+    assert len(printed) == 1
+
+
+@pytest.mark.parametrize("scaled_axis", [0, 1])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_table_stays_in_bytes_whichever_axis_has_the_scales(tmp_path, axis, scaled_axis):
+    b, table, ids = (
+        OnnxBuilder(),
+        random_bytes(np.uint8, 90, 90),
+        np.array([[3, -1, 0], [7, 7, 89]]),
+    )
+    scales, zeros = np.abs(normal(90)), random_bytes(np.uint8, 90)
+    floats = b.DequantizeLinear(table, scales, zeros, axis=scaled_axis)
+    path = b.save(tmp_path, b.Gather(floats, b.input("ids", "n", 3, dtype=np.int64), axis=axis))
+    model = primserve.load(path)
+    assert_close(*model.run({"ids": ids}).values(), *without_fusion(path, {"ids": ids}))
+    assert model.memory["weights"] < 2 * table.nbytes
+
+
 def test_a_dynamic_model_has_its_scales_fused_and_is_never_batched(tmp_path):
     path, inputs = quantized_transformer(tmp_path), tokens(3, 11)
     model = primserve.load(path)
@@ -118,6 +149,7 @@ def test_a_dynamic_model_has_its_scales_fused_and_is_never_batched(tmp_path):
     assert all(
         s.implementation.startswith("int8") and "binary_mul" not in s.post_ops for s in products
     )
+    assert len(products) == 2 * 4  # queries, keys and values are one
     assert "QuantizeByRange" in model.batching_obstacle
 
 

@@ -7,6 +7,7 @@ from primserve.graph.graph import Graph
 from primserve.graph.ops.binary import Multiply
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.convolution import Convolution
+from primserve.graph.ops.eltwise import ReLU
 from primserve.graph.ops.indexing import Gather, Slice
 from primserve.graph.ops.layout import StaticReshape, StaticTranspose, reshape
 from primserve.graph.ops.matmul import MatMul
@@ -40,11 +41,22 @@ def _unsigned(tensor: Tensor) -> Tensor | None:
     return apply(DEQUANTIZER, q, scales, shifted(zeros))
 
 
+def _gathered(op: Gather, parameter: Tensor, indices: Tensor) -> Tensor:
+    shape = parameter.shape
+    if shape[op.axis] != 1:
+        return apply(op, parameter, indices)
+    return reshape(parameter, shape[: op.axis] + (1,) * indices.rank + shape[op.axis + 1 :])
+
+
 def _moved_first(tensor: Tensor) -> Tensor | None:
     source, *others = tensor.inputs
     q, *parameters = source.inputs
     if isinstance(tensor.op, StaticTranspose):
         parameters = [apply(tensor.op, each) if each.rank else each for each in parameters]
+    elif isinstance(tensor.op, Gather):
+        parameters = [
+            _gathered(tensor.op, each, *others) if each.rank else each for each in parameters
+        ]
     elif not is_per_tensor(source):
         return None
     return apply(DEQUANTIZER, apply(tensor.op, q, *others), *parameters)
@@ -89,12 +101,17 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     return None
 
 
-def _drop_round_trips(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
-    is_round_trip = isinstance(tensor.op, DynamicQuantize) and tensor.inputs[0].op == DEQUANTIZER
-    return _without_round_trip(tensor) if is_round_trip else None
+def _drop_needless(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+    if not isinstance(tensor.op, DynamicQuantize):
+        return None
+    x, scales, *zeros = tensor.inputs
+    # Without a zero point, u8 saturates where a ReLU would.
+    if isinstance(x.op, ReLU) and tensor.dtype == "u8" and not zeros and (scales.scalar or 0) > 0:
+        return apply(tensor.op, *x.inputs, scales) if uses[x] == 1 else None
+    return _without_round_trip(tensor) if x.op == DEQUANTIZER else None
 
 
 def arrange_quantization(graph: Graph) -> None:
     if any(tensor.op == DEQUANTIZER for tensor in graph.tensors()):
         graph.rewrite(_rule)
-        graph.rewrite(_drop_round_trips)
+        graph.rewrite(_drop_needless)

@@ -5,12 +5,31 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from primserve.compiler.passes.arrange_quantization import has_unit_scales
 from primserve.graph import dims
 from primserve.graph.graph import Graph, name_results
 from primserve.graph.ops.indexing import Slice
-from primserve.graph.ops.layout import Concat
+from primserve.graph.ops.layout import Broadcast, Concat
 from primserve.graph.ops.matmul import MatMul
+from primserve.graph.ops.quantization import DEQUANTIZER
 from primserve.graph.tensor import Tensor, apply, constant
+
+
+def _stored(weights: Tensor) -> tuple[Tensor, ...]:
+    """Floats, or else bytes and a scale for each column or for all."""
+    is_scaled = weights.op == DEQUANTIZER and len(weights.inputs) == 2
+    return weights.inputs if is_scaled and weights.inputs[1].shape[:1] in ((), (1,)) else (weights,)
+
+
+def _side_by_side(all_weights: list[Tensor]) -> Tensor:
+    values, *scales = zip(*map(_stored, all_weights), strict=True)
+    joined = apply(Concat(1), *values)
+    if not scales:
+        return joined
+    rows = (
+        apply(Broadcast((1, t.shape[1])), each) for t, each in zip(values, *scales, strict=True)
+    )
+    return apply(DEQUANTIZER, joined, apply(Concat(1), *rows))
 
 
 def _merged(layers: list[Tensor]) -> list[Tensor]:
@@ -19,7 +38,7 @@ def _merged(layers: list[Tensor]) -> list[Tensor]:
         layer.inputs[2] if len(layer.inputs) > 2 else constant(np.zeros(width), "f32")
         for layer, width in zip(layers, widths, strict=True)
     ]
-    weights = apply(Concat(1), *(layer.inputs[1] for layer in layers))
+    weights = _side_by_side([layer.inputs[1] for layer in layers])
     whole = apply(MatMul(), layers[0].inputs[0], weights, apply(Concat(0), *biases))
     name_results(layers[0].name, whole)
     return [apply(Slice(-1, *bounds), whole) for bounds in pairwise(accumulate(widths, initial=0))]
@@ -29,17 +48,19 @@ def merge_products(graph: Graph) -> None:
     tensors, uses = graph.tensors(), graph.uses()
     # A product whose reader could ride on it gains more from that.
     carriers = {source for tensor in tensors if tensor.op.as_post_op() for source in tensor.inputs}
-    siblings: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
+    siblings: defaultdict[tuple[Tensor, str], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if isinstance(tensor.op, MatMul) and tensor not in carriers:
             x, weights, *bias = tensor.inputs
+            values, *scales = _stored(weights)
             # Weights that layers share would be stored once for each merge.
             if (
                 weights.rank == 2
-                and uses[weights] == 1
-                and all(each.is_constant for each in (weights, *bias))
+                and uses[weights] == uses[values] == 1
+                and all(each.is_constant for each in (values, *scales, *bias))
+                and not has_unit_scales(tensor)
             ):
-                siblings[x].append(tensor)
+                siblings[x, values.dtype].append(tensor)
     groups = {layer: layers for layers in siblings.values() if len(layers) > 1 for layer in layers}
     parts: dict[Tensor, Tensor] = {}
 
