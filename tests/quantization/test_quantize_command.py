@@ -37,6 +37,20 @@ def test_calibrated_scales_keep_activations_in_bytes(tmp_path):
     convolutions = [step for step in model.profile(inputs, 1) if step.primitive == "convolution"]
     assert all("int8" in step.implementation for step in convolutions)
     assert all("dst_scales" in step.shapes for step in convolutions[:-1])
+    assert not any(step.post_ops for step in model.profile(inputs, 1))
+
+
+@pytest.mark.parametrize("option", ["--samples", "--calibration"])
+def test_an_embedding_is_stored_as_bytes_with_a_scale_for_each_entry(tmp_path, option):
+    table, ids = normal(300, 64) * np.logspace(-3, 3, 300, dtype="f")[:, None], np.arange(-1, 299)
+    description = network({"ids": ("s64", ["n"])}, op("Gather", "table ids"), table=table)
+    (tmp_path / "model.json").write_text(json.dumps(description))
+    np.save(tmp_path / "ids.npy", ids)
+    primserve_command("quantize", tmp_path, "-o", tmp_path / "int8", option, tmp_path / "ids.npy")
+    model = primserve.load(tmp_path / "int8")
+    assert model.memory["weights"] < 0.28 * table.nbytes
+    half_steps = abs(table[ids]).max(1, keepdims=True) / 127 / 2
+    assert (abs(model.run({"ids": ids})["y"] - table[ids]) <= half_steps * 1.001).all()
 
 
 def test_a_layer_that_hurts_stays_in_f32(tmp_path):

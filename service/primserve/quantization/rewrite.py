@@ -11,10 +11,11 @@ from primserve.graph.graph import Graph, name_results
 from primserve.graph.ops.binary import Add
 from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.eltwise import Clamp, ReLU
+from primserve.graph.ops.indexing import Gather
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.pooling import Pool
 from primserve.graph.ops.quantization import DEQUANTIZER, QuantizeByRange, quantizer
-from primserve.graph.tensor import Tensor, apply, apply_all, constant
+from primserve.graph.tensor import SMALL, Tensor, apply, apply_all, constant
 
 # The least and the most that calibration saw of each tensor.
 Ranges = Mapping[Tensor, tuple[float, float]]
@@ -23,23 +24,42 @@ Ranges = Mapping[Tensor, tuple[float, float]]
 _LEAST_WEIGHTS = 128
 
 
+def _weights_of(layer: Tensor) -> Tensor:
+    return layer.inputs[0 if isinstance(layer.op, Gather) else 1]
+
+
+def _could_be_int8(tensor: Tensor, is_static: bool) -> bool:
+    if isinstance(tensor.op, Gather):
+        # An embedding. A small table may hold positions or other exact values.
+        table = _weights_of(tensor)
+        return table.dtype == "f32" and table.rank > 1 and dims.estimate(table.size) > SMALL
+    # A convolution has no rows, so its scale must be a fixed one.
+    is_product = isinstance(tensor.op, (MatMul, Convolution) if is_static else MatMul)
+    return is_product and dims.estimate(_weights_of(tensor).size) >= _LEAST_WEIGHTS
+
+
 def layers(graph: Graph, is_static: bool) -> list[Tensor]:
-    """Those that could be int8. A convolution has no rows, so its scale must be a fixed one."""
+    """Those that could be int8."""
     return [
         each
         for each in graph.tensors()
-        if (isinstance(each.op, MatMul) or (is_static and isinstance(each.op, Convolution)))
-        and each.inputs[1].is_constant
-        and dims.estimate(each.inputs[1].size) >= _LEAST_WEIGHTS
-        and np.isfinite(each.inputs[1].value).all()
+        if _could_be_int8(each, is_static)
+        and _weights_of(each).is_constant
+        and np.isfinite(_weights_of(each).value).all()
     ]
+
+
+def rounded_inputs(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
+    """The tensors whose ranges a static model needs."""
+    products = (each for each in chosen if not isinstance(each.op, Gather))
+    return _stored_as_bytes(graph, chosen) | {each.inputs[0] for each in products}
 
 
 def _before_activation(tensor: Tensor) -> Tensor:
     return tensor.inputs[0] if isinstance(tensor.op, ReLU | Clamp) else tensor
 
 
-def stored_as_bytes(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
+def _stored_as_bytes(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
     """The tensors that all their readers get rounded: what passes between int8 convolutions.
 
     A transformer's residual stream has outliers, so a MatMul rounds only its own copy.
@@ -56,9 +76,9 @@ def stored_as_bytes(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
 
 
 def rounded_weights(layer: Tensor) -> Tensor:
-    """Symmetric, with a scale for each output channel."""
-    weights = layer.inputs[1]
-    axis = weights.rank - 1 if isinstance(layer.op, MatMul) else 0
+    """Symmetric, with a scale for each output channel, or for each entry of a table."""
+    weights, op = _weights_of(layer), layer.op
+    axis = op.axis if isinstance(op, Gather) else weights.rank - 1 if isinstance(op, MatMul) else 0
     others = tuple(each for each in range(weights.rank) if each != axis)
     steps = np.abs(weights.value).max(others, keepdims=True) / np.float32(127)
     scales = constant(np.where(steps < np.finfo(np.float32).tiny, 1, steps), "f32")
@@ -80,7 +100,7 @@ def rewritten(
     graph: Graph, weights: Mapping[Tensor, Tensor], ranges: Ranges | None = None
 ) -> Graph:
     """A copy, in which these layers have these weights. Without ranges, each row finds its own."""
-    shared = stored_as_bytes(graph, weights) if ranges else set()
+    shared = _stored_as_bytes(graph, weights) if ranges else set()
     copies = {each: each for each in graph.inputs}
 
     @cache
@@ -91,7 +111,9 @@ def rewritten(
 
     for tensor in graph.tensors():
         inputs = [rounded(each) if each in shared else copies[each] for each in tensor.inputs]
-        if tensor in weights:
+        if tensor in weights and isinstance(tensor.op, Gather):
+            inputs[0] = replace(weights[tensor])
+        elif tensor in weights:
             inputs[:2] = rounded(tensor.inputs[0]), replace(weights[tensor])
         copies.setdefault(tensor, replace(tensor, inputs=tuple(inputs)))
     return Graph(

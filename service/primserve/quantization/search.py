@@ -20,8 +20,8 @@ from primserve.quantization.rewrite import (
     Ranges,
     layers,
     rewritten,
+    rounded_inputs,
     rounded_weights,
-    stored_as_bytes,
 )
 from primserve.runtime import Model
 
@@ -95,8 +95,7 @@ def quantize(
         raise ModelError(f"the model has no f32 layer to quantise{hint}")
     expected = _run(rewritten(graph, {}), progress(samples, "Running in f32"))
     ranges = None
-    if is_static:
-        wanted = stored_as_bytes(graph, candidates) | {each.inputs[0] for each in candidates}
+    if is_static and (wanted := rounded_inputs(graph, candidates)):
         ranges = _calibrate(graph, wanted, progress(samples, "Calibrating"))
     weights = {each: rounded_weights(each) for each in progress(candidates, "Rounding weights")}
 
