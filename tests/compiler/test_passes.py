@@ -8,6 +8,8 @@ import pytest
 
 import primserve
 from primserve.compiler import passes, program
+from primserve.graph.ops.binary import Add
+from primserve.graph.tensor import apply
 from tests.architectures import (
     LOWEST,
     TRANSFORMER_STYLES,
@@ -17,7 +19,15 @@ from tests.architectures import (
     tokens,
     transformer,
 )
-from tests.support import OnnxBuilder, assert_close, assert_matches_onnxruntime, normal
+from tests.support import (
+    OnnxBuilder,
+    assert_close,
+    assert_matches_onnxruntime,
+    load_network,
+    network,
+    normal,
+    op,
+)
 
 CLASSIFIERS = [
     (partial(transformer, style=style, classify=True), tokens(7, 29))
@@ -64,6 +74,16 @@ def test_results_are_the_same_without_a_pass(tmp_path, monkeypatch, name):
         # Sums in another order may tip a rounding to int8, by one step of 255.
         tolerance = 3 / 255 if build is quantized else 1e-5
         assert_close(*with_pass.run(inputs).values(), *without.run(inputs).values(), tolerance)
+
+
+def test_a_demand_that_a_pass_adds_is_checked(tmp_path, monkeypatch):
+    def add_the_inputs(graph):
+        graph.outputs = {"y": apply(Add("none"), *graph.inputs)}
+
+    monkeypatch.setattr(passes, "PASSES", [add_the_inputs])
+    model = load_network(tmp_path, network({"a": ["m"], "b": ["n"]}, op("Concat", "a b", axis=0)))
+    with pytest.raises(primserve.InputError, match="expected 2, got 3"):
+        model.run({"a": normal(2), "b": normal(3)})
 
 
 @pytest.mark.parametrize("style", TRANSFORMER_STYLES)
