@@ -107,3 +107,10 @@ def test_inspect_shows_a_wildcard_that_keeps_a_model_from_loading(tmp_path):
     text = primserve_command("inspect", tmp_path)
     assert "Ops: Wildcard (1)" in text
     assert "needs ops[0] (Wildcard 'y')" in text
+
+
+def test_a_file_of_inputs_may_hold_more_than_a_request_could(tmp_path):
+    request = json.loads((DIGITS / "request.json").read_text())
+    (tmp_path / "case.json").write_text(json.dumps(request | {"expected": [0] * 200_000}))
+    printed = json.loads(primserve_command("run", DIGITS, tmp_path / "case.json"))
+    assert np.argmax(printed["outputs"]["probabilities"]) == 2

@@ -1,6 +1,5 @@
 """Arguments that several commands share."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,7 +11,7 @@ from primserve.errors import Error, InputError
 from primserve.native import FLOATS, Array, dtype_name
 from primserve.runtime import Model
 from primserve.runtime.inputs import input_arrays
-from primserve.server.settings import FPMATH_HELP, Settings
+from primserve.server.settings import FPMATH_HELP
 
 
 def model_path(text: str) -> Path:
@@ -78,5 +77,5 @@ def read_inputs(path: Path, model: Model) -> dict[str, Array]:
     from primserve.server.codecs import plain
 
     expected = {info.name: info for info in model.inputs}
-    given = plain.read_inputs(expected, path.read_bytes(), Settings(max_body_size=sys.maxsize))
+    given = plain.read_inputs(expected, path.read_bytes(), limits=None)
     return input_arrays(given, {name: info.dtype for name, info in expected.items()})

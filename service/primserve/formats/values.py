@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from primserve.native import DTYPES, FLOATS, Array, dtype_name
+from primserve.native import DTYPES, FLOATS, Array
 
 # JSON has no numbers for these.
 _NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
@@ -63,16 +63,3 @@ def _converted(array: Array, dtype: str, failure: type[Exception]) -> Array:
         index = np.argwhere(lost)[0].tolist()
         raise failure(f"expected {dtype} values, got {array[*index]} at {index}")
     return converted
-
-
-def to_json(array: Array) -> Any:
-    """Nested lists, with text for the values that are not finite."""
-    if dtype_name(array.dtype) not in FLOATS:
-        return array.tolist()
-    array = array.astype(np.float32, copy=False)
-    # Through text, to get the shortest digits that give back the same f32.
-    values = array.astype(str).astype(np.float64).astype(object)
-    values[np.isnan(array)] = "NaN"
-    values[np.isposinf(array)] = "Infinity"
-    values[np.isneginf(array)] = "-Infinity"
-    return values.tolist()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from primserve.errors import InputError
 from primserve.formats import numpy_files
+from primserve.formats.json_text import parse_json
 from primserve.runtime import TensorInfo
 from primserve.server.access import Headers
 from primserve.server.codecs import json_tensors
@@ -25,8 +26,8 @@ class PlainRequest(Request):
     reply_type: str = JSON
 
 
-def _json_inputs(expected: Mapping[str, TensorInfo], body: bytes, max_depth: int) -> Tensors:
-    given = json_tensors.read_object(body, max_depth).get("inputs")
+def _json_inputs(expected: Mapping[str, TensorInfo], document: object) -> Tensors:
+    given = document.get("inputs") if isinstance(document, dict) else None
     if not isinstance(given, dict):
         names = ", ".join(f'"{name}": [...]' for name in expected)
         raise InputError(f'expected {{"inputs": {{{names}}}}}')
@@ -38,23 +39,27 @@ def _json_inputs(expected: Mapping[str, TensorInfo], body: bytes, max_depth: int
     return inputs
 
 
-def _npz_inputs(expected: Mapping[str, TensorInfo], body: bytes, limit: int) -> Tensors:
+def _npz_inputs(expected: Mapping[str, TensorInfo], body: bytes, limit: int | None) -> Tensors:
     def check_size(size: int) -> None:
-        if size > limit:
+        if limit is not None and size > limit:
             raise too_large("the unpacked .npz file", size, limit, "max-body-size")
 
     return model_inputs(expected, numpy_files.read_npz(body, check_size))
 
 
-def read_inputs(expected: Mapping[str, TensorInfo], body: bytes, settings: Settings) -> Tensors:
+def read_inputs(
+    expected: Mapping[str, TensorInfo], body: bytes, limits: Settings | None
+) -> Tensors:
     """The body says what it is, whatever its Content-Type or its file's name does."""
     if body.startswith(numpy_files.NPY_MAGIC):
         if (count := len(expected)) != 1:
             raise InputError(f"a .npy file holds one array, but the model has {count} inputs")
         return model_inputs(expected, dict.fromkeys(expected, numpy_files.read_npy(body)))
     if body.startswith(numpy_files.NPZ_MAGIC):
-        return _npz_inputs(expected, body, settings.max_body_size)
-    return _json_inputs(expected, body, settings.max_json_depth)
+        return _npz_inputs(expected, body, limits.max_body_size if limits else None)
+    if not limits:
+        return _json_inputs(expected, parse_json(body, InputError))
+    return _json_inputs(expected, json_tensors.read_object(body, limits.max_json_depth))
 
 
 def decode(served: ServedModel, body: bytes, headers: Headers, settings: Settings) -> PlainRequest:
