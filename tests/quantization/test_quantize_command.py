@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import primserve
 from tests.architectures import images, residual, tokens, transformer
@@ -51,6 +52,25 @@ def test_an_embedding_is_stored_as_bytes_with_a_scale_for_each_entry(tmp_path, o
     assert model.memory["weights"] < 0.28 * table.nbytes
     half_steps = abs(table[ids]).max(1, keepdims=True) / 127 / 2
     assert (abs(model.run({"ids": ids})["y"] - table[ids]) <= half_steps * 1.001).all()
+
+
+@pytest.mark.parametrize(
+    ("layer", "x", "w", "summed", "outputs"),
+    [
+        (op("MatMul", "x w"), [4, 63], (63, 40), 0, 1),
+        (op("Convolution", "x w", weights_format="OIX"), [2, 5, 5, 15], (24, 15, 3, 3), 1, 0),
+    ],
+)
+def test_no_pair_of_weights_can_overflow_16_bits(tmp_path, layer, x, w, summed, outputs):
+    (tmp_path / "model.json").write_text(json.dumps(network({"x": x}, layer, w=normal(*w))))
+    np.save(samples := tmp_path / "x.npy", normal(*x, seed=1))
+    primserve_command("quantize", tmp_path, "-o", tmp_path / "int8", "--calibration", samples)
+    saved = safetensors.numpy.load_file(tmp_path / "int8/weights.safetensors")
+    (rounded,) = (each.astype(int) for each in saved.values() if each.shape == w)
+    for channel in np.moveaxis(rounded, (outputs, summed), (0, 1)):
+        pairs = abs(channel[:-1:2] + channel[1::2])
+        assert 255 * pairs.max() < 2**15
+        assert max(pairs.max(), abs(channel).max()) >= 126, "precision is wasted"
 
 
 def test_a_layer_that_hurts_stays_in_f32(tmp_path):

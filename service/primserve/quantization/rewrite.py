@@ -16,6 +16,7 @@ from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.pooling import Pool
 from primserve.graph.ops.quantization import DEQUANTIZER, QuantizeByRange, quantizer
 from primserve.graph.tensor import SMALL, Tensor, apply, apply_all, constant
+from primserve.native import Array
 
 # The least and the most that calibration saw of each tensor.
 Ranges = Mapping[Tensor, tuple[float, float]]
@@ -75,12 +76,23 @@ def _stored_as_bytes(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
     return found - set(graph.outputs.values())
 
 
+def _pair_sums(weights: Array, axis: int) -> Array:
+    """Of the neighbours along the axis that the byte tile multiplies in one instruction."""
+    pairs = np.add.reduceat(weights, range(0, weights.shape[axis], 2), axis, np.float64)
+    return np.abs(pairs)
+
+
 def rounded_weights(layer: Tensor) -> Tensor:
     """Symmetric, with a scale for each output channel, or for each entry of a table."""
     weights, op = _weights_of(layer), layer.op
     axis = op.axis if isinstance(op, Gather) else weights.rank - 1 if isinstance(op, MatMul) else 0
     others = tuple(each for each in range(weights.rank) if each != axis)
-    steps = np.abs(weights.value).max(others, keepdims=True) / np.float32(127)
+    reach = np.abs(weights.value).max(others, keepdims=True)
+    if not isinstance(op, Gather):
+        # For half a bit of precision, no pair rounds past 128 and needs a second round in the tile.
+        pairs = _pair_sums(weights.value, axis - 1 if isinstance(op, MatMul) else 1)
+        reach = np.maximum(reach, pairs.max(others, keepdims=True))
+    steps = reach / np.float32(127)
     scales = constant(np.where(steps < np.finfo(np.float32).tiny, 1, steps), "f32")
     result = apply(DEQUANTIZER, constant(apply(quantizer("s8"), weights, scales).value), scales)
     name_results(weights.name, result)
