@@ -6,6 +6,9 @@ namespace {
 
 constexpr int64_t kStepBytes = kTileCols * 4;
 
+// Enough to cover the latency of L2. Skylake does not bring weights into L1 in time by itself.
+constexpr int64_t kStepsAhead = 8;
+
 template <int Rows, int Vectors>
 struct Sums {
   template <class Body>
@@ -90,48 +93,43 @@ template <int Rows, int Vectors>
 PS_INLINE void add_panel(Sums<Rows, Vectors>& sums, const Part& part, const int8_t* panel,
                          uintptr_t ahead) {
   const Strip& strip = part.strip;
-  const int64_t begin = part.begin, end = part.end, reach = strip.prefetch_step;
+  const int64_t end = part.end, reach = strip.prefetch_step;
   const int32_t* const offsets = strip.groups.offsets;
   const int8_t* flags = panel + (strip.depth + 1) * kStepBytes;
   const uint8_t* a[Rows];
   PS_UNROLL for (int row = 0; row < Rows; ++row) a[row] = row_of(strip, row);
-  const auto add = [&](int64_t step, int32_t mask) {
-    sums.add(a, offsets[step], panel + step * kStepBytes, mask);
-  };
-  const auto fetch = [&] {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    ahead += reach;
-  };
-  const auto risky_steps = [&](int64_t word) {
-    uint64_t flagged;
-    __builtin_memcpy(&flagged, flags + word * 8, 8);
-    return flagged & part.high.word(word);
-  };
-  uint64_t any_risk = 0;
-  for (int64_t word = 0; kDotSaturates && word * 64 < end; ++word) any_risk |= risky_steps(word);
-  if (!any_risk) {
-    // By pointers, since a count would take the register of one of the rows.
-    panel += begin * kStepBytes;
-    for (const int32_t* offset = offsets + begin; offset != offsets + end;
-         ++offset, panel += kStepBytes) {
-      fetch();
-      sums.add(a, *offset, panel, -1);
+  // By pointers, since a count would take the register of one of the rows.
+  const auto add_steps = [&](int64_t from, int64_t to, auto... masks) {
+    const int8_t* weights = panel + from * kStepBytes;
+    for (const int32_t* offset = offsets + from; offset != offsets + to;
+         ++offset, weights += kStepBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      ahead += reach;
+      PS_UNROLL for (int at = 0; kDotSaturates && at < kStepBytes; at += 64) {
+        __builtin_prefetch(weights + kStepsAhead * kStepBytes + at);
+      }
+      (sums.add(a, *offset, weights, masks), ...);
     }
-    return;
-  }
-  for (int64_t first = begin & -64; first < end; first += 64) {
-    uint64_t all = end - first < 64 ? (uint64_t{1} << (end - first)) - 1 : ~uint64_t{};
-    if (first < begin) all &= ~uint64_t{} << (begin - first);
-    uint64_t risky = risky_steps(first / 64) & all;
-    for (uint64_t safe = all & ~risky; safe; safe &= safe - 1) {
-      fetch();
-      add(first + __builtin_ctzll(safe), -1);
+  };
+  if constexpr (!kDotSaturates) return add_steps(part.begin, end, -1);
+  const auto next = [&](int64_t step, bool is_risky) {
+    for (; step < end; step = (step | 63) + 1) {
+      const uint64_t word = uint64_t(step) / 64;
+      uint64_t risky;
+      __builtin_memcpy(&risky, flags + word * 8, 8);
+      risky &= part.high.word(word);
+      if (const uint64_t found = (is_risky ? risky : ~risky) >> (step & 63)) {
+        step += __builtin_ctzll(found);
+        break;
+      }
     }
-    for (; risky; risky &= risky - 1) {
-      fetch();
-      add(first + __builtin_ctzll(risky), 0x00ff00ff);
-      add(first + __builtin_ctzll(risky), ~0x00ff00ff);
-    }
+    return step < end ? step : end;
+  };
+  for (int64_t safe = part.begin; safe < end;) {
+    const int64_t risky = next(safe, true);
+    add_steps(safe, risky, -1);
+    safe = next(risky, false);
+    add_steps(risky, safe, 0x00ff00ff, ~0x00ff00ff);
   }
 }
 
