@@ -7,11 +7,16 @@ import safetensors.numpy
 
 import primserve
 from primserve import formats
+from primserve.formats.saving import write_network
 from primserve.native import DTYPES
 from tests.support import DIGITS, load_network, network, normal, op
 
 X = {"x": ["n", 4]}
 RELU = network(X, op("ReLU", "x"))
+
+
+def requiring(**condition):
+    return RELU | {"requirements": [{"tensor": "y", "what": "the rows"} | condition]}
 
 
 @pytest.mark.parametrize(
@@ -56,6 +61,9 @@ RELU = network(X, op("ReLU", "x"))
         (network({"x": [-1, 4]}), r"inputs\[0\].shape\[0\]: .*name of a free dimension"),
         (network({"x": ("f64", [4])}), r"inputs\[0\].dtype: expected one of f32"),
         (network(X, outputs=[]), "no outputs"),
+        (requiring(value="m"), r"requirements\[0\]: no input has a free dimension 'm'"),
+        (requiring(value="n", allow=[1]), "unknown key; did you mean 'allowed'"),
+        (requiring(value="n", allowed=[1], least=1), "allowed or least, not both"),
         ({**RELU, "format": 2}, "format: .*1"),
         ({**RELU, "weight": "w.safetensors"}, "weight: unknown key; did you mean 'weights'"),
         ({**RELU, "weights": "w.safetensors"}, "'w.safetensors' is missing"),
@@ -101,6 +109,29 @@ def test_a_file_as_people_write_it(tmp_path, encoding):
     text = json.dumps(description, indent=1, ensure_ascii=False)
     (tmp_path / "model.json").write_text(text, encoding, newline="\r\n")
     assert primserve.load(tmp_path).run({"x": [[3, 3]]})["y"].tolist() == [[0.5, 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [({"least": 6}, "at least 6, got 4"), ({"allowed": [2, "n + 3"]}, "2 or 5, got 4")],
+)
+def test_a_requirement_refuses_just_the_shapes_that_break_it(tmp_path, condition, message):
+    model = load_network(tmp_path, requiring(value="2*n", **condition))
+    assert model.run({"x": np.ones((3, 4))})["y"].all()
+    with pytest.raises(primserve.InputError, match=f"n = 2, 'y' .* the rows: expected {message}"):
+        model.run({"x": np.ones((2, 4))})
+
+
+@pytest.mark.parametrize("name", ["batch size", "in", "it's", "a - b", "ﬁrst"])
+def test_a_free_dimension_of_any_name_survives_saving(tmp_path, name):
+    ops = (
+        op("StaticReshape", "x", "flat", shape=[-1], special_zero=False),
+        op("Slice", "flat", axis=0, start=0, stop=f"min({name!r}, 9) // 2"),
+    )
+    load_network(tmp_path, network({"x": [name, 4]}, *ops))
+    saved = primserve.load(write_network(formats.read(tmp_path), tmp_path / "saved"))
+    x = normal(7, 4)
+    np.testing.assert_array_equal(saved.run({"x": x})["y"], x.ravel()[:3])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

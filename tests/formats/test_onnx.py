@@ -60,12 +60,18 @@ def test_a_slice_of_a_free_axis_clamps_as_onnxruntime_does(tmp_path, start, end,
     ],
 )
 @pytest.mark.parametrize("step", [1, -1])
-def test_a_bound_that_changes_its_sign_is_right_or_refused(tmp_path, index, refused, step):
+@pytest.mark.parametrize("use", ["Identity", "Shape"])
+@pytest.mark.parametrize("saves", range(3))
+def test_a_bound_that_changes_its_sign_is_right_or_refused(
+    tmp_path, index, refused, step, use, saves
+):
     b = OnnxBuilder()
     x, bound = b.input("x", 7), index(b, b.Shape(b.input("like", "n")))
     slices = b.Slice(x, [1], bound, [0], [step]), b.Slice(x, bound, [5], [0], [step])
-    path = b.save(tmp_path, *slices)
-    model = primserve.load(path)
+    path = saved = b.save(tmp_path, *map(getattr(b, use), slices))
+    for count in range(saves):
+        saved = write_network(formats.read(saved), tmp_path / str(count))
+    model = primserve.load(saved)
     for length in range(12):
         inputs = {"x": normal(7), "like": normal(length)}
         if length in refused:
@@ -73,6 +79,14 @@ def test_a_bound_that_changes_its_sign_is_right_or_refused(tmp_path, index, refu
                 model.run(inputs)
         else:
             assert_matches_onnxruntime(model, path, inputs, 0)
+
+
+def test_a_node_that_no_output_needs_refuses_nothing(tmp_path):
+    b = OnnxBuilder()
+    x = b.input("x", "n")
+    b.Slice(b.Abs(x), b.Sub(b.Shape(x), 3), [5], [0])
+    path = b.save(tmp_path, b.Neg(x))
+    assert_matches_onnxruntime(primserve.load(path), path, {"x": normal(2)}, 0)
 
 
 def test_all_unsupported_operators_are_listed_at_once(tmp_path):

@@ -12,9 +12,8 @@ __all__ = ["Program", "batching_obstacle", "compile_graph"]
 
 def compile_graph(graph: Graph, engine: Engine, skip_padding: bool, bf16: bool) -> Program:
     """Does all the work that does not depend on the input shapes. The graph is used up."""
-    # Passes may remove the op that made a demand, but the demand stands. They may also add one.
-    requirements = graph.requirements()
+    graph.standing = graph.requirements()  # since passes remove ops
     optimise(graph, skip_padding)
     if bf16:
         narrow_weights(graph)
-    return Program(graph, engine, requirements | graph.requirements())
+    return Program(graph, engine)

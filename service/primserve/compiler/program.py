@@ -10,7 +10,6 @@ from primserve import native
 from primserve.compiler.chains import join_chains
 from primserve.compiler.in_place import add_in_place, concat_in_place
 from primserve.compiler.memory import ArenaPlanner, store_constants
-from primserve.graph.checks import Requirement
 from primserve.graph.dims import Dim
 from primserve.graph.graph import Graph, blame
 from primserve.graph.lowering import Call, Lowering
@@ -81,9 +80,9 @@ def _stages(calls: list[Call]) -> list[Call]:
 class Program:
     """Holds no reference to the graph, and so none to the model's file."""
 
-    def __init__(self, graph: Graph, engine: Engine, requirements: dict[Requirement, str]) -> None:
+    def __init__(self, graph: Graph, engine: Engine) -> None:
         self.engine = engine
-        self.requirements = requirements
+        self.requirements = graph.requirements()
         self.inputs = {t.name: TensorType(t.dtype, t.shape) for t in graph.inputs}
         self.outputs = {name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()}
         calls, ports = _lower(graph, engine)

@@ -18,6 +18,7 @@ from primserve.formats.network_schema import (
     listed,
     op_class,
     parse_op,
+    parse_requirement,
     validate,
 )
 from primserve.formats.ordering import Wiring, check_op_count
@@ -74,4 +75,8 @@ def read(path: Path, document: Any, max_ops: int | None) -> Graph:
 
     free = {dim for spec in network.inputs for dim in spec.shape if isinstance(dim, str)}
     statements = [_statement(index, spec, free) for index, spec in enumerate(network.ops)]
-    return Graph(inputs, build(statements, tensors, network.outputs, stored), network.name)
+    graph = Graph(inputs, build(statements, tensors, network.outputs, stored), network.name)
+    for index, required in enumerate(network.requirements):
+        with blame(f"requirements[{index}]"):
+            graph.standing[parse_requirement(required, free)] = required.tensor
+    return graph

@@ -19,6 +19,7 @@ from pydantic import (
 import primserve.graph.ops  # noqa: F401  (fills the registry)
 from primserve.errors import ModelError, UnsupportedError, suggestion
 from primserve.graph import dims
+from primserve.graph.checks import Requirement
 from primserve.graph.dims import Dim, Expr
 from primserve.graph.op import REGISTRY, Op
 from primserve.native import DTYPES
@@ -43,6 +44,15 @@ def _extent(value: Any) -> Any:
     return int(value)
 
 
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+_Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_not_boolean)]
+# In JSON, an extent that depends on the free dimensions is a string.
+_Dim = _Int64 | str
 DType = Annotated[str, AfterValidator(_dtype)]
 Name = Annotated[str, Field(min_length=1)]
 
@@ -71,6 +81,16 @@ class OpSpec(_Strict):
     attrs: dict[str, Any] = {}
 
 
+class RequirementSpec(_Strict):
+    """`value` is one of `allowed`, or else at least `least`. A run that breaks it is refused."""
+
+    tensor: str = Field(description="What could not be computed, for the message")
+    what: str = Field(description="What the value is, for the message")
+    value: _Dim
+    allowed: list[_Dim] = []
+    least: _Dim = 0
+
+
 class Network(_Strict):
     """A primserve network."""
 
@@ -80,6 +100,7 @@ class Network(_Strict):
     weights: str | None = Field(None, description="A safetensors file beside this one")
     constants: dict[str, ConstantSpec] = {}
     ops: list[OpSpec]
+    requirements: list[RequirementSpec] = []
     outputs: list[Name] = []
 
 
@@ -122,21 +143,12 @@ def listed(name: str) -> tuple[str, bool]:
     return name, name != "Wildcard"
 
 
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-_Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_not_boolean)]
-
-# In JSON, an extent that depends on the free dimensions is a string.
 _JSON_TYPES: dict[Any, Any] = {
     int: _Int64,
     tuple[int, ...]: tuple[_Int64, ...],
-    Dim: _Int64 | str,
-    Dim | None: _Int64 | str | None,
-    tuple[Dim, ...]: tuple[_Int64 | str, ...],
+    Dim: _Dim,
+    Dim | None: _Dim | None,
+    tuple[Dim, ...]: tuple[_Dim, ...],
 }
 
 
@@ -151,12 +163,20 @@ def _attributes(name: str) -> dict[str, tuple[Any, TypeAdapter[Any]]]:
     }
 
 
-def parse_op(op: type[Op], given: Mapping[str, Any], free_dimensions: Collection[str]) -> Op:
-    def extent(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(extent, value))
-        return dims.parse(value, free_dimensions) if isinstance(value, str) else value
+def _extents(value: Any, free_dimensions: Collection[str]) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(_extents(each, free_dimensions) for each in value)
+    return dims.parse(value, free_dimensions) if isinstance(value, str) else value
 
+
+def parse_requirement(spec: RequirementSpec, free_dimensions: Collection[str]) -> Requirement:
+    if spec.allowed and spec.least:
+        raise ModelError("expected allowed or least, not both")
+    condition = _extents((spec.value, spec.allowed, spec.least), free_dimensions)
+    return Requirement(spec.what, *condition)
+
+
+def parse_op(op: type[Op], given: Mapping[str, Any], free_dimensions: Collection[str]) -> Op:
     known, attributes = _attributes(op.__name__), {}
     for name, value in given.items():
         if name not in known:
@@ -167,21 +187,28 @@ def parse_op(op: type[Op], given: Mapping[str, Any], free_dimensions: Collection
             choices = [choice for choice in get_args(kind) if isinstance(choice, str)]
             value = next((choice for choice in choices if choice.lower() == value.lower()), value)
         value = validate(adapter, value, "attrs", name)
-        attributes[name] = extent(value) if kind in _JSON_TYPES else value
+        attributes[name] = _extents(value, free_dimensions) if kind in _JSON_TYPES else value
     if missing := [f.name for f in fields(op) if f.default is MISSING and f.name not in attributes]:
         raise ModelError(f"missing attribute {', '.join(map(repr, missing))}")
     return op(**attributes)
 
 
+def _to_json(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_to_json, value))
+    if isinstance(value, Expr):
+        return str(dims.quoted(value))
+    # JSON has no number for infinity, and pydantic reads one from a string.
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def op_attributes(op: Op) -> dict[str, Any]:
     """The attributes that differ from their defaults, as JSON."""
+    given = {field: getattr(op, field.name) for field in fields(op)}
+    return {field.name: _to_json(value) for field, value in given.items() if value != field.default}
 
-    def to_json(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return list(map(to_json, value))
-        # JSON has no number for infinity, and pydantic reads one from a string.
-        is_text = isinstance(value, Expr) or (isinstance(value, float) and not math.isfinite(value))
-        return str(value) if is_text else value
 
-    values = {field: getattr(op, field.name) for field in fields(op)}
-    return {field.name: to_json(value) for field, value in values.items() if value != field.default}
+def requirement_entry(requirement: Requirement, tensor: str) -> dict[str, Any]:
+    entry = {"tensor": tensor, **requirement._asdict()}
+    del entry["least" if requirement.allowed else "allowed"]
+    return {key: _to_json(value) for key, value in entry.items()}

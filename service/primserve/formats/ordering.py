@@ -44,6 +44,15 @@ def dependency_order(
         raise ModelError(f"the ops form a cycle: {cycle}") from None
 
 
+def contributing(ordered: Sequence[Wiring], outputs: Sequence[str]) -> set[str]:
+    """The tensors that the outputs depend on, if only for a shape."""
+    names = set(outputs)
+    for op in reversed(ordered):
+        if not names.isdisjoint(op.outputs):
+            names.update(op.inputs)
+    return names
+
+
 def check_op_count(count: int, limit: int | None) -> None:
     if limit is not None and count > limit:
         raise ModelError(f"the model has {count} ops, and the limit is {limit} (--max-ops)")

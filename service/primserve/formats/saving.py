@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from primserve.formats.network_schema import op_attributes
+from primserve.formats.network_schema import op_attributes, requirement_entry
+from primserve.graph.checks import Checks
 from primserve.graph.graph import Graph
 from primserve.graph.op import Op
 from primserve.graph.ops.layout import Reorder
 from primserve.graph.ops.several import Result
-from primserve.graph.tensor import Input, Tensor
+from primserve.graph.tensor import Input, Tensor, check_shape
 
 SAVED_FILES = _NETWORK_FILE, _WEIGHTS_FILE = "model.json", "weights.safetensors"
 
@@ -68,11 +69,22 @@ def _ops(graph: Graph, tensors: list[Tensor], names: dict[Tensor, str]) -> list[
     return ops
 
 
+def _requirements(graph: Graph, tensors: list[Tensor]) -> list[dict[str, Any]]:
+    """Those that the saved ops will not make again when they are read."""
+    check = Checks()
+    for tensor in tensors:
+        if tensor.inputs:
+            check_shape(check, tensor.op.infer(check, *tensor.inputs).shape)
+    implied = {each.condition for each in check.deferred}
+    required = graph.requirements().items()
+    return [requirement_entry(r, name) for r, name in required if r.condition not in implied]
+
+
 def write_network(graph: Graph, folder: Path) -> Path:
     """Saves a graph that no pass has touched. Returns the path of its JSON file."""
     tensors = graph.tensors()
     names = _unique_names(graph, tensors)
-    ops = _ops(graph, tensors, names)
+    ops, required = _ops(graph, tensors, names), _requirements(graph, tensors)
     inputs = [
         {
             "name": t.name,
@@ -85,9 +97,10 @@ def write_network(graph: Graph, folder: Path) -> Path:
     def lines(items: list[Any]) -> str:
         return ",".join(f"\n  {json.dumps(item)}" for item in items)
 
+    optional = f' "requirements": [{lines(required)}],\n' if required else ""
     text = (
         f'{{"format": 1,\n "name": {json.dumps(graph.name)},\n "inputs": [{lines(inputs)}],\n'
-        f' "weights": "{_WEIGHTS_FILE}",\n "ops": [{lines(ops)}],\n'
+        f' "weights": "{_WEIGHTS_FILE}",\n "ops": [{lines(ops)}],\n{optional}'
         f' "outputs": {json.dumps(list(graph.outputs))}}}\n'
     )
     weights = {names[each]: np.array(each.value, order="C") for each in tensors if each.is_constant}

@@ -22,6 +22,10 @@ class Requirement(NamedTuple):
     allowed: Shape = ()
     least: Dim = 0
 
+    @property
+    def condition(self) -> tuple[Dim, Shape, Dim]:
+        return self.value, self.allowed, self.least
+
     def failure(self, sizes: Mapping[str, int]) -> str | None:
         value = dims.evaluate(self.value, sizes)
         if not self.allowed:
@@ -48,7 +52,7 @@ class Checks:
             self._require(Requirement(what, value, allowed))
 
     def at_least(self, what: str, value: Dim, least: Dim) -> None:
-        if not dims.is_nonnegative(value - least):
+        if not dims.is_at_least(value, least):
             self._require(Requirement(what, value, least=least))
 
     def same_shape(self, found: _Shaped, expected: _Shaped) -> None:

@@ -6,6 +6,7 @@ polynomials cannot express. Its form is canonical, so `==` means "equal for ever
 
 import ast
 import itertools
+import keyword
 import math
 import operator
 from collections import Counter, defaultdict
@@ -196,16 +197,17 @@ def is_nonnegative(dim: Dim) -> bool:
     )
 
 
-def _at_least(a: Dim, b: Dim) -> bool:
+def is_at_least(a: Dim, b: Dim) -> bool:
+    """Whether that is certain."""
     return is_nonnegative(a - b) or a in _arguments(b, "min") or b in _arguments(a, "max")
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return b if _at_least(a, b) else a if _at_least(b, a) else _call("min", a, b)
+    return b if is_at_least(a, b) else a if is_at_least(b, a) else _call("min", a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return a if _at_least(a, b) else b if _at_least(b, a) else _call("max", a, b)
+    return a if is_at_least(a, b) else b if is_at_least(b, a) else _call("max", a, b)
 
 
 def divide_toward_zero(a: Dim, b: Dim) -> Dim:
@@ -265,18 +267,39 @@ def estimate(dim: Dim, size: int = 1 << 20) -> int:
     return evaluate(dim, defaultdict(lambda: size))
 
 
+_SYMBOLIC: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "//": operator.floordiv,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}
+
+
+def quoted(dim: Dim) -> Dim:
+    """The same, with quotes round each name that `parse` could not read without them."""
+
+    def factor_of(atom: _Atom) -> Dim:
+        if atom.function:
+            return reduce(_SYMBOLIC[atom.function], map(quoted, atom.arguments))
+        is_plain = atom.text.isascii() and atom.text.isidentifier()
+        return symbol(
+            atom.text if is_plain and not keyword.iskeyword(atom.text) else repr(atom.text)
+        )
+
+    return sum(product([factor, *map(factor_of, atoms)]) for atoms, factor in _terms(dim).items())
+
+
 def parse(text: str, names: Collection[str]) -> Dim:
-    """Reads the form that `str` writes: integers, `names`, + - * //, min, max and broadcast."""
+    """Reads the text of a `quoted` extent: integers, `names`, + - * //, min, max and broadcast."""
     operators = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
-    functions = {"min": minimum, "max": maximum, "broadcast": broadcast}
 
     def read(node: ast.expr) -> Dim:
         match node:
             case ast.Constant(int(value)):
                 return int(value)
-            case ast.Name(name) if name in names:
+            case ast.Name(name) | ast.Constant(str(name)) if name in names:
                 return symbol(name)
-            case ast.Name(name):
+            case ast.Name(name) | ast.Constant(str(name)):
                 raise ModelError(f"no input has a free dimension {name!r}{suggestion(name, names)}")
             case ast.UnaryOp(ast.USub(), operand):
                 return -read(operand)
@@ -285,8 +308,8 @@ def parse(text: str, names: Collection[str]) -> Dim:
             case ast.BinOp(left, op, right) if type(op) in operators:
                 result: Dim = operators[type(op)](read(left), read(right))
                 return result
-            case ast.Call(ast.Name(name), [_, *_] as arguments, []) if name in functions:
-                return reduce(functions[name], map(read, arguments))
+            case ast.Call(ast.Name(name), [_, *_] as arguments, []) if name in _SYMBOLIC:
+                return reduce(_SYMBOLIC[name], map(read, arguments))
         raise ValueError
 
     if text in names:

@@ -1,9 +1,9 @@
 """A model's tensors, from its inputs to its outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from primserve.errors import ModelError
 from primserve.graph import dims
@@ -44,6 +44,8 @@ class Graph:
     inputs: list[Tensor]
     outputs: dict[str, Tensor]
     name: str = ""
+    # An op may be folded away, or give only its shape, but what it requires stands.
+    standing: dict[Requirement, str] = field(default_factory=dict)
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that an output needs, each after its inputs."""
@@ -62,10 +64,10 @@ class Graph:
 
     def requirements(self) -> dict[Requirement, str]:
         """What the ops demand of the free dimensions, each with the first tensor that does."""
-        found: dict[Hashable, tuple[Requirement, str]] = {}
+        found = {each.condition: (each, name) for each, name in self.standing.items()}
         for tensor in self.tensors():
             for each in tensor.requirements:
-                found.setdefault((each.value, each.allowed, each.least), (each, tensor.name))
+                found.setdefault(each.condition, (each, tensor.name))
         return dict(found.values())
 
     def uses(self) -> Counter[Tensor]:

@@ -128,6 +128,4 @@ def rewritten(
         elif tensor in weights:
             inputs[:2] = rounded(tensor.inputs[0]), replace(weights[tensor])
         copies.setdefault(tensor, replace(tensor, inputs=tuple(inputs)))
-    return Graph(
-        graph.inputs, {name: copies[each] for name, each in graph.outputs.items()}, graph.name
-    )
+    return replace(graph, outputs={name: copies[each] for name, each in graph.outputs.items()})

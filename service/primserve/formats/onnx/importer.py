@@ -23,7 +23,7 @@ from primserve.formats.onnx import (  # noqa: F401
 from primserve.formats.onnx.file import OnnxFile, dtype_of
 from primserve.formats.onnx.node import CONVERTERS, Node
 from primserve.formats.onnx.schema import messages
-from primserve.formats.ordering import Wiring, check_op_count, dependency_order
+from primserve.formats.ordering import Wiring, check_op_count, contributing, dependency_order
 from primserve.graph.graph import Graph, blame, model_input, name_results
 from primserve.graph.ops.cast import TypeCast, widened
 from primserve.graph.tensor import Tensor, apply
@@ -132,7 +132,8 @@ def _build(file: OnnxFile) -> Graph:
         raise ModelError("a tensor's name is not UTF-8")
     wiring = [*map(_wiring, protos)]
     needed = {name for each in wiring for name in each.inputs} | set(names)
-    for index in dependency_order(wiring, tensors, names):
+    order = dependency_order(wiring, tensors, names)
+    for index in order:
         proto = protos[index]
         with _malformed(wiring[index].label):
             given = [tensors[name] if name else None for name in proto.input]
@@ -145,7 +146,9 @@ def _build(file: OnnxFile) -> Graph:
             name_results(str(name), result)
             tensors[name], types[name] = result, floats if result.dtype == "f32" else result.dtype
     outputs = {o.name: _output(o, tensors[o.name], types[o.name]) for o in graph.output}
-    return Graph(inputs, outputs, str(graph.name))
+    used = contributing([wiring[index] for index in order], names)
+    every_step = Graph(inputs, {name: each for name, each in tensors.items() if name in used})
+    return Graph(inputs, outputs, str(graph.name), every_step.requirements())
 
 
 def list_ops(path: Path, document: None) -> list[tuple[str, bool]]:
