@@ -157,7 +157,8 @@ def _slice(node: Node) -> Tensor:
             end = -end  # ONNX Runtime reads these as "to the end" in either direction
         first, stop = (_bound(check, index, x.shape[axis], -(step < 0)) for index in (start, end))
         if step < 0:
-            x = apply(Gather(axis), x, apply(Range(stop, dims.maximum(first, 0), step)))
+            first = dims.minimum(dims.maximum(first, 0), x.shape[axis] - 1)  # -1 if it is empty
+            x = apply(Gather(axis), x, apply(Range(stop, first, step)))
         else:
             x = apply(
                 Slice(axis, first, stop if first == 0 else dims.maximum(first, stop), step), x

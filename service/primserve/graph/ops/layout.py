@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import starmap, zip_longest
 from typing import Literal
 
 import numpy as np
@@ -24,6 +26,19 @@ def with_extent(shape: Shape, axis: int, extent: Dim) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
+def _refuse_late_zeros(check: Checks, old: Shape, new: Shape) -> None:
+    """An extent that only a run makes 0 would keep the old one too, but is taken as it stands.
+
+    That is harmless if no axis would then be empty, since no such shape could fit.
+    """
+    pairs = [*zip_longest(old[: len(new)], new, fillvalue=0)]
+    for axis, (was, extent) in enumerate(pairs[: len(old)]):
+        if isinstance(extent, dims.Expr) and extent != was:
+            shortest = 0 if -1 in new else reduce(dims.minimum, starmap(dims.maximum, pairs))
+            what = f"extent {axis} of {list(new)}, where a 0 would keep that of {list(old)}"
+            check.at_least(what, extent + shortest, dims.minimum(was, 1))
+
+
 @register
 @dataclass(frozen=True)
 class StaticReshape(Op):
@@ -42,6 +57,7 @@ class StaticReshape(Op):
                 0 not in shape[x.rank :], f"shape {list(shape)} keeps an axis that {x} lacks"
             )
             shape = tuple(x.shape[i] if extent == 0 else extent for i, extent in enumerate(shape))
+            _refuse_late_zeros(check, x.shape, shape)
         if -1 in shape:
             rest = dims.product(extent for extent in shape if extent != -1)
             check.that(shape.count(-1) == 1 and rest != 0, f"cannot infer the -1 of {list(shape)}")
