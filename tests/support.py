@@ -122,11 +122,16 @@ class OnnxBuilder:
         return folder / "model.onnx"
 
 
-def assert_matches_onnxruntime(model, path, inputs, tolerance=2e-5):
+def unfused_onnxruntime(path):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    expected = onnxruntime.InferenceSession(path, options).run(None, inputs)
+    options.log_severity_level = 4  # its failures are raised too
+    return onnxruntime.InferenceSession(path, options)
+
+
+def assert_matches_onnxruntime(model, path, inputs, tolerance=2e-5):
+    expected = unfused_onnxruntime(path).run(None, inputs)
     for found, wanted in zip(model.run(inputs).values(), expected, strict=True):
         assert found.dtype == wanted.dtype
         assert_close(found, wanted, tolerance)

@@ -5,13 +5,12 @@ import random
 from collections import Counter
 
 import numpy as np
-import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import primserve
 from primserve import formats
 from primserve.formats.saving import write_network
-from tests.support import OnnxBuilder, normal
+from tests.support import OnnxBuilder, normal, unfused_onnxruntime
 
 MODELS = 300
 # Empty and very short axes are where a shape that was worked out at load goes wrong.
@@ -59,14 +58,12 @@ class RandomModel:
 
 
 def test_a_computed_shape_is_right_or_refused_and_stays_so_when_saved(tmp_path):
-    options, outcomes = onnxruntime.SessionOptions(), Counter()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    outcomes = Counter()
     for seed in range(MODELS):
         made = RandomModel(seed)
         path = made.b.save(tmp_path, made.output)
         try:
-            oracle, model = onnxruntime.InferenceSession(path, options), primserve.load(path)
+            oracle, model = unfused_onnxruntime(path), primserve.load(path)
         except (Fail, primserve.ModelError):
             continue
         saved = primserve.load(write_network(formats.read(path), tmp_path / "saved"))

@@ -7,7 +7,6 @@ import sys
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -15,7 +14,15 @@ import primserve
 from primserve import formats
 from primserve.formats.saving import write_network
 from tests.architectures import QUANTIZED_FORMS, images, quantized, quantized_transformer, tokens
-from tests.support import OnnxBuilder, assert_close, load_network, network, normal, op
+from tests.support import (
+    OnnxBuilder,
+    assert_close,
+    load_network,
+    network,
+    normal,
+    op,
+    unfused_onnxruntime,
+)
 
 
 def random_bytes(dtype, *shape):
@@ -25,9 +32,7 @@ def random_bytes(dtype, *shape):
 
 def without_fusion(path, inputs):
     """ONNX Runtime's own int8 kernels saturate on AVX2, so it is made to use floats."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(path, options).run(None, inputs)
+    return unfused_onnxruntime(path).run(None, inputs)
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2", "avx512_vnni"])

@@ -275,16 +275,18 @@ _SYMBOLIC: dict[str, Callable[[Dim, Dim], Dim]] = {
 }
 
 
+def is_plain_name(name: str) -> bool:
+    """Whether `parse` can read it without quotes."""
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+
+
 def quoted(dim: Dim) -> Dim:
-    """The same, with quotes round each name that `parse` could not read without them."""
+    """The same, with quotes round each name that is not plain."""
 
     def factor_of(atom: _Atom) -> Dim:
         if atom.function:
             return reduce(_SYMBOLIC[atom.function], map(quoted, atom.arguments))
-        is_plain = atom.text.isascii() and atom.text.isidentifier()
-        return symbol(
-            atom.text if is_plain and not keyword.iskeyword(atom.text) else repr(atom.text)
-        )
+        return symbol(atom.text if is_plain_name(atom.text) else repr(atom.text))
 
     return sum(product([factor, *map(factor_of, atoms)]) for atoms, factor in _terms(dim).items())
 

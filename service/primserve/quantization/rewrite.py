@@ -87,10 +87,11 @@ def rounded_weights(layer: Tensor) -> Tensor:
     weights, op = _weights_of(layer), layer.op
     axis = op.axis if isinstance(op, Gather) else weights.rank - 1 if isinstance(op, MatMul) else 0
     others = tuple(each for each in range(weights.rank) if each != axis)
-    reach = np.abs(weights.value).max(others, keepdims=True)
+    values = weights.value  # each read loads them again
+    reach = np.abs(values).max(others, keepdims=True)
     if not isinstance(op, Gather):
         # For half a bit of precision, no pair rounds past 128 and needs a second round in the tile.
-        pairs = _pair_sums(weights.value, axis - 1 if isinstance(op, MatMul) else 1)
+        pairs = _pair_sums(values, axis - 1 if isinstance(op, MatMul) else 1)
         reach = np.maximum(reach, pairs.max(others, keepdims=True))
     steps = reach / np.float32(127)
     scales = constant(np.where(steps < np.finfo(np.float32).tiny, 1, steps), "f32")

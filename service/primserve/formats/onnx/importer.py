@@ -1,6 +1,5 @@
 """Builds a graph from an ONNX model."""
 
-import keyword
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ from primserve.formats.onnx.file import OnnxFile, dtype_of
 from primserve.formats.onnx.node import CONVERTERS, Node
 from primserve.formats.onnx.schema import messages
 from primserve.formats.ordering import Wiring, check_op_count, contributing, dependency_order
+from primserve.graph import dims
 from primserve.graph.graph import Graph, blame, model_input, name_results
 from primserve.graph.ops.cast import TypeCast, widened
 from primserve.graph.tensor import Tensor, apply
@@ -64,9 +64,7 @@ def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor
         given = dim.dim_param if dim.dim_param not in ("", "?", "None") else f"{info.name}_{axis}"
         if given not in identifiers:
             name = re.sub(r"\W+", "_", given, flags=re.ASCII)
-            while (
-                not name.isidentifier() or keyword.iskeyword(name) or name in identifiers.values()
-            ):
+            while not dims.is_plain_name(name) or name in identifiers.values():
                 name = f"_{name}"
             identifiers[given] = name
         shape.append(identifiers[given])
