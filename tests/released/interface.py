@@ -1,5 +1,6 @@
-"""Lists the public interface. Run as a module, it adds what is new to interface.txt.
+"""Lists the interface that the user docs show. Run as a module, it adds to interface.txt.
 
+Those docs are the manual, the C header, the commands' help and the server's OpenAPI document.
 What a caller must give shares a line with its name, and each optional thing has a line of its own.
 So a compatible change only ever adds lines.
 """
@@ -30,7 +31,9 @@ from primserve.server.http.app import make_app
 from primserve.server.settings import Settings
 
 RECORD = Path(__file__).with_name("interface.txt")
-HEADER = Path(__file__).parents[2] / "native/include/primserve.h"
+ROOT = Path(__file__).parents[2]
+HEADER = ROOT / "native/include/primserve.h"
+OPERATIONS = native.operations.__name__
 
 
 def c_names():
@@ -52,44 +55,53 @@ def c_names():
             yield f"{name} field {index} {field}: {of.type.cname}"
 
 
-def _function(name, function):
+def _shown_in(page):
+    """The identifiers in a page's code spans and examples."""
+    text = (ROOT / "docs" / page).read_text()
+    code = re.findall(r"```(?s:.*?)```|`[^`]*`", text)
+    return set(re.findall(r"[A-Za-z_]\w*", " ".join(code)))
+
+
+def _function(name, function, shown=None):
+    """Its parameters, or only those in `shown`."""
     required, bound = [], ("self", "cls")
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     for index, each in enumerate(parameters):
-        if each.default is not each.empty:
-            place = "keyword" if each.kind is each.KEYWORD_ONLY else f"argument {index}"
-            yield f"{name} {place} {each.name}={each.default!r}"
-        elif each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+        hidden = shown is not None and each.name not in shown
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             yield f"{name} takes {each.kind.description} arguments"
+        elif each.default is not each.empty:
+            place = "keyword" if each.kind is each.KEYWORD_ONLY else f"argument {index}"
+            yield from () if hidden else [f"{name} {place} {each.name}={each.default!r}"]
+        elif each.kind is each.KEYWORD_ONLY:
+            required.append(f"{each.name}=")
         else:
-            required.append(f"{each.name}=" if each.kind is each.KEYWORD_ONLY else each.name)
+            required.append("_" if hidden else each.name)
     yield f"{name}({', '.join(required)})"
 
 
-def _class(name, kind):
+def _class(name, kind, shown):
     yield name
     if issubclass(kind, Exception):
         yield from (f"{name} is {base.__name__}" for base in kind.__mro__[1:-2])
-    elif kind not in _MADE_FOR_THE_CALLER:
-        yield from _function(name, kind)
+    elif kind in _MADE_BY_THE_CALLER:
+        yield from _function(name, kind, shown)
     source = inspect.getsource(kind)
     assigned = re.findall(r"self\.(\w+)(?=(?:, self\.\w+)*(?::[^=\n]+)? = )", source)
-    for member in {*vars(kind), *inspect.get_annotations(kind), *assigned}:
-        if member.startswith("_") or member == "handle":
-            continue
+    for member in {*vars(kind), *inspect.get_annotations(kind), *assigned} & shown:
         if inspect.isfunction(value := getattr(kind, member, None)) or inspect.ismethod(value):
-            yield from _function(f"{name}.{member}", value)
+            yield from _function(f"{name}.{member}", value, shown)
         else:
             yield f"{name}.{member}"
 
 
-# Their constructors take internal things, or grow with each new field.
-_MADE_FOR_THE_CALLER = (
-    primserve.Model,
-    primserve.StepProfile,
-    primserve.TensorInfo,
-    native.Primitive,
-    native.PrimitiveInfo,
+# The manual shows no other constructor.
+_MADE_BY_THE_CALLER = (
+    native.Attributes,
+    native.Engine,
+    native.Memory,
+    native.PostOp,
+    native.Stream,
 )
 
 
@@ -98,20 +110,20 @@ def python_names():
     adapter = find_spec("primserve.ray_serve").origin
     if "\ndef build(" in Path(adapter).read_text():
         yield "primserve.ray_serve.build"
-    for module in (primserve, native, native.operations):
-        own = [
-            name
-            for name, value in vars(module).items()
-            if name[0] != "_" and getattr(value, "__module__", "").startswith(module.__name__)
-        ]
-        for member in getattr(module, "__all__", own):
+    for module, page in (primserve, "models.md"), (native, "library.md"):
+        shown = _shown_in(page)
+        for member in shown.intersection(module.__all__):
             name, value = f"{module.__name__}.{member}", getattr(module, member)
-            if inspect.isclass(value) and value.__module__.startswith("primserve"):
-                yield from _class(name, value)
+            if inspect.isclass(value):
+                yield from _class(name, value, shown)
             elif inspect.isfunction(inspect.unwrap(value)):
-                yield from _function(name, value)
+                yield from _function(name, value, shown)
             else:
                 yield name
+    # The manual promises these all together, as `operations.*`.
+    for member, value in vars(native.operations).items():
+        if member[0] != "_" and getattr(value, "__module__", "").startswith(OPERATIONS):
+            yield from _function(f"{OPERATIONS}.{member}", value)
 
 
 def commands():
