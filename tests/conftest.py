@@ -1,4 +1,4 @@
 import pytest
 
 # Here, since tests in several folders import it.
-pytest.register_assert_rewrite("tests.server.harness")
+pytest.register_assert_rewrite("tests.harness")

@@ -16,7 +16,7 @@ import primserve
 from docs.chart import chart
 from docs.generate import page
 from tests.architectures import transformer
-from tests.server.harness import Server
+from tests.harness import Server
 from tests.support import assert_close
 
 ROOT = Path(__file__).parents[1]

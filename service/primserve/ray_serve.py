@@ -11,14 +11,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Scope
 
+from primserve.api.http.front import Front
+from primserve.api.process import prepare
 from primserve.cli.serve import serve as serve_command
 from primserve.errors import Error
-from primserve.server.access import Access, Headers
-from primserve.server.core import Core
-from primserve.server.errors import RequestError
-from primserve.server.http.front import Front
-from primserve.server.process import prepare
-from primserve.server.settings import Settings
+from primserve.serving.access import Access, Headers
+from primserve.serving.core import Core
+from primserve.serving.errors import RequestError
+from primserve.serving.settings import Settings
 
 try:
     import ray

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.server import harness
+from tests import harness
 from tests.support import DIGITS, OnnxBuilder, primserve_command
 
 COMMIT = "c" * 40

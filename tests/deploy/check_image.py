@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from tests.deploy.support import ROOT, assert_reads_a_two, free_port, is_ready
-from tests.server.harness import eventually, refusal, times
+from tests.harness import eventually, refusal, times
 
 WORK = ROOT / "build/image"
 
@@ -102,7 +102,7 @@ def test_a_start_compiles_no_python(root):
         root,
         "/opt/primserve/bin/python",
         "-Bvc",
-        "import primserve.server.process",
+        "import primserve.api.process",
     ]
     trace = subprocess.check_output(python, stderr=subprocess.STDOUT, text=True)
     loaded = re.findall(r"# code object from '?([^'\n]+)", trace)

@@ -15,7 +15,7 @@ import yaml
 
 from primserve import Error
 from tests.deploy.support import ROOT, assert_reads_a_two, await_more, is_ready, load
-from tests.server.harness import HEAVY, eventually, refusal, save, times
+from tests.harness import HEAVY, eventually, refusal, save, times
 from tests.support import DIGITS
 
 # Ray has many warnings of its own.

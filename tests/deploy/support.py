@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.server.harness import eventually
+from tests.harness import eventually
 
 ROOT = Path(__file__).parents[2]
 # The picture in it is of a two.

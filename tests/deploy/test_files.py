@@ -11,9 +11,9 @@ import typer
 import yaml
 
 from primserve.cli import app
-from primserve.server.settings import Settings
+from primserve.serving.settings import Settings
 from tests.deploy.support import ROOT, program
-from tests.server.harness import Server
+from tests.harness import Server
 from tests.support import DIGITS
 
 

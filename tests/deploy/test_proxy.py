@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from tests.deploy.support import ROOT, await_more, free_port, is_ready, load, program
-from tests.server.harness import Server, eventually, refusal
+from tests.harness import Server, eventually, refusal
 from tests.support import DIGITS
 
 HOSTS = "127.0.0.2", "127.0.0.3"

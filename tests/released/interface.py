@@ -20,15 +20,15 @@ import primserve
 import primserve.formats.onnx
 from native.declare import declarations
 from primserve import native
+from primserve.api.grpc.calls import CALLS
+from primserve.api.http.app import make_app
 from primserve.cli import app
 from primserve.formats.network_schema import Network
 from primserve.formats.onnx.node import CONVERTERS
 from primserve.graph.op import REGISTRY
 from primserve.native.library import lib
-from primserve.server.core import Core
-from primserve.server.grpc.calls import CALLS
-from primserve.server.http.app import make_app
-from primserve.server.settings import Settings
+from primserve.serving.core import Core
+from primserve.serving.settings import Settings
 
 RECORD = Path(__file__).with_name("interface.txt")
 ROOT = Path(__file__).parents[2]

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import primserve
+from tests.harness import Server
 from tests.released import interface
-from tests.server.harness import Server
 from tests.support import assert_close
 
 REPOSITORY = Path(__file__).with_name("repository")

@@ -18,8 +18,8 @@ import numpy as np
 
 from primserve.bench import contestant
 from primserve.errors import Error
-from primserve.formats.numpy_files import write_npz
 from primserve.native import Array
+from primserve.tensors.numpy_files import write_npz
 
 
 class Entry(NamedTuple):

@@ -21,9 +21,9 @@ from primserve.cli.options import (
     refuse_to_replace,
 )
 from primserve.cli.tables import describe_shapes, print_table
-from primserve.formats.numpy_files import write_npz
 from primserve.graph.lowering import result_role
 from primserve.graph.ops.markers import WildcardError
+from primserve.tensors.numpy_files import write_npz
 
 
 def run(
@@ -37,7 +37,7 @@ def run(
     fpmath: Fpmath = "f32",
 ) -> None:
     """Run a model once."""
-    from primserve.server.codecs import json_tensors
+    from primserve.tensors import json_tensors
 
     model = primserve.load(path, threads, fpmath=fpmath)
     results = model.run(read_inputs(inputs, model))

@@ -11,7 +11,7 @@ from primserve.errors import Error, InputError
 from primserve.native import FLOATS, Array, dtype_name
 from primserve.runtime import Model
 from primserve.runtime.inputs import input_arrays
-from primserve.server.settings import FPMATH_HELP
+from primserve.serving.settings import FPMATH_HELP
 
 
 def model_path(text: str) -> Path:
@@ -74,7 +74,7 @@ def random_inputs(model: Model, sizes: dict[str, int]) -> dict[str, Array]:
 
 def read_inputs(path: Path, model: Model) -> dict[str, Array]:
     """A file holds what the infer route takes, in any size."""
-    from primserve.server.codecs import plain
+    from primserve.api.codecs import plain
 
     expected = {info.name: info for info in model.inputs}
     given = plain.read_inputs(expected, path.read_bytes(), limits=None)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from primserve.cli import hub
-from primserve.server.settings import MIB, Settings
+from primserve.serving.settings import MIB, Settings
 
 
 def serve(
@@ -26,7 +26,7 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve models over HTTP and gRPC."""
-    from primserve.server import process  # takes a while, which the other commands are spared
+    from primserve.api import process  # takes a while, which the other commands are spared
 
     given = {name: value for name, value in flags.items() if value is not None}
     with ExitStack() as stack:

@@ -1,0 +1,1 @@
+"""The ways to reach a server: HTTP, gRPC and the page."""

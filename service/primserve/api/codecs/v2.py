@@ -1,0 +1,170 @@
+"""Inference in the Open Inference Protocol: the part that HTTP and gRPC have in common."""
+
+import heapq
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, Field, StrictBool, TypeAdapter
+
+from primserve.errors import InputError, suggestion
+from primserve.formats.network_schema import validate
+from primserve.native import DTYPES, FLOATS, Array, dtype_name
+from primserve.serving.scheduler import Request
+from primserve.serving.served import ServedModel, Tensors
+from primserve.tensors.inputs import as_input, model_inputs
+
+DATATYPES = {
+    "f32": "FP32",
+    "bf16": "BF16",
+    "f16": "FP16",
+    "s64": "INT64",
+    "s32": "INT32",
+    "s16": "INT16",
+    "s8": "INT8",
+    "u8": "UINT8",
+    "boolean": "BOOL",
+}
+
+_Count = Annotated[int, Field(ge=0, lt=2**64, strict=True)]
+_NullIsEmpty = BeforeValidator(lambda value: {} if value is None else value)
+
+
+class TensorParameters(BaseModel, frozen=True):
+    binary_data_size: _Count | None = Field(
+        default=None, description="Input: its bytes follow the JSON"
+    )
+    binary_data: StrictBool | None = Field(default=None, description="Output: send it as bytes")
+    classification: _Count = Field(
+        default=0, description="Output: send its k largest classes instead"
+    )
+    shared_memory_region: str | None = Field(default=None, description="Not supported")
+
+
+class RequestParameters(BaseModel, frozen=True):
+    binary_data_output: StrictBool = False
+    timeout: _Count = Field(
+        default=0, description="Microseconds that the request may wait; 0: no limit"
+    )
+    priority: _Count = Field(default=0, description="1 goes first, and 0 last")
+
+
+class InputTensor(BaseModel):
+    name: str
+    datatype: str
+    shape: list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]] = Field(max_length=32)
+    parameters: Annotated[TensorParameters, _NullIsEmpty] = TensorParameters()
+    data: Any = Field(default=None, description="The values in row-major order, flat or nested")
+
+
+class RequestedOutput(BaseModel):
+    name: str
+    parameters: Annotated[TensorParameters, _NullIsEmpty] = TensorParameters()
+
+
+class InferenceRequest(BaseModel):
+    id: str | None = None
+    parameters: Annotated[RequestParameters, _NullIsEmpty] = RequestParameters()
+    inputs: list[InputTensor]
+    outputs: list[RequestedOutput] | None = None
+
+
+_REQUEST = TypeAdapter(InferenceRequest)
+
+
+@dataclass(slots=True)
+class V2Request(Request):
+    id: str = ""
+    outputs: dict[str, TensorParameters] = field(default_factory=dict)
+    binary_outputs: bool = False
+
+
+def parse(document: dict[str, Any]) -> InferenceRequest:
+    return validate(_REQUEST, document)
+
+
+def _array(tensor: InputTensor, dtype: str) -> Array:
+    """`data` is a memoryview if the tensor came as bytes."""
+    shape, data, count = tensor.shape, tensor.data, math.prod(tensor.shape)
+    if tensor.datatype != DATATYPES[dtype]:
+        raise InputError(f"expected datatype {DATATYPES[dtype]}, got {tensor.datatype!r}")
+    if data is None:
+        raise InputError("expected `data`, or `binary_data_size` among its parameters")
+    if isinstance(data, memoryview):
+        if len(data) != (size := count * DTYPES[dtype].itemsize):
+            raise InputError(f"expected {size} bytes for shape {shape}, got {len(data)}")
+        # A byte other than 0 or 1 is no boolean, and converting it says so.
+        data = np.frombuffer(data, np.uint8 if dtype == "boolean" else DTYPES[dtype])
+    array = as_input(data, dtype)
+    if array.size != count or (count and array.ndim > 1 and list(array.shape) != shape):
+        raise InputError(f"expected data for shape {shape}, got shape {list(array.shape)}")
+    try:
+        return array.reshape(shape)
+    except ValueError:
+        raise InputError(f"shape {shape} is too large") from None
+
+
+def decode(served: ServedModel, message: InferenceRequest) -> V2Request:
+    outputs = message.outputs or []
+    for tensors in (message.inputs, outputs):
+        seen = set()
+        for tensor in tensors:
+            if tensor.name in seen:
+                raise InputError(f"the request lists {tensor.name!r} twice")
+            if tensor.parameters.shared_memory_region is not None:
+                raise InputError(f"{tensor.name!r}: shared memory is not supported")
+            seen.add(tensor.name)
+    for output in outputs:
+        if output.name not in served.outputs:
+            hint = suggestion(output.name, served.outputs)
+            hint = hint or f"; its outputs are {', '.join(served.outputs)}"
+            raise InputError(f"the model has no output {output.name!r}{hint}")
+    return V2Request(
+        model_inputs(served.inputs, {tensor.name: tensor for tensor in message.inputs}, _array),
+        timeout=message.parameters.timeout / 1e6 or math.inf,
+        priority=message.parameters.priority or math.inf,
+        id=(message.id or "").encode(errors="replace").decode(),
+        outputs={output.name: output.parameters for output in outputs},
+        binary_outputs=message.parameters.binary_data_output,
+    )
+
+
+def _classes(served: ServedModel, scores: Array, count: int) -> Array:
+    """`value:index` or `value:index:label` for the largest values, largest first and NaN last."""
+    batch = scores.shape[:1] if served.has_batch_axis else ()
+    rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
+    count = min(count, rows.shape[1])
+    style, labels = "f" if dtype_name(scores.dtype) in FLOATS else "d", served.labels
+
+    def describe(value: float, index: int) -> str:
+        label = labels[index] if index < len(labels) else ""
+        return f"{value:{style}}:{index}" + (f":{label}" if label else "")
+
+    def best(row: list[float]) -> list[str]:
+        ranked = heapq.nlargest(count, range(len(row)), lambda i: (row[i] == row[i], row[i]))
+        return [describe(row[index], index) for index in ranked]
+
+    return np.array([*map(best, rows.tolist())], object).reshape(*batch, count)
+
+
+def reply(
+    served: ServedModel, request: V2Request, outputs: Tensors
+) -> tuple[dict[str, Any], list[Array]]:
+    """The reply without its data, and the array that goes with each of its outputs."""
+    described, arrays = [], []
+    for name in request.outputs or outputs:
+        array, datatype = outputs[name], DATATYPES[dtype_name(outputs[name].dtype)]
+        if request.outputs and (count := request.outputs[name].classification):
+            array, datatype = _classes(served, array, count), "BYTES"
+        described.append({"name": name, "datatype": datatype, "shape": array.shape})
+        arrays.append(array)
+    head = {"model_name": served.name, "model_version": served.version, "id": request.id}
+    return {**head, "outputs": described}, arrays
+
+
+def to_bytes(array: Array) -> bytes:
+    if array.dtype != object:
+        return array.tobytes()
+    texts = [text.encode() for text in array.flat]
+    return b"".join(len(text).to_bytes(4, "little") + text for text in texts)

@@ -1,0 +1,84 @@
+"""Inference in the Open Inference Protocol over HTTP: JSON, then any binary tensors."""
+
+import math
+from typing import Any
+
+from primserve.api.codecs import v2
+from primserve.api.codecs.plain import Reply
+from primserve.errors import InputError
+from primserve.native import DTYPES
+from primserve.serving.access import Headers
+from primserve.serving.served import ServedModel, Tensors
+from primserve.serving.settings import Settings
+from primserve.tensors import json_tensors
+
+_JSON_LENGTH = "Inference-Header-Content-Length"
+
+
+def _json_length(body: bytes, headers: Headers) -> int:
+    text = headers.get(_JSON_LENGTH.lower())
+    if text is None:
+        return len(body)
+    if not text.isdecimal() or len(text) > 18 or int(text) > len(body):
+        raise InputError(f"expected an {_JSON_LENGTH} from 0 to {len(body)}, got {text!r}")
+    return int(text)
+
+
+def _describe_bare_tensor(served: ServedModel, size: int) -> dict[str, Any]:
+    """The JSON that a body without any stands for: the model's one input, as a batch of one."""
+    if len(served.inputs) != 1:
+        raise InputError(
+            f"a body without JSON is one input, but the model has {len(served.inputs)}"
+        )
+    (info,) = served.inputs.values()
+    shape = [1, *info.shape[1:]] if served.has_batch_axis else list(info.shape)
+    fixed = [dim for dim in shape if isinstance(dim, int)]
+    if len(shape) - len(fixed) > 1:
+        raise InputError(f"a body without JSON can set only one free dimension of {shape}")
+    free = size // max(math.prod(fixed) * DTYPES[info.dtype].itemsize, 1)
+    tensor = {
+        "name": info.name,
+        "datatype": v2.DATATYPES[info.dtype],
+        "shape": [dim if isinstance(dim, int) else free for dim in shape],
+        "parameters": {"binary_data_size": size},
+    }
+    return {"inputs": [tensor], "parameters": {"binary_data_output": True}}
+
+
+def decode(served: ServedModel, body: bytes, headers: Headers, settings: Settings) -> v2.V2Request:
+    start = _json_length(body, headers)
+    if body and not start:
+        message = v2.parse(_describe_bare_tensor(served, len(body)))
+    else:
+        message = v2.parse(json_tensors.read_object(body[:start], settings.max_json_depth))
+    end = start
+    for tensor in message.inputs:
+        if (size := tensor.parameters.binary_data_size) is not None:
+            if tensor.data is not None:
+                raise InputError(f"input {tensor.name!r} has both `data` and `binary_data_size`")
+            tensor.data = memoryview(body)[end : end + size]
+            end += size
+    if end != len(body):
+        raise InputError(
+            f"expected {end - start} bytes of tensors after the JSON, got {len(body) - start}"
+        )
+    return v2.decode(served, message)
+
+
+def encode(served: ServedModel, request: v2.V2Request, outputs: Tensors) -> Reply:
+    document, arrays = v2.reply(served, request, outputs)
+    binary = []
+    for output, array in zip(document["outputs"], arrays, strict=True):
+        wish = request.outputs[output["name"]].binary_data if request.outputs else None
+        if request.binary_outputs if wish is None else wish:
+            binary.append(v2.to_bytes(array))
+            output["parameters"] = {"binary_data_size": len(binary[-1])}
+        else:
+            output["data"] = array.ravel().tolist() if array.dtype == object else array.ravel()
+    text = json_tensors.write(document)
+    if not binary:
+        return text, [(b"content-type", b"application/json")]
+    return b"".join([text, *binary]), [
+        (b"content-type", b"application/octet-stream"),
+        (_JSON_LENGTH.encode(), b"%d" % len(text)),
+    ]

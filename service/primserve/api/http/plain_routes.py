@@ -1,0 +1,194 @@
+"""The plain routes."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel, Field
+
+from primserve import native
+from primserve.api.codecs.plain import NPY, NPZ
+from primserve.api.http import openapi
+from primserve.api.http.model_upload import chunks_of, save_body
+from primserve.api.http.openapi import BINARY, ModelName, TheCore, UploadName
+from primserve.errors import InputError, suggestion
+from primserve.formats.network_schema import Network
+from primserve.graph.op import REGISTRY
+from primserve.native import PrimitiveInfo
+from primserve.runtime import StepProfile, TensorInfo
+from primserve.serving.errors import RequestError
+from primserve.serving.repository import Entry, State
+
+router = APIRouter()
+
+
+class Version(BaseModel):
+    version: str
+    major: int
+    minor: int
+    patch: int
+    hash: str
+
+
+class Engine(BaseModel):
+    kind: str
+    index: int
+    isa: str
+    threads: int
+
+
+class Primitives(BaseModel):
+    primitives: list[PrimitiveInfo]
+    ops: list[str] = Field(description="The ops that a network may use")
+
+
+class ModelStatus(BaseModel):
+    name: str
+    state: State
+    reason: str | None = Field(description="Why the last load failed")
+    versions: list[str] = Field(description="Those that are loaded. The rest describes the last")
+    persisted: bool = Field(description="False if the model lives in memory only")
+    note: str | None = None
+    inputs: list[TensorInfo] = []
+    outputs: list[TensorInfo] = []
+    memory: dict[str, int] = Field(default={}, description="Bytes of `weights` and of `workspace`")
+    precision: str | None = Field(default=None, description="f32, int8, bf16 or int8+bf16")
+    batching: bool = Field(default=False, description="Whether waiting requests are merged")
+    batching_obstacle: str | None = None
+
+
+class Stream(BaseModel):
+    shapes: dict[str, list[int]] = Field(description="The inputs for which it was timed")
+    primitives: list[StepProfile]
+
+
+class Outputs(BaseModel):
+    outputs: dict[str, Any]
+
+
+def _status(entry: Entry) -> ModelStatus:
+    status = ModelStatus(
+        name=entry.name,
+        state=entry.state,
+        reason=entry.reason or None,
+        versions=list(entry.versions),
+        persisted=entry.source is not None,
+        note=entry.note,
+    )
+    if entry.latest:
+        model = entry.latest.model
+        status.inputs, status.outputs, status.memory = model.inputs, model.outputs, model.memory
+        status.precision = model.precision
+        status.batching_obstacle = model.batching_obstacle
+        status.batching = model.batching_obstacle is None
+    return status
+
+
+@router.get("/version", tags=["library"])
+async def version() -> Version:
+    found = native.version()
+    return Version(version=str(found), **found._asdict())
+
+
+@router.get("/engines", tags=["library"])
+async def engines(core: TheCore) -> dict[str, list[Engine]]:
+    cpu = Engine(kind="cpu", index=0, isa=core.engine.isa, threads=core.engine.threads)
+    return {"engines": [cpu]}
+
+
+@router.get("/primitives", tags=["library"])
+async def primitives(core: TheCore) -> Primitives:
+    """Each kind, with the implementations that this CPU can run."""
+    return Primitives(primitives=core.engine.primitives(), ops=sorted(REGISTRY))
+
+
+@router.get("/primitives/{kind}", tags=["library"])
+async def primitive(
+    core: TheCore, kind: Annotated[str, openapi.name_like("convolution")]
+) -> PrimitiveInfo:
+    known = {info.kind: info for info in core.engine.primitives()}
+    if kind not in known:
+        raise RequestError(404, f"unknown primitive {kind!r}{suggestion(kind, known)}")
+    return known[kind]
+
+
+@router.get("/models", tags=["models"])
+async def models(core: TheCore) -> dict[str, list[ModelStatus]]:
+    await core.repository.refresh()
+    return {"models": list(map(_status, core.repository.entries.values()))}
+
+
+@router.get("/models/{name}", tags=["models"])
+async def model(core: TheCore, name: ModelName) -> ModelStatus:
+    return _status(core.repository.entry(name))
+
+
+_PARTS = {"type": "object", "properties": {"model": BINARY, "weights": BINARY}}
+
+
+@router.put(
+    "/models/{name:path}",
+    tags=["models"],
+    openapi_extra=openapi.body(
+        openapi.schema_of(Network),
+        openapi.NETWORK_EXAMPLE,
+        {"application/octet-stream": BINARY, "multipart/form-data": _PARTS},
+        required=False,
+    ),
+)
+async def load(core: TheCore, name: UploadName, request: Request) -> ModelStatus:
+    """Uploads a model's next version or, with an empty body, loads it from the repository."""
+    core.access.check_load(request.headers)
+    chunks = chunks_of(request, core.settings)
+    if (first := await anext(chunks, None)) is None:
+        return _status(await core.repository.load(name))
+    core.access.check_change(request.headers)
+    async with core.repository.stage(name) as upload:
+        await save_body(upload, request.headers, first, chunks)
+        return _status(await core.repository.install(upload, replace=False))
+
+
+@router.delete("/models/{name}", tags=["models"])
+async def unload(core: TheCore, name: UploadName, request: Request) -> ModelStatus:
+    """Frees the model's memory. Its files stay in the repository."""
+    core.access.check_change(request.headers)
+    return _status(await core.repository.unload(name))
+
+
+@router.get("/models/{name}/stream", tags=["models"])
+async def stream(
+    core: TheCore,
+    name: ModelName,
+    dim: Annotated[list[str] | None, Query(description="A free dimension, as NAME=SIZE")] = None,
+) -> Stream:
+    """The primitives that the model compiles to, timed on inputs of ones."""
+    sizes = {}
+    for each in dim or ():
+        free, _, size = each.rpartition("=")
+        if not size.isdecimal() or len(size) > 9:
+            raise InputError(f"dim: expected NAME=SIZE, such as batch=8, got {each!r}")
+        sizes[free] = int(size)
+    sample, steps = await core.repository.profile(name, sizes)
+    return Stream(shapes={n: list(array.shape) for n, array in sample.items()}, primitives=steps)
+
+
+@router.post(
+    "/models/{name}/infer",
+    tags=["models"],
+    response_model=Outputs,
+    responses={200: {"content": {NPY: {"schema": BINARY}, NPZ: {"schema": BINARY}}}},
+    openapi_extra=openapi.body(
+        {"type": "object", "required": ["inputs"], "properties": {"inputs": {"type": "object"}}},
+        openapi.PLAIN_EXAMPLE,
+        {NPY: BINARY, NPZ: BINARY},
+    ),
+)
+async def infer(name: ModelName) -> None:
+    """Runs the model on tensors given as nested lists, or as a NumPy file."""
+    # Here for its description: `Front` takes these requests to `http.infer`.
+
+
+@router.get("/metrics", tags=["operations"], response_class=Response)
+async def metrics(request: Request) -> Response:
+    """In Prometheus's text format."""
+    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)

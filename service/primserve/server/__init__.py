@@ -1,1 +1,0 @@
-"""The inference server. `core` does the work; `http` and `grpc` are ways to reach it."""

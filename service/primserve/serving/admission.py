@@ -1,0 +1,33 @@
+"""The bound on the requests that are in the server, from their headers to their answer."""
+
+from primserve.serving.errors import RequestError
+
+# Where models share the queue, one may hold this many times the room that it leaves. A slow model
+# thus fills three quarters at most, and two fill six sevenths.
+_GREED = 3
+
+
+class Budget:
+    """One resource of the queue, and how much of it each model holds."""
+
+    def __init__(self, limit: int, unit: str) -> None:
+        self.limit, self.used = limit, 0
+        self.held: dict[str, int] = {}
+        self._unit = unit
+
+    def take(self, model: str, amount: int, shared: bool, mine: int = 0) -> None:
+        """`mine` is what the same request holds already: no request is refused for its own sake."""
+        left, held = self.limit - self.used - amount, self.held.get(model, 0)
+        greedy = shared and held > mine and held + amount > _GREED * left
+        if greedy or (left < 0 and self.used > mine):
+            raise RequestError(
+                503, f"the queue is full: it holds {self.used} of {self.limit} {self._unit}"
+            )
+        self.add(model, amount)
+
+    def add(self, model: str, amount: int) -> None:
+        self.used += amount
+        if held := self.held.get(model, 0) + amount:
+            self.held[model] = held
+        else:
+            self.held.pop(model, None)

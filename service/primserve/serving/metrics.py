@@ -1,0 +1,90 @@
+"""The counters in Prometheus's terms. They are gathered when asked for, not with each request."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from primserve.serving.core import Core
+
+_MODEL = ["model", "version"]
+
+# Each histogram's name and help, by its attribute of `Statistics`.
+_HISTOGRAMS = {
+    "success": ("request_seconds", "From the arrival of a successful request to its reply."),
+    "queue": ("queue_seconds", "A request's wait for its run."),
+    "compute": ("compute_seconds", "The run that a request was part of."),
+    "batch_size": ("batch_size", "The rows of a run."),
+}
+
+
+class _CoreCollector(Collector):
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._counters()
+        yield from self._histograms()
+        yield from self._gauges()
+
+    def _counters(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("primserve_requests", "Inference requests.", labels=_MODEL)
+        errors = CounterMetricFamily(
+            "primserve_errors", "Failed inference requests.", labels=[*_MODEL, "status"]
+        )
+        served = self._core.repository.served()
+        counted = {(each.name, each.version): each.statistics.statuses for each in served}
+        for labels, statuses in {**counted, ("", ""): self._core.strays}.items():
+            requests.add_metric(labels, statuses.total())
+            for status in statuses.keys() - {200}:
+                errors.add_metric([*labels, str(status)], statuses[status])
+        yield from (requests, errors)
+
+    def _histograms(self) -> Iterator[Metric]:
+        for attribute, (name, description) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"primserve_{name}", description, labels=_MODEL)
+            for served in self._core.repository.served():
+                histogram = getattr(served.statistics, attribute)
+                bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+                buckets = list(zip(bounds, accumulate(histogram.buckets), strict=True))
+                family.add_metric([served.name, served.version], buckets, histogram.total)
+            yield family
+
+    def _gauges(self) -> Iterator[Metric]:
+        core = self._core
+        memory = GaugeMetricFamily(
+            "primserve_model_memory_bytes", "Weights and workspace.", labels=[*_MODEL, "kind"]
+        )
+        for served in core.repository.served():
+            for kind, size in served.model.memory.items():
+                memory.add_metric([served.name, served.version, kind], size)
+        yield memory
+        entries = core.repository.entries
+        for name, description, values in (
+            ("queue_requests", "Requests in the server.", core.queued_requests.held),
+            ("queue_bytes", "The bytes that they hold.", core.queued_bytes.held),
+            (
+                "model_ready",
+                "1 while it serves.",
+                {n: bool(e.versions) for n, e in entries.items()},
+            ),
+        ):
+            family = GaugeMetricFamily(f"primserve_{name}", description, labels=["model"])
+            for model in entries:
+                family.add_metric([model], values.get(model, 0))
+            yield family
+
+
+def make_registry(core: Core) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_CoreCollector(core))
+    ProcessCollector(registry=registry)
+    return registry

@@ -1,0 +1,1 @@
+"""JSON and NumPy files, to arrays and back. The command line and the server share it."""

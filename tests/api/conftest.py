@@ -1,0 +1,38 @@
+import shutil
+
+import pytest
+
+from tests import harness
+from tests.support import DIGITS, op
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(DIGITS, folder / "digits")
+    models = {
+        "double": harness.times(2),
+        "pair": harness.PAIR,
+        "log": harness.LOG,
+        "lookup": harness.LOOKUP,
+        "mixing": harness.MIXING,
+        "transpose": harness.network([op("StaticTranspose", "x", "y", order=[1, 0])]),
+        "heavy": harness.HEAVY,
+        "scalar": harness.identity(shape=()),
+        "image": harness.identity(shape=("batch", 3, "height", "width")),
+        "versioned/1": harness.times(1),
+        "versioned/3": harness.times(3),
+    }
+    for dtype in ("f32", "bf16", "f16", "s64", "s32", "s16", "s8", "u8", "boolean"):
+        models[dtype] = harness.identity(dtype)
+    for name, model in models.items():
+        harness.save(folder / name, model)
+    (folder / "double" / "labels.txt").write_text("ant\nbee\ncafé\n", encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(repository):
+    """Tests may add models to it, but leave those above as they are."""
+    with harness.Server(repository, "--all-versions", "--grpc-port", 0) as running:
+        yield running

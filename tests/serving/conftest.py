@@ -1,0 +1,3 @@
+from tests.api.conftest import repository, server
+
+__all__ = ["repository", "server"]
