@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import zoo
+from benchmarks.report import header, median_turn, ratio, row
 from primserve.bench.race import Entry, Result, race
 from primserve.native import Engine
 
@@ -21,7 +22,6 @@ TOLERANCE = 2e-4
 class Case(NamedTuple):
     model: str
     size: tuple[int, ...]  # the free dimensions
-    target: float | None = None
     padded: bool = False
 
     def __str__(self) -> str:
@@ -31,30 +31,31 @@ class Case(NamedTuple):
         return zoo.sample_inputs(self.model, self.size, self.padded)
 
 
-CASES = [
-    Case("resnet-18", (1,), 1.4),
-    Case("resnet-50", (1,), 1.15),
-    Case("resnet-50", (8,), 1.25),
-    Case("mobilenet-v2", (1,), 1.1),
-    Case("vit-base", (1,), 1.05),
-    Case("minilm", (1, 16), 1.15),
-    Case("minilm", (1, 128), 1.15),
-    Case("distilbert", (1, 128), 1.15),
-    Case("distilbert", (8, 128), 1.8, padded=True),
-    # These have no target of their own: they show whether the gains carry over.
+# The kernels and passes were tuned on these.
+TUNED = [
+    Case("resnet-18", (1,)),
+    Case("resnet-50", (1,)),
+    Case("resnet-50", (8,)),
+    Case("mobilenet-v2", (1,)),
+    Case("vit-base", (1,)),
+    Case("minilm", (1, 16)),
+    Case("minilm", (1, 128)),
+    Case("distilbert", (1, 128)),
+    Case("distilbert", (8, 128), padded=True),
+]
+# These show whether the gains carry over to other models.
+OTHERS = [
     Case("convnext", (1,)),
     Case("regnet", (1,)),
     Case("whisper-tiny-encoder", (1,)),
     Case("wav2vec2", (1, 80000)),
 ]
+CASES = TUNED + OTHERS
 
 
-def row(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def header(*titles: str) -> str:
-    return f"{row(*titles)}\n{row(*['---'] * len(titles))}"
+def median_milliseconds(results: list[Result]) -> list[float]:
+    """Each engine's latency in the turn with the median ratio."""
+    return [time * 1e3 for time in median_turn(zip(*(r.turns for r in results), strict=True))]
 
 
 def _each(results: list[Result], figure: str, scale: float) -> str:
@@ -73,28 +74,24 @@ def main() -> None:
     if not cases:
         parser.error(f"the cases are: {', '.join(map(str, CASES))}")
 
-    print(
-        header("Case", "primserve, ms", "ONNX Runtime", "OpenVINO", "Ratio", "Target", "Difference")
-    )
-    targeted, costs, differences = [], [], []
+    print(header("Case", "primserve, ms", "ONNX Runtime", "OpenVINO", "Ratio", "Difference"))
+    ratios, costs, differences = {}, [], []
     for case in cases:
         results = race(
             zoo.fetch(case.model), case.inputs(), entries, options.turns, options.seconds
         )
-        ours, *peers = results
-        ratio = min(ours.speedup_over(peer) for peer in peers)
-        differences.append(ours.difference_from(peers[0]))
-        targeted += [ratio] * bool(case.target)
-        times = [f"{result.latency * 1e3:.2f}" for result in results]
-        print(
-            row(case, *times, f"{ratio:.2f}", case.target or "", f"{differences[-1]:.0e}"),
-            flush=True,
-        )
+        times = median_milliseconds(results)
+        ratios[case] = ratio(times)
+        differences.append(results[0].difference_from(results[1]))
+        cells = (f"{figure:.2f}" for figure in (*times, ratios[case]))
+        print(row(case, *cells, f"{differences[-1]:.0e}"), flush=True)
         figures = (("import_seconds", 1e3), ("load_seconds", 1e3), ("peak_bytes", 1e-6))
         costs.append(row(case, *(_each(results, *figure) for figure in figures)))
-    if targeted:
+    if cases == CASES:
+        tuned, others = (geometric_mean(ratios[c] for c in group) for group in (TUNED, OTHERS))
         print(
-            f"\nGeometric mean of the {len(targeted)} with targets: {geometric_mean(targeted):.2f}"
+            f"\nThe geometric mean is {tuned:.2f} over the first {len(TUNED)} cases, "
+            f"and {others:.2f} over the last {len(OTHERS)}."
         )
     print(
         "",

@@ -11,40 +11,33 @@ import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import primserve
 from benchmarks import zoo
-from benchmarks.compare import Case, header, row
+from benchmarks.compare import Case, median_milliseconds
+from benchmarks.report import header, ratio, row
 from primserve.bench.race import Entry, race
 from primserve.native import Engine
 
-
-class Contest(NamedTuple):
-    case: Case
-    # "file": all run it. "quantize": ours is what that command makes of it. "bf16": against f32.
-    ours: str
-
-    def __str__(self) -> str:
-        return f"{self.case}, {self.ours}"
-
-
-CONTESTS = [
-    Contest(Case("resnet-50-int8", (1,), 1.0), "file"),
-    Contest(Case("minilm-int8", (1, 128), 1.3), "file"),
-    Contest(Case("mobilenet-v2-int8", (1,)), "file"),
-    Contest(Case("minilm", (1, 128), 1.7), "quantize"),
-    Contest(Case("minilm", (1, 16), 1.0), "bf16"),
+# The modes are "file", where every engine runs the quantised file; "quantize", where we run that
+# command's result and the peers run f32; and "bf16", which is compared with our own f32.
+CASES = [
+    (Case("resnet-50-int8", (1,)), "file"),
+    (Case("mobilenet-v2-int8", (1,)), "file"),
+    (Case("minilm-int8", (1, 128)), "file"),
+    (Case("minilm", (1, 128)), "quantize"),
+    (Case("minilm", (1, 16)), "bf16"),
 ]
 
 
-def _entries(ours: str, quantized: Path) -> list[Entry]:
+def _entries(mode: str, quantized: Path) -> list[Entry]:
     threads = Engine().threads
-    if ours == "bf16":
+    if mode == "bf16":
         return [Entry("primserve", threads, fpmath="bf16"), Entry("primserve", threads)]
-    own = Entry("primserve", threads, quantized if ours == "quantize" else None)
+    own = Entry("primserve", threads, quantized if mode == "quantize" else None)
     return [own, Entry("onnxruntime", threads), Entry("openvino", threads)]
 
 
@@ -72,21 +65,24 @@ def main() -> None:
         quantized, original = Path(folder), zoo.fetch("minilm")
         command = [Path(sys.executable).with_name("primserve"), "quantize", original, "-o", folder]
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
-        print(header("Case", "primserve, ms", "Against, ms", "Ratio", "Target", "Difference"))
-        for contest in CONTESTS:
-            if options.words and not any(word in str(contest) for word in options.words):
+        print(header("Case", "Mode", "primserve, ms", "Baseline, ms", "Ratio", "Difference"))
+        for case, mode in CASES:
+            if options.words and not any(word in f"{case} {mode}" for word in options.words):
                 continue
-            case, entries = contest.case, _entries(contest.ours, quantized)
-            ours, *others = race(zoo.fetch(case.model), case.inputs(), entries, options.turns)
-            against = " / ".join(f"{each.latency * 1e3:.2f}" for each in others)
-            ratio, difference = min(map(ours.speedup_over, others)), ours.difference_from(others[0])
-            figures = f"{ours.latency * 1e3:.2f}", against, f"{ratio:.2f}", case.target or ""
-            print(row(contest, *figures, f"{difference:.0e}"), flush=True)
+            entries = _entries(mode, quantized)
+            results = race(zoo.fetch(case.model), case.inputs(), entries, options.turns)
+            ours, *others = times = median_milliseconds(results)
+            baseline = " / ".join(f"{time:.2f}" for time in others)
+            figures = f"{ours:.2f}", baseline, f"{ratio(times):.2f}"
+            difference = results[0].difference_from(results[1])
+            print(row(case, f"`{mode}`", *figures, f"{difference:.0e}"), flush=True)
         if options.sentences:
             sentences = options.sentences.read_text(encoding="utf-8").splitlines()
             cosines = (_embeddings(quantized, sentences) * _embeddings(original, sentences)).sum(1)
-            figure = f"mean {cosines.mean():.4f}, least {cosines.min():.4f}"
-            print(f"\nCosine to f32 over {len(cosines)} sentences: {figure}")
+            print(
+                f"\nOver {len(cosines)} texts, the cosine to f32 is {cosines.mean():.4f} "
+                f"on average, and {cosines.min():.4f} at the least."
+            )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any
 
 import primserve
 from benchmarks import zoo
+from benchmarks.report import header, row
 from primserve.bench.race import Entry, race
 
 
@@ -33,6 +34,8 @@ def _new_length_cost(name: str) -> float:
 if __name__ == "__main__":
     entries = [Entry("primserve", threads) for threads in (2, 1)]
     two, one = race(zoo.fetch("resnet-50"), zoo.sample_inputs("resnet-50", (1,)), entries, turns=15)
-    print(f"resnet-50: two threads are {two.speedup_over(one):.2f} times as fast as one")
+    print(header("Case", "Figure", "Measured"))
+    print(row("resnet-50 1", "speed-up of two threads over one", f"{two.speedup_over(one):.2f}"))
     for model_name in ("minilm", "distilbert"):
-        print(f"{model_name}: a new length adds {_new_length_cost(model_name) * 1e3:.2f} ms")
+        cost = f"{_new_length_cost(model_name) * 1e3:.1f} ms"
+        print(row(model_name, "extra time of the first run at a new length", cost))

@@ -27,7 +27,7 @@ def chart() -> str:
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 22}" '
         f'font-family="sans-serif" font-size="13" fill="{_TEXT}">',
-        f'<text x="{_LABELS}" y="18">Speed over the faster of ONNX Runtime and OpenVINO</text>',
+        f'<text x="{_LABELS}" y="18">f32 speed over the faster of ONNX Runtime and OpenVINO</text>',
     ]
     for index, (case, ratio) in enumerate(cases.items()):
         y, length = _TOP + _ROW * index, round(unit * ratio)

@@ -16,15 +16,16 @@ from functools import cache
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks.primitives import products, rnn
+from benchmarks.primitives import gemm, rnn
+from benchmarks.report import header, median_turn, ratio, row
 from primserve.native import Engine
 
-SUITES = [*products.SUITES, *rnn.SUITES]
+SUITES = [*gemm.SUITES, *rnn.SUITES]
 HERE = Path(__file__).parent
 TOLERANCE = 2e-4
 # OpenMP's barriers turn a stolen core into a wait of several milliseconds, which would flatter us.
@@ -32,8 +33,8 @@ MOST_WAITING = 0.1
 TRIES_PER_TURN = 20
 
 
-class Contestant:
-    """A program built on contestant.h. It is stopped between questions, since idle workers spin."""
+class Worker:
+    """A program built on worker.h. It is stopped between questions, since idle workers spin."""
 
     def __init__(self, stack: ExitStack, program: str, flags: list[str]) -> None:
         folder = Path(stack.enter_context(TemporaryDirectory()))
@@ -72,23 +73,20 @@ def _flags(library: str, headers: Path, folder: Path) -> list[str]:
     return [f"-I{headers}", f"-L{folder}", f"-Wl,-rpath,{folder}", f"-l{library}"]
 
 
-def _race(case: str, contestants: list[Contestant], turns: int, seconds: float) -> float:
+def _compare(case: str, workers: list[Worker], turns: int, seconds: float) -> float:
     """Prints the case's row, and returns its ratio."""
-    names = [each.ask(f"case {case}") for each in contestants]
-    ours, theirs = (np.fromfile(each.results_file, np.float32) for each in contestants)
+    names = [each.ask(f"case {case}") for each in workers]
+    ours, theirs = (np.fromfile(each.results_file, np.float32) for each in workers)
     if not (difference := np.abs(ours - theirs).max() / np.abs(theirs).max()) <= TOLERANCE:
         raise SystemExit(f"{case}: the results differ by {difference} of the largest")
-    tries = ([each.turn(seconds) for each in contestants] for _ in range(turns * TRIES_PER_TURN))
+    tries = ([each.turn(seconds) for each in workers] for _ in range(turns * TRIES_PER_TURN))
     times = list(islice(((own, peer) for own, peer in tries if own and peer), turns))
     if len(times) < turns:
         raise SystemExit(f"{case}: other processes keep taking the cores")
-    # The machine's speed drifts, so only neighbouring turns are compared.
-    ratio = median(peer / own for own, peer in times)
-    cells = [
-        f"{ms:.3f} | {name}" for ms, name in zip(np.median(times, 0) * 1e3, names, strict=True)
-    ]
-    print(f"| {case} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
-    return ratio
+    own, peer = turn = median_turn(times)
+    cells = f"{own * 1e3:.3f}", names[0], f"{peer * 1e3:.3f}", names[1], f"{ratio(turn):.2f}"
+    print(row(case, *cells), flush=True)
+    return ratio(turn)
 
 
 def main() -> None:
@@ -113,18 +111,18 @@ def main() -> None:
 
     summary = []
     with ExitStack() as stack:
-        start = cache(lambda program: [Contestant(stack, program, flags) for flags in builds])
-        for name, program, cases, target in SUITES:
+        start = cache(lambda program: [Worker(stack, program, flags) for flags in builds])
+        for name, program, cases in SUITES:
             chosen = [c for c in cases if any(w in f"{name} {c}" for w in options.words or [""])]
             if not chosen:
                 continue
-            print(f"\n| {name} | primserve, ms | | oneDNN, ms | | Ratio |\n{'| --- ' * 6}|")
-            ratios = [_race(c, start(program), options.turns, options.seconds) for c in chosen]
-            figures = " | ".join(f"{each(ratios):.2f}" for each in (geometric_mean, min, max))
-            summary.append(f"| {name} | {len(ratios)} | {figures} | {target or ''} |")
+            print("", header(name, "primserve, ms", "", "oneDNN, ms", "", "Ratio"), sep="\n")
+            ratios = [_compare(c, start(program), options.turns, options.seconds) for c in chosen]
+            figures = (f"{each(ratios):.2f}" for each in (geometric_mean, min, max))
+            summary.append(row(name, len(ratios), *figures))
     if not summary:
         parser.error(f"the suites are: {'; '.join(suite.name for suite in SUITES)}")
-    print(f"\n| Suite | Cases | Ratio | Lowest | Highest | Target |\n{'| --- ' * 6}|")
+    print("", header("Suite", "Cases", "Ratio", "Lowest", "Highest"), sep="\n")
     print(*summary, f"\n{options.threads} threads", sep="\n")
 
 

@@ -1,5 +1,5 @@
 // A square convolution that keeps its size, but for the stride.
-#include "contestant.h"
+#include "worker.h"
 
 Case prepare(std::istream& words) {
   std::string pass;

@@ -1,7 +1,7 @@
 // LSTM inference from zero states, with as many input channels as hidden ones.
 #include <cmath>
 
-#include "contestant.h"
+#include "worker.h"
 
 Case prepare(std::istream& words) {
   int batch, hidden, steps, layers, directions;

@@ -14,4 +14,4 @@ STACKED = [
     "16 256 32 2 2",
 ]
 
-SUITES = [Suite("LSTM inference", "rnn", SINGLE + STACKED, 1.0)]
+SUITES = [Suite("LSTM inference", "rnn", SINGLE + STACKED)]

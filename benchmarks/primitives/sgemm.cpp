@@ -1,5 +1,5 @@
 // Column-major C = op(A) op(B), with no gaps between columns.
-#include "contestant.h"
+#include "worker.h"
 
 Case prepare(std::istream& words) {
   char ta, tb;
@@ -10,7 +10,7 @@ Case prepare(std::istream& words) {
   const float one = 1, zero = 0;
   const auto run = [=] {
 #ifdef ONEDNN
-    // Its matrices are row-major, so the same bytes hold the transposed product.
+    // Its matrices are row-major, so the same bytes hold the transposed result.
     dnnl::sgemm(tb, ta, n, m, k, one, b.get(), ldb, a.get(), lda, zero, c.get(), m);
 #else
     ok(ps_sgemm(&ta, &tb, &m, &n, &k, &one, a.get(), &lda, b.get(), &ldb, &zero, c.get(), &m));

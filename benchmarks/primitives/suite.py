@@ -7,4 +7,3 @@ class Suite(NamedTuple):
     name: str
     program: str  # the C++ file beside this one, without its suffix
     cases: list[str]  # the words that the program reads
-    target: float | None = None

@@ -14,6 +14,7 @@ import typer
 from ray import serve
 from starlette.requests import Request
 
+from benchmarks.report import header, row
 from benchmarks.serving.servers import rate, start, tool, workload
 from primserve.ray_serve import build
 
@@ -30,13 +31,8 @@ def _compare(name: str, folder: Path, turns: int, seconds: int) -> None:
     with start(tool("primserve"), "serve", model, "--threads", 1) as alone:
         urls = f"http://127.0.0.1:8000{route}", "http://127.0.0.1:8000/empty", alone.url + route
         _, *rates = ([rate(url, body, seconds) for url in urls] for _ in range(turns + 1))
-    print(f"{name} on Ray: {median(turn[0] for turn in rates):.0f}/s")
-    for column, peer in (1, "an empty route"), (2, "primserve serve"):
-        ratios = [turn[0] / turn[column] for turn in rates]
-        print(
-            f"  {peer}: {median(turn[column] for turn in rates):.0f}/s, median ratio "
-            f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-        )
+    shares = (f"{median(turn[0] / turn[other] for turn in rates):.3f}" for other in (1, 2))
+    print(row(name, f"{median(turn[0] for turn in rates):.0f}", *shares), flush=True)
 
 
 def main(
@@ -52,6 +48,9 @@ def main(
         logging_config={"enable_access_log": False},
     )(_empty)
     serve.run(empty.bind(), name="empty", route_prefix="/empty")
+    print(
+        header("Model", "On Ray, requests/s", "Over an empty Ray route", "Over `primserve serve`")
+    )
     with tempfile.TemporaryDirectory() as folder:
         for name in names or ["mlp"]:
             _compare(name, Path(folder), turns, seconds)

@@ -1,4 +1,4 @@
-"""Bounded runs that show how the server bears up. Exits with 1 if any misses its mark.
+"""Bounded stress runs against the server. Prints a Markdown table, and exits with 1 if any fails.
 
 python -m benchmarks.serving.soak [burst] [stalls] [reloads] [shapes] [cycles] [idle] [schema]
 """
@@ -23,12 +23,13 @@ import numpy as np
 import psutil
 import typer
 
+from benchmarks.report import header, row
 from benchmarks.serving.servers import Server, start, tool, workload
 
 MB = 1e6
 _MODELS = Path(__file__).parents[2] / "models"
 
-# What a run found, and whether that meets its mark.
+# What a run found, and whether it passed.
 Verdict = tuple[str, bool]
 
 
@@ -38,6 +39,10 @@ def _serve(*arguments: object) -> AbstractContextManager[Server]:
 
 def _resident(server: Server) -> float:
     return float(psutil.Process(server.process.pid).memory_info().rss / MB)
+
+
+def _counts(counter: Counter[Any]) -> str:
+    return ", ".join(f"{key}: {count}" for key, count in sorted(counter.items()))
 
 
 def _network(folder: Path, shape: list[int | str], *ops: str) -> Path:
@@ -79,6 +84,7 @@ def _probing(server: Server) -> Iterator[Any]:
 
 
 def burst(folder: Path) -> Verdict:
+    """256 ResNet-18 requests of 3 MB at once."""
     model, body = workload("resnet-18", folder)
     request = (
         b"POST /models/resnet-18/infer HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(body) + body
@@ -103,14 +109,14 @@ def burst(folder: Path) -> Verdict:
     # The queue's 256 MiB, and as much again for socket buffers, the parser and a batch.
     bounded = worst[1] - before < 2 * 256 * 2**20 / MB
     return (
-        f"statuses {dict(statuses)}, memory {before:.0f} to {worst[1]:.0f} MB at most, "
+        f"statuses {_counts(statuses)}; memory {before:.0f} to {worst[1]:.0f} MB at most; "
         f"slowest probe {worst[0]:.0f} ms",
         statuses.keys() <= {200, 503} and statuses[200] > 0 and bounded and worst[0] < 250,
     )
 
 
 def stalls(folder: Path) -> Verdict:
-    """Probes during a model's load, and during an identity on 50 MB of JSON."""
+    """Health probes during a model's load, and during an identity on a large request."""
     model, _ = workload("resnet-18", folder)
     values = np.random.default_rng(0).random((1, 3, 720, 1200), np.float32)
     body = json.dumps({"inputs": {"t0": values.tolist()}}).encode()
@@ -133,7 +139,7 @@ def stalls(folder: Path) -> Verdict:
 
 
 def reloads(folder: Path) -> Verdict:
-    """16 clients keep sending through 10 reloads and a SIGTERM, until the port is closed."""
+    """16 clients on MiniLM through 10 reloads and SIGTERM, until the port is closed."""
     model, body = workload("minilm", folder)
     request, deadline = ("POST", "/models/minilm/infer", body), time.monotonic() + 90
 
@@ -160,7 +166,7 @@ def reloads(folder: Path) -> Verdict:
         server.process.terminate()
         outcomes, code = sum(clients, Counter[str]()), server.process.wait(30)
     return (
-        f"requests {dict(outcomes)}, exit status {code}",
+        f"requests {_counts(outcomes)}; exit status {code}",
         outcomes.keys() - {"cut at closing"} == {"answered"} and loads == {200} and code == 0,
     )
 
@@ -182,6 +188,7 @@ def _plateau(server: Server, steps: list[Callable[[], bool]]) -> Verdict:
 
 
 def shapes(folder: Path) -> Verdict:
+    """20,000 distinct shapes."""
     distinct = np.random.default_rng(0).permutation(
         [*itertools.product(range(1, 101), range(1, 201))]
     )
@@ -199,6 +206,7 @@ def shapes(folder: Path) -> Verdict:
 
 
 def cycles(folder: Path) -> Verdict:
+    """200 cycles of load, infer and unload, on ResNet-18."""
     model, body = workload("resnet-18", folder)
     route = "/models/resnet-18"
 
@@ -211,14 +219,16 @@ def cycles(folder: Path) -> Verdict:
 
 
 def idle(folder: Path) -> Verdict:
+    """Idle for 20 s, with gRPC on."""
     model, body = workload("minilm", folder)
     with _serve(model, "--grpc-port", 0) as server:
         server.ask("POST", "/models/minilm/infer", body)
         percent = psutil.Process(server.process.pid).cpu_percent(interval=20)
-    return f"{percent:.1f}% of a core over 20 s, with gRPC on", percent < 1
+    return f"{percent:.1f}% of a core", percent < 1
 
 
 def schema(folder: Path) -> Verdict:
+    """schemathesis on `/openapi.json`, looking for a status of 5xx."""
     options = "--checks not_a_server_error --max-examples 100 --seed 0 --request-timeout 30"
     with _serve(shutil.copytree(_MODELS, folder / "models")) as server:
         command = [str(tool("schemathesis")), "run", f"{server.url}/openapi.json", *options.split()]
@@ -231,13 +241,15 @@ _RUNS = {run.__name__: run for run in (burst, stalls, reloads, shapes, cycles, i
 
 
 def main(names: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    missed = False
+    print(header("Run", "Result"))
+    failed = []
     for name in names or _RUNS:
         with tempfile.TemporaryDirectory() as folder:
-            found, met = _RUNS[name](Path(folder))
-        print(f"{name}: {'met' if met else 'MISSED'}: {found}", flush=True)
-        missed |= not met
-    raise typer.Exit(missed)
+            found, passed = _RUNS[name](Path(folder))
+        print(row(str(_RUNS[name].__doc__).removesuffix("."), found), flush=True)
+        failed += [] if passed else [name]
+    if failed:
+        raise SystemExit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

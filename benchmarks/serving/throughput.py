@@ -10,15 +10,13 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 from typing import Annotated
 
 import numpy as np
 import typer
 
+from benchmarks.report import header, median_turn, ratio, row
 from benchmarks.serving.servers import WORKLOADS, Server, rate, start, tool, workload
-
-_TARGETS = {"mlp": 2.0, "minilm": 1.4, "resnet-18": 1.7}
 
 
 def _outputs(server: Server, route: str, body: bytes) -> np.ndarray:
@@ -46,20 +44,19 @@ def _compare(name: str, folder: Path, turns: int, seconds: int) -> None:
             raise SystemExit(f"{name}: the two servers disagree")
         for server in (peer, ours):
             _turn(server, route, body, 1)
-        rates = [
-            [_turn(server, route, body, seconds) for server in (ours, peer)] for _ in range(turns)
+        times = [
+            [1 / _turn(server, route, body, seconds) for server in (ours, peer)]
+            for _ in range(turns)
         ]
-    ratios = [mine / theirs for mine, theirs in rates]
-    mine, theirs = map(median, zip(*rates, strict=True))
-    print(
-        f"{name}: primserve {mine:.1f}/s, peer {theirs:.1f}/s, median ratio {median(ratios):.2f} "
-        f"({min(ratios):.2f} to {max(ratios):.2f}), target {_TARGETS[name]}"
-    )
+    turn, ratios = median_turn(times), [ratio(each) for each in times]
+    rates, spread = (f"{1 / time:.1f}" for time in turn), f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(row(name, *rates, f"{ratio(turn):.2f}", spread), flush=True)
 
 
 def main(
     names: Annotated[list[str] | None, typer.Argument()] = None, turns: int = 7, seconds: int = 5
 ) -> None:
+    print(header("Model", "primserve, requests/s", "Peer", "Ratio", "Range"))
     with tempfile.TemporaryDirectory() as folder:
         for name in names or WORKLOADS:
             _compare(name, Path(folder), turns, seconds)

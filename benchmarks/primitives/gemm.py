@@ -1,4 +1,4 @@
-"""Convolutions and sgemm."""
+"""The primitives that run on the GEMM kernel: convolutions and sgemm."""
 
 from benchmarks.primitives.suite import Suite
 
@@ -31,11 +31,11 @@ DEPTHWISE: list[Layer] = [
 ]
 
 
-def _layers(name: str, layers: list[Layer], batch: int, passes: str, target: float | None) -> Suite:
+def _layers(name: str, layers: list[Layer], batch: int, passes: str) -> Suite:
     cases = [
         " ".join(map(str, (each, batch, *layer))) for each in passes.split() for layer in layers
     ]
-    return Suite(f"{name}, batch {batch}", "convolution", cases, target)
+    return Suite(f"{name}, batch {batch}", "convolution", cases)
 
 
 SQUARE = [f"N N {n} {n} {n}" for n in (64, 128, 256, 512, 1024, 2048)]
@@ -48,10 +48,10 @@ SKINNY = [
 ] + ["N N 1024 1024 16", "N N 1024 1024 64", "N T 64 64 8192"]
 
 SUITES = [
-    _layers("ResNet-50 forward", RESNET, 1, "forward", 1.0),
-    _layers("ResNet-50 forward", RESNET, 8, "forward", 1.0),
-    _layers("ResNet-50 backward data", RESNET, 8, "data", 0.8),
-    _layers("ResNet-50 backward weights", RESNET, 8, "weights", 0.8),
-    _layers("Depthwise backward", DEPTHWISE, 8, "data weights", None),
-    Suite("sgemm", "sgemm", SQUARE + TRANSPOSED + SKINNY, 0.95),
+    _layers("ResNet-50 forward", RESNET, 1, "forward"),
+    _layers("ResNet-50 forward", RESNET, 8, "forward"),
+    _layers("ResNet-50 backward data", RESNET, 8, "data"),
+    _layers("ResNet-50 backward weights", RESNET, 8, "weights"),
+    _layers("Depthwise backward", DEPTHWISE, 8, "data weights"),
+    Suite("sgemm", "sgemm", SQUARE + TRANSPOSED + SKINNY),
 ]
