@@ -3,6 +3,7 @@
 import asyncio
 
 from primserve.errors import Error
+from primserve.ledger import OverBudgetError
 
 # The status that proxies log for a client that left before its answer.
 CLIENT_GONE = 499
@@ -27,6 +28,8 @@ def too_large(what: str, size: int | None, limit: int, flag: str) -> RequestErro
 def status_of(error: BaseException) -> int:
     if isinstance(error, RequestError):
         return error.status
+    if isinstance(error, OverBudgetError):
+        return 413 if error.permanent else 503
     if isinstance(error, asyncio.CancelledError):
         return CLIENT_GONE
     return 400 if isinstance(error, Error) else 500
