@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE := CMakeLists.txt $(shell find native -type f)
 FORMATTED := $(shell find native tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
-.PHONY: serve install test lint format docs clean
+.PHONY: serve install test lint format docs protos clean
 
 serve: install
 	$(BIN)/primserve serve $(ARGS)
@@ -44,6 +44,12 @@ format: .venv/lint-extra
 docs: install
 	$(BIN)/python docs/generate.py > docs/ops.md
 	$(BIN)/python docs/chart.py > docs/speed.svg
+
+# Each .proto file is read at run time from the descriptor set beside it.
+protos: .venv/test-extra
+	for file in $$(find service -name '*.proto'); do \
+	  $(BIN)/python -m grpc_tools.protoc -I$${file%/*} --descriptor_set_out=$${file%.proto}.binpb $$file; \
+	done
 
 clean:
 	rm -rf .venv build dist

@@ -5,6 +5,7 @@ Only a server sets a budget. Without one nothing is ever refused.
 
 import gc
 import math
+import os
 import threading
 import time
 import weakref
@@ -66,6 +67,7 @@ class Ledger:
         self.used = 0
         # Reentrant, since the garbage collector may release a charge while this is held.
         self._lock = threading.RLock()
+        os.register_at_fork(after_in_child=self._renew_lock)
         self._evictable = {tier: weakref.WeakSet[Evictable]() for tier in Tier}
         self._arrays: dict[int, Charge] = {}
 
@@ -120,6 +122,10 @@ class Ledger:
             yield
         finally:
             _terms.reset(token)
+
+    def _renew_lock(self) -> None:
+        """A forked child lacks the thread that may have held the old one."""
+        self._lock = threading.RLock()
 
     def _add(self, amount: int) -> bool:
         with self._lock:

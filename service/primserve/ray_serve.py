@@ -1,6 +1,5 @@
 """Serves a model repository on Ray Serve: serve run primserve.ray_serve:build repository=DIR"""
 
-import asyncio
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,11 +59,10 @@ class _Replica:
         settings = Settings(**{"threads": max(1, int(share)), **flags})
         core = Core(prepare([repository]), settings, on_loopback=False)
         core.access = _NoChanges(settings, on_loopback=False)
-        await core.repository.load_all()
+        await core.start()
+        await core.started()
         if reason := core.why_not_ready():
             raise Error(reason)
-        if settings.poll:
-            self._polling = asyncio.create_task(core.repository.poll(settings.poll))
         self._front = Front(core)
 
     async def __call__(self, request: Request) -> Response:

@@ -227,11 +227,15 @@ def test_upload_statistics_unload_and_reload(client):
     assert counted in client.get("get_inference_statistics")["model_stats"]
 
     client.stock.unload_model(name)
+    assert states() == []
+    with client.fails(404, "NOT_FOUND", f"no model {name!r}"):
+        client.stock.load_model(name)
+
+    name = "mixing"
+    client.stock.unload_model(name)
     assert states() == [(None, "UNAVAILABLE")]
     client.stock.load_model(name)
-    assert client.stock.is_model_ready(name, "7")
-    with client.fails(404, "NOT_FOUND", "no model 'absent'"):
-        client.stock.load_model("absent")
+    assert client.stock.is_model_ready(name, "1")
 
 
 @pytest.mark.parametrize("name", ["team/m", "my model", "stats", ".hidden", "a" * 129])

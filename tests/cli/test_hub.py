@@ -102,7 +102,7 @@ def test_serve_downloads_names_and_runs_and_no_route_downloads(hub):
             server.http.post(f"/v2/repository/models/{quote(address, safe='')}/load"),
             server.infer(quote(address, safe=""), x=[[1]]),
         ):
-            assert reply.status_code in (400, 404, 405)
+            assert reply.status_code in (400, 404, 405, 409)
         assert hub.asked == []
 
 

@@ -10,6 +10,7 @@ import primserve
 from primserve.compiler import passes, program
 from primserve.graph.ops.binary import Add
 from primserve.graph.tensor import apply
+from primserve.runtime.workspaces import workspaces
 from tests.architectures import (
     LOWEST,
     TRANSFORMER_STYLES,
@@ -113,7 +114,7 @@ def test_skipped_rows_never_reach_an_output(tmp_path, style):
         inputs = tokens(4, 33)
         inputs["mask"] = np.cumsum(random.random((4, 33)) < random.random((4, 1)) ** 3, axis=1) % 2
         model.run(inputs)
-        model._workspaces[0][:] = 0xFF  # NaN, wherever a skipped row lies
+        workspaces._idle[-1].memory[:] = 0xFF  # NaN, wherever a skipped row lies
         assert_matches_onnxruntime(model, path, inputs)
 
 

@@ -51,16 +51,12 @@ def test_uploads_become_versions_that_survive_a_kill(tmp_path):
     ] == [2]
 
 
-def test_with_nowhere_to_write_the_reply_says_so(tmp_path):
+def test_with_nowhere_to_store_it_an_upload_is_refused(tmp_path):
     with Server(save(tmp_path / "m", times(2)) / "model.json") as server:
         for name in ("m", "other"):
-            reply = server.http.put(f"/models/{name}", json=times(3)).json()
-            assert not reply["persisted"]
-            assert "in memory only" in reply["note"]
-            assert factor_of(server, name) == 3
-        assert server.http.put("/models/m").json()["persisted"]
+            reply = server.http.put(f"/models/{name}", json=times(3))
+            assert "no writable repository" in refusal(reply, 409)
         assert factor_of(server) == 2
-        server.http.delete("/models/other")
         assert [model["name"] for model in server.http.get("/models").json()["models"]] == ["m"]
     assert [path.name for path in tmp_path.rglob("*")] == ["m", "model.json"]
 
@@ -70,10 +66,8 @@ def test_an_upload_never_gives_one_name_to_two_models_on_disk(tmp_path):
     (second := tmp_path / "second").mkdir()
     with Server(save(tmp_path / "named", times(2)), first, second) as server:
         save(second / "late", times(2))
-        for name in ("named", "named", "late"):
-            assert server.http.put(f"/models/{name}", json=times(3)).json()["persisted"] == (
-                name == "late"
-            )
+        refusal(server.http.put("/models/named", json=times(3)), 409)
+        assert server.http.put("/models/late", json=times(3)).json()["persisted"]
     assert not list(first.iterdir())
     assert (second / "late" / "2" / "model.json").exists()
 
@@ -104,7 +98,7 @@ def test_a_model_that_leaves_before_its_turn_does_not_stay_loading(tmp_path):
     repository = Repository([tmp_path], Settings())
     file.unlink()
     asyncio.run(repository.load_all())
-    assert "failed to load: the repository has no" in repository.entry("m").describe_state()
+    assert "failed to load: cannot read" in repository.entry("m").describe_state()
 
 
 def test_a_half_copied_version_waits_until_it_is_whole(tmp_path):

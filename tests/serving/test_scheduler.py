@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from primserve import InputError
+from primserve.runtime.plan import Plan
 from primserve.serving.core import Core
 from primserve.serving.errors import RequestError
 from primserve.serving.scheduler import Request
@@ -21,27 +22,29 @@ class Bench:
 
     async def start(self, *names, **settings):
         """The first model waits at the gate, and the shape of each of its runs is noted."""
-        self.core = Core([self._repository / name for name in names], Settings(**settings), True)
+        self.core = Core([self._repository / name for name in names], Settings(**settings))
         await self.core.repository.load_all()
         self.served = self.core.repository.find(names[0])
         run = self.served.model.run
 
-        def gated(inputs):
+        def gated(inputs, **options):
             self.runs.append(next(iter(inputs.values())).shape)
             self.threads.add(threading.current_thread())
             assert self.gate.wait(30)
-            return run(inputs)
+            return run(inputs, **options)
 
         self.served.model.run = gated
 
     async def infer(self, name, inputs, size=0, **options):
         with self.core.begin(name, "") as inference:
-            inference.admit(size)
-            request = await inference.decode(lambda _: Request(inputs, **options))
-            return await inference.answer(request, lambda served, request, outputs: outputs)
+            inference.hold(size)
+            await inference.lease()
+            return await inference.run(Request(inputs, **options))
 
     async def submit(self, x, **options):
         inputs = dict.fromkeys(self.served.inputs, x)
+        # Planning would take a trip to a thread, and the order of arrival would be left to chance.
+        self.served.price(self.served.model, (x.shape,) * len(inputs))
         task = asyncio.create_task(self.infer(self.served.name, inputs, **options))
         await asyncio.sleep(0)
         return task
@@ -201,13 +204,54 @@ async def test_accepted_requests_outlive_an_unload(bench):
 async def test_quick_requests_that_come_together_share_a_run_on_the_event_loop(bench):
     await bench.start("double")
     bench.gate.set()
-    bench.served.cost(((1, 2),)).seconds = 0
-    # As JSON gives them: a double is rounded with its batch, and one may be too large for that.
-    inputs = [np.float64([[0.1, 1]]), rows(1), np.float64([[1e39, 1]]), np.float64([[3, 4]])]
-    calls = [bench.infer("double", {"x": x}) for x in inputs]
-    results = await asyncio.gather(*calls, return_exceptions=True)
-    assert bench.runs[0] == (4, 2)
-    assert bench.threads == {threading.current_thread()}
-    assert "got 1e+39 at [0, 0]" in str(results.pop(2))
-    for x, outputs in zip(inputs[:2] + inputs[3:], results, strict=True):
-        np.testing.assert_array_equal(outputs["y"], 2 * np.float32(x), strict=True)
+    bench.served.price(bench.served.model, ((1, 2),)).seconds = 0
+    inputs = [rows(1, start=start) for start in range(4)]
+    for on_the_loop in (False, True):  # the first batch of a size needs a plan
+        bench.runs.clear(), bench.threads.clear()
+        results = await asyncio.gather(*[bench.infer("double", {"x": x}) for x in inputs])
+        assert bench.runs == [(4, 2)]
+        assert (bench.threads == {threading.current_thread()}) == on_the_loop
+        for x, outputs in zip(inputs, results, strict=True):
+            np.testing.assert_array_equal(outputs["y"], 2 * x, strict=True)
+
+
+@in_a_loop
+async def test_one_bad_quick_request_fails_alone(bench):
+    await bench.start("lookup")
+    bench.gate.set()
+    for count in (1, 3):
+        bench.served.price(bench.served.model, ((count, 1),)).seconds = 0
+    calls = [bench.infer("lookup", {"x": np.int64([[token]])}) for token in (0, 99, 2)]
+    first, bad, last = await asyncio.gather(*calls, return_exceptions=True)
+    assert (first["y"].item(), type(bad), last["y"].item()) == (10, InputError, 30)
+
+
+@in_a_loop
+async def test_no_plan_is_made_on_the_event_loop(bench, monkeypatch):
+    await bench.start("double")
+    bench.gate.set()
+    planners, make = set(), Plan.__init__
+
+    def noting(*arguments):
+        planners.add(threading.current_thread())
+        make(*arguments)
+
+    monkeypatch.setattr(Plan, "__init__", noting)
+    for length in [*range(1, 100), 1]:  # more than the model keeps plans for
+        for _ in range(2):
+            await asyncio.gather(*[bench.infer("double", {"x": rows(1, length)}) for _ in range(3)])
+    await bench.core.profile("double", {"n": 1000})
+    assert planners
+    assert threading.current_thread() not in planners
+
+
+@in_a_loop
+async def test_a_profile_waits_its_turn_and_holds_up_no_load(bench):
+    await bench.start("double", "log")
+    await bench.occupy()
+    profile = asyncio.create_task(bench.core.profile("double", {"batch": 1, "n": 1}))
+    await bench.core.repository.load("log")
+    assert (profile.done(), bench.core.queued_requests.used) == (False, 2)
+    ((shapes, steps),) = await bench.finish([profile])
+    assert (shapes, [step.op for step in steps]) == ({"x": [1, 1]}, ["Multiply"])
+    assert bench.served.statistics.statuses == {200: 1}

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -101,10 +101,10 @@ async def _serve(paths: Sequence[Path], settings: Settings) -> None:
         stack.enter_context(http.capture_signals())
         gc.freeze()  # so that no collection stops the loop to walk through all that was imported
 
-        tasks = [asyncio.create_task(core.repository.load_all())]
-        await asyncio.wait(tasks, timeout=_HEAD_START_SECONDS)
-        if settings.poll:
-            tasks.append(asyncio.create_task(core.repository.poll(settings.poll)))
+        await core.start()
+        stack.push_async_callback(core.close)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(core.started(), _HEAD_START_SECONDS)
         addresses = {"url": f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"}
         if settings.grpc_port is not None:
             addresses["grpc"] = f"{host}:{await stack.enter_async_context(_grpc(core, host))}"
@@ -127,8 +127,8 @@ def prepare(paths: Sequence[Path]) -> list[Path]:
             raise Error(f"{path} does not exist; expected a model, or a folder of models")
     logs.configure()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    # Not `resolve`: in a Hugging Face cache, only the link has the model's name and neighbours.
-    return [path.resolve() if path.is_dir() else path.absolute() for path in paths]
+    # Not `resolve`: a link may be moved to another model, or lead into another container.
+    return [path.absolute() for path in paths]
 
 
 def serve(paths: Sequence[Path], settings: Settings) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import primserve
-from primserve.api.codecs.v2 import DATATYPES
 from primserve.errors import InputError
 from primserve.runtime import TensorInfo
 from primserve.serving.access import Headers
 from primserve.serving.core import Core
 from primserve.serving.repository import Entry
 from primserve.serving.served import ServedModel
+from primserve.serving.signature import DATATYPES
 from primserve.serving.statistics import MAX_BATCH_SIZE, Tally
 from primserve.serving.uploads import Upload
 
@@ -48,8 +48,8 @@ def model_metadata(core: Core, name: str, version: str) -> Document:
         "name": name,
         "versions": [version] if version else list(core.repository.entry(name).versions),
         "platform": f"primserve_{served.format}",
-        "inputs": describe(served.model.inputs),
-        "outputs": describe(served.model.outputs),
+        "inputs": describe(served.inputs.values()),
+        "outputs": describe(served.outputs.values()),
     }
 
 
@@ -63,10 +63,10 @@ def model_config(core: Core, name: str, version: str) -> Document:
         "name": name,
         "platform": f"primserve_{served.format}",
         "backend": "primserve",
-        "max_batch_size": MAX_BATCH_SIZE if served.has_batch_axis else 0,
-        "input": list(map(describe, served.model.inputs)),
-        "output": list(map(describe, served.model.outputs)),
-        **({} if served.model.batching_obstacle else {"dynamic_batching": {}}),
+        "max_batch_size": served.max_batch_size or MAX_BATCH_SIZE * served.has_batch_axis,
+        "input": list(map(describe, served.inputs.values())),
+        "output": list(map(describe, served.outputs.values())),
+        **({} if served.batching_obstacle else {"dynamic_batching": {}}),
     }
 
 
@@ -140,15 +140,18 @@ def _write(upload: Upload, files: Mapping[str, bytes]) -> None:
 
 
 async def load_model(core: Core, headers: Headers, name: str, parameters: Document) -> Entry:
-    """Any files stand in for the model's folder. A `config` has nothing to tell us."""
+    """Any files stand in for the model's folder, and a `config` for its config.pbtxt."""
     core.access.check_load(headers)
     files = {key: value for key, value in parameters.items() if key.startswith(FILE_PREFIX)}
+    if not isinstance(config := parameters.get("config") or None, str | None):
+        raise InputError("parameter 'config': expected a string that holds JSON")
+    if files or config:
+        core.access.check_change(headers)
     if not files:
-        return await core.repository.load(name)
-    core.access.check_change(headers)
-    async with core.repository.stage(name) as upload:
+        return await core.repository.load(name, config)
+    async with core.repository.stage_override(name) as upload:
         await asyncio.to_thread(_write, upload, files)
-        return await core.repository.install(upload, replace=True)
+        return await core.repository.override(upload, config)
 
 
 async def unload_model(core: Core, headers: Headers, name: str) -> Entry:

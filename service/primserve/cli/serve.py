@@ -51,7 +51,8 @@ def _parse_size(text: str) -> int:
 def _flag(setting: Field[Any]) -> Parameter:
     options, kind, default = dict(setting.metadata), setting.type, setting.default
     if options.get("metavar") == "SIZE":
-        options["parser"], default = _parse_size, f"{setting.default // MIB}MiB"  # type: ignore[operator]
+        options["parser"] = _parse_size
+        default = f"{default // MIB}MiB" if isinstance(default, int) else None
     if kind == Sequence[str]:
         kind, default = list[str] | None, None
     option = typer.Option(

@@ -1,6 +1,7 @@
 """Where things go: constants in one block, and intermediate tensors in one arena."""
 
-from bisect import insort
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,9 +10,13 @@ from primserve import native
 from primserve.graph import dims
 from primserve.graph.dims import Dim
 from primserve.graph.view import Buffer
+from primserve.ledger import Charge, ledger
 from primserve.native import Array, Engine, MemoryDesc, operations
 
 _CACHE_LINE = 64
+
+# Real models have a few gaps at a time. Looking no further keeps planning linear for any graph.
+_GAPS_TRIED = 64
 
 
 def _aligned(size: int) -> int:
@@ -23,15 +28,37 @@ def store_constants(buffers: Sequence[Buffer], engine: Engine) -> tuple[Array, d
     starts, end = {}, 0
     for buffer in buffers:
         starts[buffer], end = end, end + _aligned(dims.evaluate(buffer.size, {}))
-    block = native.allocate(end)
+    ledger.check(end, "the model")
+    block, written = native.allocate(end), Charge()
     # Pages count only once written, so taking the largest first hides its unpacked copy.
     for buffer in sorted(buffers, key=lambda each: -dims.evaluate(each.size, {})):
         assert buffer.make
         assert buffer.desc
         values = np.require(buffer.make().reshape(buffer.desc.shape), requirements="A")
+        written.grow(dims.evaluate(buffer.size, {}))
         reorder = operations.reorder(engine, src=MemoryDesc.of(values), dst=buffer.desc)
         reorder.execute(src=values, dst=block[starts[buffer] :])
+        del values  # before the next is read
+    ledger.attach(written, block)
     return block, starts
+
+
+def _take(gaps: list[tuple[int, float]], size: int) -> int:
+    """`gaps` holds each free range's start and end, in order. The last has no end."""
+    tried = enumerate(gaps[:_GAPS_TRIED])
+    index = next((i for i, (start, end) in tried if end - start >= size), len(gaps) - 1)
+    start, end = gaps[index]
+    gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
+    return start
+
+
+def _give_back(gaps: list[tuple[int, float]], start: int, end: float) -> None:
+    first = last = bisect_left(gaps, (start, end))
+    if gaps[last][0] == end:
+        end, last = gaps[last][1], last + 1
+    if first and gaps[first - 1][1] == start:
+        start, first = gaps[first - 1][0], first - 1
+    gaps[first:last] = [(start, end)]
 
 
 class ArenaPlanner:
@@ -58,18 +85,14 @@ class ArenaPlanner:
         """
         aligned = {size: _aligned(evaluate(size)) for size in set(self._sizes)}
         offsets = [-1] * len(self._sizes)
-        live: list[tuple[int, int]] = []
+        gaps: list[tuple[int, float]] = [(0, math.inf)]
         for slot in self._events:
             size = aligned[self._sizes[slot]]
-            if offsets[slot] >= 0:
-                live.remove((offsets[slot], offsets[slot] + size))
-                continue
-            start = 0
-            for begin, end in live:
-                if begin - start >= size:
-                    break
-                start = end
-            insort(live, (start, start + size))
-            offsets[slot] = start
+            if not size:
+                offsets[slot] = 0
+            elif offsets[slot] < 0:
+                offsets[slot] = _take(gaps, size)
+            else:
+                _give_back(gaps, offsets[slot], offsets[slot] + size)
         ends = (start + aligned[size] for start, size in zip(offsets, self._sizes, strict=True))
         return offsets, max(ends, default=0)

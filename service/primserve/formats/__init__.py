@@ -1,5 +1,6 @@
 """Reading and saving models. The module that reads a format offers `read` and `list_ops`."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -7,10 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from primserve.errors import ModelError
+from primserve.formats import snapshot
 from primserve.formats.json_text import parse_json
+from primserve.graph.dims import Expr
 from primserve.graph.graph import Graph, blame
+from primserve.ledger import Charge
 
 MODEL_FILES = ("model.json", "model.onnx")
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# A number of a few characters becomes a Python object, in a list that validation copies.
+_PARSED_PER_JSON_BYTE = 16
 
 
 def find_model_file(path: Path) -> Path:
@@ -29,11 +38,16 @@ def _opening(path: Path) -> Iterator[tuple[Path, Any]]:
     """The model's file, and its JSON document unless it is an ONNX file."""
     try:
         path = find_model_file(path)
+        snapshot.note(path)
         with blame(path.name):
             if path.suffix.lower() not in (".json", ".onnx"):
                 path.stat()
                 raise ModelError("expected a .json or .onnx file")
-            yield path, parse_json(path.read_bytes()) if path.suffix.lower() == ".json" else None
+            if path.suffix.lower() == ".onnx":
+                yield path, None
+                return
+            with Charge(path.stat().st_size * _PARSED_PER_JSON_BYTE):
+                yield path, parse_json(path.read_bytes())
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
@@ -46,10 +60,19 @@ def _reader(path: Path, document: Any) -> Any:
     return import_module(f"primserve.formats.{'onednn' if is_onednn else 'network'}")
 
 
+def _check_names(graph: Graph) -> None:
+    """Half a surrogate pair in JSON, or invalid UTF-8 in ONNX, could not be sent to any client."""
+    free = [dim.text for each in graph.inputs for dim in each.shape if isinstance(dim, Expr)]
+    for name in (*free, *graph.outputs, *(each.name for each in graph.inputs + graph.tensors())):
+        if not isinstance(name, str) or _SURROGATE.search(name):
+            raise ModelError(f"the name {name!r} is not valid Unicode")
+
+
 def read(path: Path, max_ops: int | None = None) -> Graph:
     """The weights stay in their file until the graph is compiled."""
     with _opening(path) as (file, document):
         graph: Graph = _reader(file, document).read(file, document, max_ops)
+        _check_names(graph)
         return graph
 
 

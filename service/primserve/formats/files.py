@@ -3,13 +3,17 @@
 import math
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from primserve.errors import ModelError
+from primserve.formats import snapshot
 from primserve.graph.checks import Checks
 from primserve.graph.tensor import Tensor, check_shape, deferred_constant, numpy_type
+from primserve.ledger import ledger
 from primserve.native import Array
 
 
@@ -19,22 +23,43 @@ def beside(model: Path, name: str) -> Path:
     if relative.is_absolute() or ".." in relative.parts or "\0" in name:
         raise ModelError(f"file {name!r} lies outside the model's folder")
     path = model.parent / relative
+    snapshot.note(path)
     if not path.is_file():
         raise ModelError(f"file {name!r} is missing")
     return path
 
 
 class OpenFile:
-    """Stays open until its last reader is gone.
+    """Gives the bytes that a file had when it was opened, or fails.
 
     Unlike a mapping, it costs no resident memory, and cannot crash us if the file is cut short.
+    A model may have more files than a process may hold open, so `keep_open=False` opens the file
+    anew for each read.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.name = path.name
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
+    def __init__(self, path: Path, keep_open: bool = True) -> None:
+        self.name, self._path = path.name, path.absolute()
+        self._kept = None
+        if keep_open:
+            self._kept = self._open()
+            weakref.finalize(self, os.close, self._kept)
+        status = path.stat() if self._kept is None else os.fstat(self._kept)
+        self.size, self._stamp = status.st_size, snapshot.Stamp.of(status)
+
+    def _open(self) -> int:
+        return os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+
+    @contextmanager
+    def _descriptor(self) -> Iterator[int]:
+        with ExitStack() as stack:
+            try:
+                if (descriptor := self._kept) is None:
+                    stack.callback(os.close, descriptor := self._open())
+                yield descriptor
+            except OSError as error:
+                raise ModelError(f"cannot read {self.name}: {error.strerror}") from error
+            if snapshot.Stamp.of(os.fstat(descriptor)) != self._stamp:
+                raise snapshot.ChangedError(self.name)
 
     def check_range(self, start: int, length: int) -> None:
         if start < 0 or length < 0 or start + length > self.size:
@@ -43,16 +68,19 @@ class OpenFile:
             )
 
     def peek(self, start: int, most: int) -> bytes:
-        return os.pread(self._descriptor, most, start)
+        """For headers, in a file that is kept open. The next `read` notices any change."""
+        assert self._kept is not None
+        return os.pread(self._kept, most, start)
 
     def read(self, start: int, length: int) -> Array:
         self.check_range(start, length)
-        data, done = np.empty(length, np.uint8), 0
-        while done < length:
-            count = os.preadv(self._descriptor, [data[done:].data], start + done)
-            if count == 0:
-                raise ModelError(f"{self.name} was cut off while it was being read")
-            done += count
+        data, done = ledger.array(length, np.empty, length, np.uint8), 0
+        with self._descriptor() as descriptor:
+            while done < length:
+                count = os.preadv(descriptor, [data[done:].data], start + done)
+                if count == 0:
+                    raise ModelError(f"{self.name} was cut off while it was being read")
+                done += count
         return data
 
     def tensor(self, dtype: str, shape: tuple[int, ...], start: int, length: int) -> Tensor:

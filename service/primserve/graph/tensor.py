@@ -15,6 +15,7 @@ from primserve.graph import dims
 from primserve.graph.checks import Checks, Requirement
 from primserve.graph.dims import Dim, Expr, Shape
 from primserve.graph.op import Op, TensorType, register
+from primserve.ledger import ledger
 from primserve.native import DTYPES, MAX_RANK, Array, dtype_name
 
 if TYPE_CHECKING:
@@ -148,16 +149,19 @@ def _fold(op: Op, inputs: Sequence[Tensor], result: TensorType) -> Tensor | None
     if isinstance(size, Expr) or size > SMALL + sum(dims.estimate(t.size) for t in inputs):
         return None
 
+    dtype = DTYPES[result.dtype]
+
     def compute() -> Array:
         try:
             with np.errstate(all="ignore"):
-                return np.asarray(fold(*[tensor.value for tensor in inputs]))
+                values = [tensor.value for tensor in inputs]
+                return ledger.array(size * dtype.itemsize, lambda: np.asarray(fold(*values)))
         except IndexError as error:
             raise ModelError(f"{op} of constants: {error}") from error
 
     constants = [tensor.op for tensor in inputs if isinstance(tensor.op, Constant)]
     if len(constants) == len(inputs):
-        dtype, folds = DTYPES[result.dtype], 1 + sum(each.folds for each in constants)
+        folds = 1 + sum(each.folds for each in constants)
         return deferred_constant(*result, lambda: compute().astype(dtype, copy=False), folds)
     if op.folds_extents and result.dtype in ("s64", "boolean") and size <= SMALL:
         with contextlib.suppress(TypeError):  # the answer depends on the extents' values

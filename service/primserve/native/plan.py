@@ -1,6 +1,6 @@
 """A stream of primitives that runs in one native call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from primserve.native.library import PrimitiveError, check, create, ffi, lib
 from primserve.native.memory import Array
@@ -19,7 +19,11 @@ class Plan:
         self.scratchpad_size: int = lib.ps_plan_get_scratchpad_size(self._handle)
 
     def run(
-        self, buffers: Sequence[Array], scratchpad: Array, seconds: Array | None = None
+        self,
+        buffers: Sequence[Array],
+        scratchpad: Array,
+        seconds: Array | None = None,
+        checkpoint: Callable[[], None] | None = None,
     ) -> None:
         """Releases the GIL. The float64 array `seconds` receives the time of each step."""
         pointers = [ffi.from_buffer(buffer) for buffer in buffers]

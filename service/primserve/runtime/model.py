@@ -2,32 +2,28 @@
 
 import math
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from primserve import formats, native
-from primserve.compiler import Program, batching_obstacle, compile_graph
+from primserve import formats
+from primserve.compiler import batching_obstacle, compile_graph
 from primserve.errors import InputError, ModelError, suggestion
+from primserve.formats.snapshot import Snapshot
 from primserve.graph import dims
 from primserve.graph.graph import Graph
 from primserve.graph.op import TensorType
+from primserve.ledger import ledger
 from primserve.native import DTYPES, Array, Engine, PrimitiveError
-from primserve.runtime.inputs import check_names, free_sizes, input_arrays
-from primserve.runtime.plan import Plan, StepProfile, unmet_requirement
-from primserve.runtime.primitives import PrimitiveFactory
+from primserve.runtime.inputs import check_names, input_arrays
+from primserve.runtime.plan import Checkpoint, Plan, PlanCache, StepProfile, unmet_requirement
+from primserve.runtime.workspaces import workspaces
 
 FPMATH_MODES = ("f32", "bf16")
-
-# A plan takes about a millisecond to make and under a megabyte to keep.
-_CACHED_PLANS = 64
-
-# Further callers at the same moment get a workspace that is freed after their run.
-_KEPT_WORKSPACES = 4
 
 # Sizes to try for a sample's free dimensions: one, a sentence, an image, a second of sound.
 _SAMPLE_SIZES = (1, 16, 224, 16000)
@@ -42,22 +38,11 @@ class TensorInfo:
     shape: tuple[int | str, ...]
 
 
-def _infos(types: Mapping[str, TensorType]) -> list[TensorInfo]:
+def tensor_infos(types: Mapping[str, TensorType]) -> list[TensorInfo]:
     return [
         TensorInfo(name, dtype, tuple(dim if isinstance(dim, int) else dim.text for dim in shape))
         for name, (dtype, shape) in types.items()
     ]
-
-
-def _make_plan(
-    program: Program, factory: PrimitiveFactory, shapes: tuple[tuple[int, ...], ...]
-) -> Plan:
-    try:
-        return Plan(program, factory, free_sizes(program.inputs, shapes))
-    except (MemoryError, OverflowError) as error:
-        raise InputError(
-            f"inputs of shapes {list(map(list, shapes))} need too much memory"
-        ) from error
 
 
 class Model:
@@ -80,8 +65,8 @@ class Model:
             self._program = compile_graph(graph, engine, skip_padding, fpmath == "bf16")
         except (PrimitiveError, MemoryError) as error:
             raise ModelError(f"cannot compile the model: {error}") from error
-        self.inputs = _infos(self._program.inputs)
-        self.outputs = _infos(self._program.outputs)
+        self.inputs = tensor_infos(self._program.inputs)
+        self.outputs = tensor_infos(self._program.outputs)
         self._dtypes = {info.name: info.dtype for info in self.inputs}
         self.threads = engine.threads
         lower = [
@@ -91,30 +76,46 @@ class Model:
         ]
         # "f32"; or what some of the products use instead: "int8", "bf16" or "int8+bf16".
         self.precision = "+".join(lower) or "f32"
-        # Not a bound method, so that no cycle delays the release of the weights.
-        make_plan = partial(_make_plan, self._program, PrimitiveFactory(self._program))
-        self._plan = lru_cache(_CACHED_PLANS)(make_plan)
-        self._workspaces: list[Array] = []
+        self.plans = PlanCache(self._program)
+        # Stands for the model in the pool, which must not keep its weights alive.
+        self._token = object()
+        weakref.finalize(self, workspaces.drop, self._token)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Computes every output from arrays, or nested lists, of the inputs."""
+    def run(
+        self, inputs: Mapping[str, Any], *, checkpoint: Checkpoint | None = None
+    ) -> dict[str, Array]:
+        """Computes every output from arrays, or nested lists, of the inputs.
+
+        A long run calls `checkpoint` between primitives, and stops if that raises.
+        """
         arrays = [*input_arrays(inputs, self._dtypes).values()]
-        return self._run(self._plan(tuple([array.shape for array in arrays])), arrays)
+        plan = self.plans.get(tuple([array.shape for array in arrays]))
+        return self._run(plan, arrays, None, checkpoint)
 
-    def profile(self, inputs: Mapping[str, Any] | None = None, runs: int = 3) -> list[StepProfile]:
+    def profile(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        runs: int = 3,
+        *,
+        checkpoint: Checkpoint | None = None,
+    ) -> list[StepProfile]:
         """The compiled stream, with each primitive's median time over some runs."""
         given = self.sample_inputs() if inputs is None else inputs
         arrays = [*input_arrays(given, self._dtypes).values()]
-        plan = self._plan(tuple(array.shape for array in arrays))
+        plan = self.plans.get(tuple(array.shape for array in arrays))
         seconds = np.zeros((max(runs, 1), len(self._program.steps)))
         for row in seconds:
-            self._run(plan, arrays, row)
+            self._run(plan, arrays, row, checkpoint)
         return plan.describe(np.median(seconds, axis=0))
 
     def sample_inputs(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
         """Inputs of `sample_shapes`, filled with ones."""
         shapes = self.sample_shapes(sizes)
-        return {t.name: _allocate(np.ones, shapes[t.name], DTYPES[t.dtype]) for t in self.inputs}
+        inputs = {}
+        for name, shape in shapes.items():
+            dtype = DTYPES[self._dtypes[name]]
+            inputs[name] = _allocate(np.ones, shape, dtype, math.prod(shape) * dtype.itemsize)
+        return inputs
 
     def sample_shapes(self, sizes: Mapping[str, int] | None = None) -> dict[str, tuple[int, ...]]:
         """Shapes for the inputs. A free dimension that `sizes` leaves out gets a small size."""
@@ -138,46 +139,39 @@ class Model:
     def memory_needed(self, shapes: Mapping[str, Sequence[int]]) -> int:
         """Checks the inputs' shapes, and returns the bytes that a run on them would allocate."""
         check_names(shapes, self._program.inputs)
-        plan = self._plan(tuple([tuple(shapes[name]) for name in self._program.inputs]))
-        outputs = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in plan.outputs)
-        return plan.workspace_size + plan.per_shape_size + outputs
+        plan = self.plans.get(tuple([tuple(shapes[name]) for name in self._program.inputs]))
+        return plan.workspace_size + plan.per_shape_size + sum(size for *_, size in plan.outputs)
 
     @property
     def memory(self) -> dict[str, int]:
-        """Bytes held for the packed `weights`, and as `workspace` between runs."""
-        workspace = sum(each.nbytes for each in self._workspaces.copy())
+        """Bytes of packed `weights`, and of idle `workspace` that this model was last to use."""
+        workspace = workspaces.held_for(self._token)
         return {"weights": self._program.constants.nbytes, "workspace": workspace}
 
     def _run(
-        self, plan: Plan, arrays: list[Array], seconds: Array | None = None
+        self, plan: Plan, arrays: list[Array], seconds: Array | None, checkpoint: Checkpoint | None
     ) -> dict[str, Array]:
-        outputs = {name: _allocate(np.empty, shape, dtype) for name, shape, dtype in plan.outputs}
-        workspace = self._take_workspace(plan.workspace_size)
         try:
-            plan.run([*arrays, *outputs.values()], workspace, seconds)
-        finally:
-            if len(self._workspaces) < _KEPT_WORKSPACES:
-                self._workspaces.append(workspace)
-        return outputs
-
-    def _take_workspace(self, size: int) -> Array:
-        try:
-            if (workspace := self._workspaces.pop()).nbytes >= size:
-                return workspace
-        except IndexError:
-            pass
-        try:
-            return native.allocate(size)
+            workspace = workspaces.take(plan.workspace_size, self._token)
         except PrimitiveError as error:
             raise InputError(f"the inputs need too much memory: {error}") from None
+        try:
+            outputs = {
+                name: _allocate(np.empty, shape, dtype, size)
+                for name, shape, dtype, size in plan.outputs
+            }
+            plan.run([*arrays, *outputs.values()], workspace.memory, seconds, checkpoint)
+        finally:
+            workspaces.give_back(workspace)
+            del workspace  # or an error's traceback would keep it
+        return outputs
 
 
-def _allocate(fill: Any, shape: Any, dtype: np.dtype[Any]) -> Array:
+def _allocate(fill: Any, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
     try:
-        array: Array = fill(shape, dtype)
+        return ledger.array(size, fill, shape, dtype)
     except (MemoryError, ValueError) as error:
         raise InputError(f"a tensor of shape {list(shape)} needs too much memory") from error
-    return array
 
 
 def load(
@@ -193,4 +187,5 @@ def load(
     [batch, tokens, ...] has zeros for the tokens that the attention mask hides, and they cost
     no time. With an `fpmath` of "bf16", weights are rounded to that type, and take half the memory.
     """
-    return Model(formats.read(Path(path)), threads, skip_padding=skip_padding, fpmath=fpmath)
+    with Snapshot().reading():
+        return Model(formats.read(Path(path)), threads, skip_padding=skip_padding, fpmath=fpmath)

@@ -1,14 +1,31 @@
 """A program made concrete for one set of input shapes."""
 
-from collections.abc import Mapping
+import math
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from primserve import native
 from primserve.compiler.program import Program
 from primserve.errors import InputError
+from primserve.ledger import Charge, Tier, ledger
 from primserve.native import DTYPES, Array, PrimitiveError
+from primserve.runtime.inputs import free_sizes
 from primserve.runtime.primitives import PrimitiveFactory, Sizes
+
+Shapes = tuple[tuple[int, ...], ...]
+
+# Called between primitives, every so often. It stops the run by raising.
+Checkpoint = Callable[[], None]
+
+# A plan takes about a millisecond to make and under a megabyte to keep.
+_CACHED_PLANS = 64
+
+# What a plan takes for each step and for each distinct primitive, measured and rounded up.
+_STEP_BYTES, _PRIMITIVE_BYTES = 256, 8192
+
+# Larger per-shape tensors are made again for each run, so that all cached plans stay small.
+_MOST_KEPT_BYTES = 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -40,31 +57,47 @@ class Plan:
     ) -> None:
         if failure := unmet_requirement(program, sizes):
             raise InputError(failure)
-        self._program = program
+        self._program, self.last_used = program, time.monotonic()
         self._factory, self._sizes = factory, Sizes(sizes)
         self._evaluate = self._sizes.__getitem__
+        self.per_shape_size = sum(self._evaluate(each.size) for each in program.per_shape)
+        self._charge = Charge(
+            len(program.steps) * _STEP_BYTES + len(program.recipes) * _PRIMITIVE_BYTES
+        )
         primitives = factory.primitives(self._sizes)
         arena_offsets, self.arena_size = program.arena.plan(self._evaluate)
         self.outputs = [
-            (name, self._sizes.of(shape), DTYPES[dtype])
-            for name, (dtype, shape) in program.outputs.items()
+            (name, shape, DTYPES[dtype], math.prod(shape) * DTYPES[dtype].itemsize)
+            for name, (dtype, symbolic) in program.outputs.items()
+            for shape in [self._sizes.of(symbolic)]
         ]
         bindings = program.bindings([*map(self._evaluate, program.view_offsets)], arena_offsets)
         self._native = native.Plan([primitives[step.recipe] for step in program.steps], bindings)
         self.workspace_size = self.arena_size + self._native.scratchpad_size
-        self.per_shape_size = sum(self._evaluate(each.size) for each in program.per_shape)
+        self._per_shape = None
+        if self.per_shape_size <= _MOST_KEPT_BYTES:
+            self._charge.grow(self.per_shape_size)
+            self._per_shape = self._make_per_shape()
 
-    @cached_property
-    def _per_shape(self) -> list[Array]:
-        """Made on the first run, so that a plan can be sized up without allocating."""
-        buffers = self._program.per_shape
-        return [each.make(*self._sizes.of(each.arguments)) for each in buffers if each.make]
+    def _make_per_shape(self) -> list[Array]:
+        return [
+            ledger.array(self._evaluate(each.size), each.make, *self._sizes.of(each.arguments))
+            for each in self._program.per_shape
+            if each.make
+        ]
 
-    def run(self, ports: list[Array], workspace: Array, seconds: Array | None = None) -> None:
+    def run(
+        self,
+        ports: list[Array],
+        workspace: Array,
+        seconds: Array | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
         """`ports` are the inputs and then the outputs."""
         try:
-            buffers = [self._program.constants, workspace, *ports, *self._per_shape]
-            self._native.run(buffers, workspace[self.arena_size :], seconds)
+            per_shape = self._make_per_shape() if self._per_shape is None else self._per_shape
+            buffers = [self._program.constants, workspace, *ports, *per_shape]
+            self._native.run(buffers, workspace[self.arena_size :], seconds, checkpoint)
         except MemoryError:
             raise InputError("the inputs need too much memory") from None
         except PrimitiveError as error:
@@ -73,7 +106,7 @@ class Plan:
 
     def describe(self, seconds: Array) -> list[StepProfile]:
         primitives, profiles = self._factory.primitives(self._sizes), []
-        for step, time in zip(self._program.steps, seconds.tolist(), strict=True):
+        for step, duration in zip(self._program.steps, seconds.tolist(), strict=True):
             recipe, primitive = self._program.recipes[step.recipe], primitives[step.recipe]
             arguments = {name: primitive.argument(name) for name, _ in recipe.layouts}
             profiles.append(
@@ -86,7 +119,42 @@ class Plan:
                     {name: desc.layout for name, desc in arguments.items()},
                     [op.algorithm for each in recipe.stages or [recipe] for op in each.post_ops],
                     self._evaluate(step.flops),
-                    time * 1e3,
+                    duration * 1e3,
                 )
             )
         return profiles
+
+
+class PlanCache:
+    """A program's most recently used plans. Any number of threads may use it at once."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._factory = program, PrimitiveFactory(program)
+        self._plans: dict[Shapes, Plan] = {}
+        self.last_used = 0.0
+        ledger.register(Tier.PLANS, self)
+
+    def __contains__(self, shapes: Shapes) -> bool:
+        return shapes in self._plans
+
+    def get(self, shapes: Shapes) -> Plan:
+        plan = self._plans.get(shapes) or self._make(shapes)
+        plan.last_used = self.last_used = time.monotonic()
+        return plan
+
+    def evict(self) -> None:
+        self._plans = {}
+
+    def _make(self, shapes: Shapes) -> Plan:
+        try:
+            plan = Plan(self._program, self._factory, free_sizes(self._program.inputs, shapes))
+        except (MemoryError, OverflowError) as error:
+            raise InputError(
+                f"inputs of shapes {list(map(list, shapes))} need too much memory"
+            ) from error
+        # A new dict each time, since other threads may be reading the old one.
+        plans = self._plans | {shapes: plan}
+        if len(plans) > _CACHED_PLANS:
+            del plans[min(plans, key=lambda key: plans[key].last_used)]
+        self._plans = plans
+        return plan

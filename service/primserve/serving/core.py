@@ -1,20 +1,26 @@
 """All that the server does, apart from how it is spoken to."""
 
 import asyncio
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
+from primserve.ledger import Charge, ledger
 from primserve.native import Engine
+from primserve.runtime import Model, StepProfile
+from primserve.runtime.plan import Shapes
+from primserve.serving import memory
 from primserve.serving.access import Access
 from primserve.serving.admission import Budget
+from primserve.serving.batching import Job
 from primserve.serving.errors import RequestError, status_of
-from primserve.serving.repository import Repository
-from primserve.serving.scheduler import Request, Scheduler
+from primserve.serving.repository import Entry, Repository
+from primserve.serving.scheduler import Request, Scheduler, expired
 from primserve.serving.served import ServedModel, Tensors
 from primserve.serving.settings import Settings
 
@@ -32,33 +38,74 @@ def _size(tensors: Tensors) -> int:
 
 
 class Core:
-    def __init__(self, paths: Sequence[Path], settings: Settings, on_loopback: bool) -> None:
+    def __init__(self, paths: Sequence[Path], settings: Settings, on_loopback: bool = True) -> None:
         self.settings = settings
+        budget = settings.memory_budget
+        ledger.budget = budget = memory.default_budget() if budget is None else budget
+        memory.configure_malloc()
         self.engine = Engine(settings.threads)
         self.access = Access(settings, on_loopback)
         self.repository = Repository(paths, settings)
         self.scheduler = Scheduler(settings)
         self.queued_requests = Budget(settings.max_queue_requests, "requests")
-        self.queued_bytes = Budget(settings.max_queue_size, "bytes")
+        # Waiting requests must leave room for the loads and the runs that they wait for.
+        self.queued_bytes = Budget(min(settings.max_queue_size, budget // 2), "bytes")
         # The statuses of inference requests that reached no model.
         self.strays: Counter[int] = Counter()
         self.stopping = False
+        self._tasks: list[asyncio.Task[None]] = []
         self._codec_thread = ThreadPoolExecutor(1, "codec")
         self._codec_turn = asyncio.Lock()
 
+    async def start(self) -> None:
+        """Begins to load the models, and returns at once."""
+        work = [self.repository.load_all(), memory.sweep(lambda: not self.queued_requests.used)]
+        if self.settings.poll:
+            work.append(self.repository.poll(self.settings.poll))
+        self._tasks = [*map(asyncio.create_task, work)]
+
+    async def started(self) -> None:
+        """Returns once each model that the server started with has loaded or failed."""
+        await asyncio.shield(self._tasks[0])
+
+    async def close(self) -> None:
+        """Stops the runs that are under way, and frees the models."""
+        self.stopping = True
+        self.scheduler.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.repository.close()
+
+    def unready_models(self) -> list[str]:
+        return [entry.name for entry in self._unready()]
+
     def why_not_ready(self) -> str | None:
+        """The reason may hold paths of the server's machine."""
         if self.stopping:
             return "the server is shutting down"
-        missing = [e for e in self.repository.entries.values() if e.required and not e.versions]
-        return "; ".join(entry.describe_state() for entry in missing) or None
+        return "; ".join(entry.describe_state() for entry in self._unready()) or None
+
+    def _unready(self) -> list[Entry]:
+        return [e for e in self.repository.entries.values() if e.required and not e.versions]
 
     def begin(self, name: str, version: str) -> "Inference":
         try:
-            served = self.repository.find(name, version)
+            return Inference(self, self.repository.find(name, version), version)
         except RequestError as error:
             self.strays[error.status] += 1
             raise
-        return Inference(self, served)
+
+    async def profile(
+        self, name: str, sizes: Mapping[str, int]
+    ) -> tuple[dict[str, list[int]], list[StepProfile]]:
+        """The shapes of a sample, and the time of each primitive on it. It waits like a request."""
+        inference = Inference(self, self.repository.find(name), "")
+        try:
+            inference.admit()
+            return await inference.profile(sizes)
+        finally:
+            inference.leave()
 
     async def aside(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Runs a long conversion on a thread.
@@ -72,68 +119,159 @@ class Core:
 
 
 class Inference:
-    """One request's way through the server: within `with`, `admit`, `decode` and `answer`."""
+    """One request's way through the server. Within `with`: `hold`, `lease`, `run`, `record`.
 
-    def __init__(self, core: Core, served: ServedModel) -> None:
-        self._core, self.served = core, served
+    Cancelling the task that awaits any of these drops the request, and stops its run.
+    """
+
+    # For a trace, as `time.perf_counter` counts.
+    queued_at = started_at = finished_at = 0.0
+
+    def __init__(self, core: Core, served: ServedModel, version: str) -> None:
+        self._core, self.served, self._version = core, served, version
         self._arrived = time.perf_counter()
+        self._deadline = self._arrived + core.settings.request_timeout
         self._shared = len(core.repository.entries) > 1
-        self._admitted, self._size = False, 0
+        self._admitted, self._size, self._charge = False, 0, Charge()
+        self._model: Model | None = None
 
     def __enter__(self) -> Self:
+        try:
+            self.admit()
+        except RequestError as error:
+            self._count(error)
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.leave()
+        self._count(error)
+
+    def admit(self, size: int = 0) -> None:
+        """Takes a place in the queue, or refuses the request."""
+        if not self._admitted:
+            self._core.queued_requests.take(self.served.name, 1, self._shared)
+            self._admitted = True
+        self.hold(size)
+
+    def leave(self) -> None:
+        self._end_lease()
         if self._admitted:
             self._core.queued_requests.add(self.served.name, -1)
-            self._resize(0)
+            self._core.queued_bytes.add(self.served.name, -self._size)
+            self._charge.release()
+
+    def hold(self, size: int) -> None:
+        """Makes sure that the request counts for at least `size` bytes, or refuses it."""
+        if size > self._size:
+            budget = self._core.queued_bytes
+            budget.take(self.served.name, size - self._size, self._shared, self._size)
+            self._size = size
+            self._charge.resize(size)
+
+    async def lease(self) -> ServedModel:
+        """Keeps the model resident until the run has ended, and loads it if need be.
+
+        If the model's files have changed meanwhile, it gives the model that they hold now.
+        """
+        while self._model is None:
+            served = self.served
+            served.leases += 1
+            try:
+                self._model = served.model or await self._in_time(
+                    self._core.repository.make_resident(served)
+                )
+            finally:
+                served.leases -= self._model is None
+            if self._model is None:
+                self.served = self._core.repository.find(served.name, self._version)
+        return self.served
+
+    async def run(self, request: Request) -> Tensors:
+        """Only after `lease`."""
+        inputs, signature = request.inputs, self.served.signature
+        self.hold(_size(inputs))
+        self._deadline = min(self._deadline, self._arrived + request.timeout)
+        if signature.is_configured:
+            inputs = signature.to_model(inputs)
+        outputs: Tensors = await self._queue(inputs, request.priority, False)
+        return signature.from_model(outputs) if signature.is_configured else outputs
+
+    async def profile(
+        self, sizes: Mapping[str, int]
+    ) -> tuple[dict[str, list[int]], list[StepProfile]]:
+        def sample(model: Model) -> Tensors:
+            served.price(model, tuple(model.sample_shapes(sizes).values()))
+            return model.sample_inputs(sizes)
+
+        served = await self.lease()
+        inputs = await self._in_time(self._core.scheduler.plan(sample, self._model))
+        shapes = {name: list(array.shape) for name, array in inputs.items()}
+        return shapes, await self._queue(inputs, math.inf, True)
+
+    def record(self, decoding: float, encoding: float) -> None:
+        """Counts the stages of a request that has succeeded. The arguments are seconds."""
+        waited, computed = self.started_at - self.queued_at, self.finished_at - self.started_at
+        self.served.statistics.add_stages(decoding, waited, computed, encoding)
+
+    async def _queue(self, inputs: Tensors, priority: float, is_profile: bool) -> Any:
+        served, scheduler = self.served, self._core.scheduler
+        assert self._model is not None
+        self.queued_at = time.perf_counter()
+        if self.queued_at > self._deadline:
+            raise expired()
+        shapes: Shapes = tuple([array.shape for array in inputs.values()])
+        cost = served.costs.get(shapes) or await self._in_time(
+            scheduler.plan(served.price, self._model, shapes)
+        )
+        answer = asyncio.get_running_loop().create_future()
+        scheduler.submit(
+            served, Job(self._model, inputs, cost, priority, self._deadline, answer, is_profile)
+        )
+        try:
+            result, self.started_at, self.finished_at = await answer
+        finally:
+            del answer  # which may hold an error, whose traceback holds this frame
+        self._end_lease()
+        return result
+
+    async def _in_time(self, work: Awaitable[_Result]) -> _Result:
+        try:
+            async with asyncio.timeout(self._deadline - time.perf_counter()):
+                return await work
+        except TimeoutError:
+            raise expired() from None
+
+    def _end_lease(self) -> None:
+        if self._model is not None:
+            self._model, self.served.last_used = None, time.monotonic()
+            self.served.leases -= 1
+
+    def _count(self, error: BaseException | None) -> None:
         statistics = self.served.statistics
         statistics.statuses[status_of(error) if error else 200] += 1
         outcome = statistics.failure if error else statistics.success
         outcome.add(time.perf_counter() - self._arrived)
         statistics.last_request = time.time()
 
-    def admit(self, size: int) -> None:
-        """Takes a place in the queue for a request of `size` bytes, or refuses it."""
-        self._core.queued_requests.take(self.served.name, 1, self._shared)
-        self._admitted = True
-        self.hold(size)
-
-    def hold(self, size: int) -> None:
-        """Makes sure that the request counts for at least `size` bytes in the queue."""
-        if size > self._size:
-            budget = self._core.queued_bytes
-            budget.take(self.served.name, size - self._size, self._shared, self._size)
-            self._size = size
-
     async def decode(self, decode: Callable[..., _Request], *arguments: object) -> _Request:
+        await self.lease()
         started = time.perf_counter()
         if self._size > _INLINE_BYTES:
             request = await self._core.aside(decode, self.served, *arguments)
         else:
             request = decode(self.served, *arguments)
         self._decoding = time.perf_counter() - started
-        self.hold(_size(request.inputs))
         return request
 
     async def answer(
         self, request: _Request, encode: Callable[[ServedModel, _Request, Tensors], _Result]
     ) -> _Result:
-        deadline = self._arrived + min(request.timeout, self._core.settings.request_timeout)
-        outputs, waited, computed = await self._core.scheduler.submit(
-            self.served, request, deadline
-        )
+        outputs = await self.run(request)
         started, size = time.perf_counter(), _size(outputs)
         if size > _INLINE_BYTES:
-            # It is too late to refuse this request, but its outputs can keep others out.
-            self._resize(self._size + size)
             reply = await self._core.aside(encode, self.served, request, outputs)
         else:
             reply = encode(self.served, request, outputs)
-        encoding = time.perf_counter() - started
-        self.served.statistics.add_stages(self._decoding, waited, computed, encoding)
+        self.record(self._decoding, time.perf_counter() - started)
         return reply
-
-    def _resize(self, size: int) -> None:
-        self._core.queued_bytes.add(self.served.name, size - self._size)
-        self._size = size

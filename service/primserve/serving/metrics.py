@@ -13,6 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from primserve.ledger import ledger
 from primserve.serving.core import Core
 
 _MODEL = ["model", "version"]
@@ -64,9 +65,14 @@ class _CoreCollector(Collector):
             "primserve_model_memory_bytes", "Weights and workspace.", labels=[*_MODEL, "kind"]
         )
         for served in core.repository.served():
-            for kind, size in served.model.memory.items():
+            for kind, size in served.memory.items():
                 memory.add_metric([served.name, served.version, kind], size)
         yield memory
+        for name, description, value in (
+            ("budget", "What --memory-budget allows.", ledger.budget),
+            ("used", "What is charged to that budget.", ledger.used),
+        ):
+            yield GaugeMetricFamily(f"primserve_memory_{name}_bytes", description, value)
         entries = core.repository.entries
         for name, description, values in (
             ("queue_requests", "Requests in the server.", core.queued_requests.held),

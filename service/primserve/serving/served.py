@@ -1,27 +1,52 @@
-"""One loaded version of a model, held to the operator's limits."""
+"""One version of a model. It is described at all times, and compiled while it is resident."""
 
 import math
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache, partial
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from primserve import formats
-from primserve.errors import InputError, ModelError
+from primserve.compiler import batching_obstacle
+from primserve.errors import InputError
+from primserve.formats.snapshot import ChangedError, Snapshot, note
 from primserve.graph import dims
 from primserve.graph.graph import Graph
+from primserve.graph.op import TensorType
+from primserve.ledger import Charge, OverBudgetError, Tier, ledger
 from primserve.native import DTYPES, Array
-from primserve.runtime import Model, StepProfile
+from primserve.runtime import Model
+from primserve.runtime.model import tensor_infos
+from primserve.runtime.plan import Shapes
+from primserve.serving.config import Config
 from primserve.serving.errors import too_large
+from primserve.serving.labels import read_labels
 from primserve.serving.settings import Settings
+from primserve.serving.signature import Signature
 from primserve.serving.statistics import Statistics
 
 Tensors = dict[str, Array]
-Shapes = tuple[tuple[int, ...], ...]
 
-# A cost is a few hundred bytes, and this covers every length that a text model is likely to see.
+# When a model is compiled: only if no other has to leave for it; or at once; or at once and never
+# again, since its files will be gone.
+Residency = Literal["if room", "at once", "for good"]
+
+# This covers every length that a text model is likely to see.
 _REMEMBERED_COSTS = 1024
+
+# Python's objects, measured and rounded up: a cost, a model's description and statistics, and an
+# op while it is being compiled and afterwards.
+_COST_BYTES, _DESCRIPTION_BYTES, _COMPILING_OP_BYTES, _COMPILED_OP_BYTES = 512, 8192, 4096, 1024
+
+# A file's times change when a write begins, and only once in a tick of the clock. So a young file
+# is left alone for this long, and for as long as a slow write of all of it would take.
+_CLOCK_TICK_SECONDS, _WRITTEN_PER_SECOND = 0.02, 500e6
+
+# A warm-up spares the first request some milliseconds. It is not worth holding other loads up.
+_LONGEST_WARM_UP_SECONDS = 2
 
 
 @dataclass(slots=True)
@@ -32,70 +57,166 @@ class Cost:
     row_shapes: Shapes
     memory: int
     seconds: float = math.inf
+    charge: Charge = field(default_factory=lambda: Charge(_COST_BYTES))
 
 
-def _cost(model: Model, has_batch_axis: bool, limit: int, shapes: Shapes) -> Cost:
-    given = list(zip(model.inputs, shapes, strict=True))
-    needed = model.memory_needed({info.name: shape for info, shape in given})
-    needed += sum(math.prod(shape) * DTYPES[info.dtype].itemsize for info, shape in given)
-    if needed > limit:
-        what = f"a run on shapes {list(map(list, shapes))}"
-        raise too_large(what, needed, limit, "max-request-memory")
-    rows = shapes[0][0] if shapes and has_batch_axis else 1
-    return Cost(rows, tuple(shape[1:] for shape in shapes), needed)
-
-
-def _check_weights(graph: Graph, limit: int) -> None:
+def _weight_sizes(graph: Graph) -> list[int]:
     constants = [each for each in graph.tensors() if each.is_constant]
-    size = sum(dims.evaluate(each.size, {}) * DTYPES[each.dtype].itemsize for each in constants)
-    if size > limit:
-        raise too_large("the model", size, limit, "max-model-memory")
+    return [dims.evaluate(each.size, {}) * DTYPES[each.dtype].itemsize for each in constants]
 
 
-def _labels(*folders: Path) -> list[str]:
-    for folder in folders:
-        if (path := folder / "labels.txt").is_file():
-            try:
-                return path.read_text(encoding="utf-8-sig").split("\n")
-            except UnicodeError as error:
-                raise ModelError(f"labels.txt is not UTF-8: {error}") from None
-    return []
+def _let_writes_end(files: Snapshot) -> None:
+    for stamp in filter(None, files.values()):
+        age = time.time() - stamp.changed_ns / 1e9
+        # Another machine's clock may be ahead of ours, which says nothing about a write.
+        if (
+            -_CLOCK_TICK_SECONDS
+            < age
+            < (wait := _CLOCK_TICK_SECONDS + stamp.size / _WRITTEN_PER_SECOND)
+        ):
+            time.sleep(wait - age)
 
 
 class ServedModel:
-    """Making one reads, compiles and warms the model. `folder` is shared by all its versions."""
+    """Making one reads the model, and compiles and warms it, which takes a thread."""
 
     def __init__(
-        self, name: str, version: int, path: Path, folder: Path, settings: Settings
+        self,
+        name: str,
+        version: int,
+        file: Path,
+        config: Config,
+        settings: Settings,
+        residency: Residency = "at once",
     ) -> None:
-        file = formats.find_model_file(path)
-        graph = formats.read(file, settings.max_ops)
-        _check_weights(graph, settings.max_model_memory)
-        self.name, self.version = name, str(version)
+        self.name, self.version, self._file, self._settings = name, str(version), file, settings
         self.format = "onnx" if file.suffix.lower() == ".onnx" else "network"
-        self.labels = _labels(file.parent, folder)
-        self.model = model = Model(
-            graph, settings.threads, skip_padding=settings.skip_padding, fpmath=settings.fpmath
-        )
-        self.inputs = {info.name: info for info in model.inputs}
-        self.outputs = {info.name: info for info in model.outputs}
-        # What clients call a batching model. Whether we may merge its requests is another matter.
-        self.has_batch_axis = all(
-            info.shape and isinstance(info.shape[0], str)
-            for info in (*model.inputs, *model.outputs)
-        )
         self.statistics = Statistics()
-        # Checks the shapes. Not a bound method, so that no cycle delays the release of the model.
-        self.cost = lru_cache(_REMEMBERED_COSTS)(
-            partial(_cost, model, self.has_batch_axis, settings.max_request_memory)
+        self.costs: dict[Shapes, Cost] = {}
+        self.model: Model | None = None
+        self.precision: str | None = None
+        # The requests that hold the model, or are waiting for it.
+        self.leases = 0
+        self.last_used = time.monotonic()
+        self._pinned = residency == "for good"
+        self._files, self._charge = Snapshot(), Charge(_DESCRIPTION_BYTES)
+        with self._reading() as graph:
+            self._describe(graph, config)
+            if self._load_size(graph) <= ledger.budget - ledger.used or residency != "if room":
+                self.model = self._compile(graph)
+        with ledger.waiting():
+            self.labels = read_labels(self.outputs, file, config, self._charge)
+        if self.model:
+            self._warm_up(self.model)
+        ledger.register(Tier.MODELS, self)
+
+    @property
+    def resident(self) -> bool:
+        return self.model is not None
+
+    @property
+    def memory(self) -> dict[str, int]:
+        model = self.model
+        return model.memory if model else {"weights": 0, "workspace": 0}
+
+    def make_resident(self) -> Model:
+        """Raises `ChangedError` if the files are no longer those that were described."""
+        if (model := self.model) is None:
+            if path := self._files.first_changed():
+                raise ChangedError(path.name)
+            with self._reading() as graph:
+                model = self._compile(graph)
+            self.model, self.last_used = model, time.monotonic()
+        return model
+
+    def evict(self) -> None:
+        """A model whose files have changed stays, since it could not be loaded again as it is."""
+        if self.model and not self.leases and not self._pinned and not self._files.first_changed():
+            self.model = None
+
+    def moved(self, old: Path, new: Path) -> None:
+        """Follows a folder that was renamed."""
+        self._file = new / self._file.relative_to(old)
+        self._files = Snapshot({new / p.relative_to(old): s for p, s in self._files.items()})
+
+    def price(self, model: Model, shapes: Shapes) -> Cost:
+        """Checks the shapes against the model and the limits. It plans, so it takes a thread."""
+        given = list(zip(model.inputs, shapes, strict=True))
+        needed = model.memory_needed({info.name: shape for info, shape in given})
+        needed += sum(math.prod(shape) * DTYPES[info.dtype].itemsize for info, shape in given)
+        what, limit = (
+            f"a run on shapes {list(map(list, shapes))}",
+            self._settings.max_request_memory,
         )
-        with suppress(InputError):  # ones are not valid inputs for every model
-            model.run(self._sample({}))
+        if needed > limit:
+            raise too_large(what, needed, limit, "max-request-memory")
+        ledger.check(needed + model.memory["weights"], f"with the model's weights, {what}")
+        is_batch = shapes and (self.has_batch_axis or not self.batching_obstacle)
+        rows = shapes[0][0] if is_batch and shapes[0] else 1
+        if len(self.costs) >= _REMEMBERED_COSTS:
+            self.costs = {}
+        return self.costs.setdefault(shapes, Cost(rows, tuple(s[1:] for s in shapes), needed))
 
-    def profile(self, sizes: Mapping[str, int]) -> tuple[Tensors, list[StepProfile]]:
-        sample = self._sample(sizes)
-        return sample, self.model.profile(sample)
+    @contextmanager
+    def _reading(self) -> Iterator[Graph]:
+        with ledger.waiting(self._displace_another, self._check_weights), self._files.reading():
+            note(self._file)
+            _let_writes_end(self._files)
+            graph = formats.read(self._file, self._settings.max_ops)
+            _let_writes_end(self._files)
+            yield graph
 
-    def _sample(self, sizes: Mapping[str, int]) -> Tensors:
-        self.cost(tuple(self.model.sample_shapes(sizes).values()))
-        return self.model.sample_inputs(sizes)
+    def _describe(self, graph: Graph, config: Config) -> None:
+        inputs = {t.name: TensorType(t.dtype, t.shape) for t in graph.inputs}
+        outputs = {name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()}
+        self.signature = signature = Signature(tensor_infos(inputs), tensor_infos(outputs), config)
+        self.inputs, self.outputs = signature.inputs, signature.outputs
+        self.has_batch_axis = signature.has_batch_axis
+        self.max_batch_size = signature.max_batch_size
+        self.batching_obstacle = batching_obstacle(graph)
+
+    def _check_weights(self, size: int) -> None:
+        if size > (limit := self._settings.max_model_memory):
+            raise too_large("the model", size, limit, "max-model-memory")
+
+    def _load_size(self, graph: Graph) -> int:
+        """The peak of a load, in which each tensor is read whole and then packed, largest first."""
+        sizes = sorted(_weight_sizes(graph), reverse=True)
+        self._check_weights(sum(sizes))
+        packed, peak = 0, 0
+        for size in sizes:
+            packed += size // 2 if self._settings.fpmath == "bf16" else size
+            peak = max(peak, packed + size)
+        ledger.check(peak, "loading the model")
+        return peak + len(graph.tensors()) * _COMPILING_OP_BYTES
+
+    def _compile(self, graph: Graph) -> Model:
+        settings, ops = self._settings, len(graph.tensors())
+        with Charge(ops * (_COMPILING_OP_BYTES - _COMPILED_OP_BYTES)):
+            kept = Charge(ops * _COMPILED_OP_BYTES)
+            model = Model(
+                graph, settings.threads, skip_padding=settings.skip_padding, fpmath=settings.fpmath
+            )
+        weakref.finalize(model, kept.release)
+        self.precision = model.precision
+        return model
+
+    def _warm_up(self, model: Model) -> None:
+        def give_up_in_time() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        deadline = time.monotonic() + _LONGEST_WARM_UP_SECONDS
+        # Ones are not valid inputs for every model.
+        with suppress(InputError, OverBudgetError, TimeoutError):
+            self.price(model, tuple(model.sample_shapes().values()))
+            model.run(model.sample_inputs(), checkpoint=give_up_in_time)
+
+    def _displace_another(self) -> None:
+        """Keeps steady traffic from starving a load. The requests that hold the other finish."""
+        others = [each for each in ledger.holders(Tier.MODELS) if isinstance(each, ServedModel)]
+        others = [each for each in others if each.model and not each._pinned]
+        # Last come those that could not be loaded again, and what is to serve on if this fails.
+        others.sort(key=lambda each: (each.name == self.name, bool(each._files.first_changed())))
+        for other in others[:1]:
+            other.model = None

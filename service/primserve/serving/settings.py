@@ -27,6 +27,7 @@ class Settings:
     skip_padding: bool = _setting(False, "Give zeros for masked tokens, and spend no time on them.")
     fpmath: Literal["f32", "bf16"] = _setting("f32", FPMATH_HELP)
 
+    name: str | None = _setting(None, "The name to serve a single model under.")
     all_versions: bool = _setting(False, "Serve every version of a model, not just the highest.")
     poll: float = _setting(0, "Seconds between looks for changed models. 0: never.", min=0)
 
@@ -38,6 +39,11 @@ class Settings:
     tls_cert: Path | None = _setting(None, "A PEM certificate chain.", exists=True, dir_okay=False)
     tls_key: Path | None = _setting(None, "Its PEM private key.", exists=True, dir_okay=False)
 
+    memory_budget: int | None = _setting(
+        None,
+        "For models and requests together. Default: most of what the container or machine has.",
+        metavar="SIZE",
+    )
     max_queue_requests: int = _setting(512, "Requests that may be in the server at once.", min=1)
     max_queue_size: int = _size(256 * MIB, "The bytes that those requests may hold.")
     max_body_size: int = _size(64 * MIB, "One request, before and after decompression.")
@@ -48,7 +54,7 @@ class Settings:
     max_request_memory: int = _size(2 * GIB, "The tensors and workspace of one run.")
 
     request_timeout: float = _setting(
-        60, "Seconds that a request may take to arrive and wait its turn.", min=0.001
+        60, "Seconds that a request may take to arrive, wait its turn and run.", min=0.001
     )
     # Longer than the 60 s of common proxies, so that they close an idle connection before we do.
     keep_alive: int = _setting(75, "Seconds that an idle connection stays open.", min=1)

@@ -1,22 +1,39 @@
-"""Puts uploads into a repository, so that a kill at any moment leaves the old model or the new."""
+"""Holds an upload aside until it has loaded. One rename then adds it to its repository."""
 
+import errno
+import io
 import os
 import shutil
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from primserve import formats
 from primserve.errors import ModelError
-from primserve.serving import layout
+from primserve.ledger import Charge
+from primserve.serving.config import CONFIG_FILE, Config
+from primserve.serving.errors import RequestError
 
-# Hidden folders of a repository: uploads under way, uploads that are decided but not yet in place,
-# and the folders that those took the place of.
-_STAGED, _COMMITTED, _REPLACED = ".staged", ".committed", ".replaced"
+# The hidden folder of a repository that holds its uploads under way.
+_STAGED = ".staged"
 
 # Another server may share the repository, and be in the middle of an upload.
 _ABANDONED_AFTER_SECONDS = 24 * 3600
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def storing() -> Iterator[None]:
+    """Turns the file system's refusals into the server's."""
+    try:
+        yield
+    except OSError as error:
+        status = 507 if error.errno in _FULL else 409
+        raise RequestError(status, f"cannot store the model: {error.strerror}") from error
 
 
 def _sync(path: Path) -> None:
@@ -27,25 +44,8 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _move(source: Path, target: Path) -> None:
-    target.parent.mkdir(exist_ok=True)
-    source.rename(target)
-    _sync(target.parent)
-
-
-def _put_in_place(committed: Path) -> None:
-    repository = committed.parents[1]
-    target = repository / committed.name
-    if target.exists():
-        _move(target, repository / _REPLACED / f"{target.name}.{time.time_ns()}")
-    _move(committed, target)
-
-
-def recover(repository: Path) -> None:
-    """Finishes, or clears away, what a killed server left."""
-    for committed in repository.glob(f"{_COMMITTED}/*"):
-        with suppress(OSError):  # the repository is read-only, or another server was quicker
-            _put_in_place(committed)
+def clear_abandoned(repository: Path) -> None:
+    """Deletes what a killed server had staged."""
     for staged in repository.glob(f"{_STAGED}/*"):
         with suppress(OSError):
             if time.time() - staged.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
@@ -53,16 +53,11 @@ def recover(repository: Path) -> None:
 
 
 class Upload:
-    """A model's folder, built aside. `target` is where it will lie, or None if only in memory."""
+    """The files of an upload, in a folder that `discard` deletes."""
 
-    def __init__(self, name: str, target: Path | None) -> None:
-        self.name, self.target, staging = name, None, None
-        if target:
-            with suppress(OSError):  # the repository is read-only
-                (target.parent / _STAGED).mkdir(exist_ok=True)
-                staging = tempfile.TemporaryDirectory(dir=target.parent / _STAGED)
-                self.target = target if not target.exists() or os.access(target, os.W_OK) else None
-        self._staging = staging or tempfile.TemporaryDirectory(prefix="primserve-")
+    def __init__(self, name: str, parent: Path | None) -> None:
+        self.name = name
+        self._staging = tempfile.TemporaryDirectory(prefix="primserve-", dir=parent)
         self.folder = Path(self._staging.name) / name
         self.folder.mkdir()
 
@@ -73,29 +68,79 @@ class Upload:
         path = self.folder / relative
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            return path.open("xb")
-        except (OSError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
+            return self._open(path)
+        except (OSError, ValueError, RecursionError) as error:
+            if getattr(error, "errno", None) in _FULL:
+                raise
+            cause = getattr(error, "strerror", error)
             raise ModelError(f"cannot create file {filename!r}: {cause}") from None
-
-    def become_version(self, version: int) -> None:
-        """Moves the files down into a version folder."""
-        files = self.folder.rename(self.folder.with_name(".files"))
-        _move(files, self.folder / str(version))
-
-    def commit(self, replace: bool) -> None:
-        """Adds its version to the target's, or replaces the target. Deletes nothing."""
-        if self.target is None:
-            return
-        for path in (self.folder, *self.folder.rglob("*")):
-            _sync(path)
-        if self.target.exists() and not replace:
-            (version,) = layout.versions(self.folder).values()
-            _move(version, self.target / version.name)
-            return
-        committed = self.target.parent / _COMMITTED / self.name
-        _move(self.folder, committed)
-        _put_in_place(committed)
 
     def discard(self) -> None:
         self._staging.cleanup()
+
+    def _open(self, path: Path) -> BinaryIO:
+        return path.open("xb")
+
+
+class _ChargedFile(io.BufferedWriter):
+    def __init__(self, path: Path, charge: Charge) -> None:
+        super().__init__(io.FileIO(path, "x"))
+        self._charge = charge
+
+    def write(self, data: Any, /) -> int:
+        self._charge.grow(len(data))
+        return super().write(data)
+
+
+class Override(Upload):
+    """A model's whole folder, which stands in for the repository's and is never stored.
+
+    It is charged to the ledger, since a container's temporary folder often lies in memory.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, None)
+        self._charge = Charge()
+
+    def discard(self) -> None:
+        super().discard()
+        self._charge.release()
+
+    def _open(self, path: Path) -> BinaryIO:
+        return _ChargedFile(path, self._charge)
+
+
+class NewVersion(Upload):
+    """One version's folder, on its way into the first of some repositories that can be written."""
+
+    def __init__(self, name: str, repositories: Iterable[Path]) -> None:
+        for repository in repositories:
+            self.target = repository / name
+            try:
+                (repository / _STAGED).mkdir(exist_ok=True)
+                super().__init__(name, repository / _STAGED)
+                return
+            except OSError as error:
+                if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+                    raise
+        raise RequestError(409, f"cannot store the model: {name!r} has no writable repository")
+
+    def follow(self, config: Config) -> None:
+        """Gives the model's file the name that the config of its other versions asks for."""
+        if (self.folder / CONFIG_FILE).exists():
+            raise ModelError(f"an upload is one version, so it cannot bring a {CONFIG_FILE}")
+        if wanted := config.model_filename:
+            file = formats.find_model_file(self.folder)
+            if Path(wanted).name != wanted or Path(wanted).suffix != file.suffix:
+                raise RequestError(409, f"{config.origin} asks for a model called {wanted!r}")
+            file.rename(self.folder / wanted)
+
+    def commit(self, version: int) -> Path:
+        """Returns the version's folder. A kill at any moment leaves all of it there, or none."""
+        for path in (self.folder, *self.folder.rglob("*")):
+            _sync(path)
+        self.target.mkdir(exist_ok=True)  # while it is empty, it is not taken for a model
+        stored = self.folder.rename(self.target / str(version))
+        _sync(self.target)
+        _sync(self.target.parent)
+        return stored

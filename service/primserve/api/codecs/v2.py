@@ -13,19 +13,8 @@ from primserve.formats.network_schema import validate
 from primserve.native import DTYPES, FLOATS, Array, dtype_name
 from primserve.serving.scheduler import Request
 from primserve.serving.served import ServedModel, Tensors
+from primserve.serving.signature import DATATYPES
 from primserve.tensors.inputs import as_input, model_inputs
-
-DATATYPES = {
-    "f32": "FP32",
-    "bf16": "BF16",
-    "f16": "FP16",
-    "s64": "INT64",
-    "s32": "INT32",
-    "s16": "INT16",
-    "s8": "INT8",
-    "u8": "UINT8",
-    "boolean": "BOOL",
-}
 
 _Count = Annotated[int, Field(ge=0, lt=2**64, strict=True)]
 _NullIsEmpty = BeforeValidator(lambda value: {} if value is None else value)
@@ -130,12 +119,12 @@ def decode(served: ServedModel, message: InferenceRequest) -> V2Request:
     )
 
 
-def _classes(served: ServedModel, scores: Array, count: int) -> Array:
+def _classes(served: ServedModel, labels: list[str], scores: Array, count: int) -> Array:
     """`value:index` or `value:index:label` for the largest values, largest first and NaN last."""
     batch = scores.shape[:1] if served.has_batch_axis else ()
     rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
     count = min(count, rows.shape[1])
-    style, labels = "f" if dtype_name(scores.dtype) in FLOATS else "d", served.labels
+    style = "f" if dtype_name(scores.dtype) in FLOATS else "d"
 
     def describe(value: float, index: int) -> str:
         label = labels[index] if index < len(labels) else ""
@@ -156,7 +145,7 @@ def reply(
     for name in request.outputs or outputs:
         array, datatype = outputs[name], DATATYPES[dtype_name(outputs[name].dtype)]
         if request.outputs and (count := request.outputs[name].classification):
-            array, datatype = _classes(served, array, count), "BYTES"
+            array, datatype = _classes(served, served.labels[name], array, count), "BYTES"
         described.append({"name": name, "datatype": datatype, "shape": array.shape})
         arrays.append(array)
     head = {"model_name": served.name, "model_version": served.version, "id": request.id}

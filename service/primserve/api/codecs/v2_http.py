@@ -10,6 +10,7 @@ from primserve.native import DTYPES
 from primserve.serving.access import Headers
 from primserve.serving.served import ServedModel, Tensors
 from primserve.serving.settings import Settings
+from primserve.serving.signature import DATATYPES
 from primserve.tensors import json_tensors
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -38,7 +39,7 @@ def _describe_bare_tensor(served: ServedModel, size: int) -> dict[str, Any]:
     free = size // max(math.prod(fixed) * DTYPES[info.dtype].itemsize, 1)
     tensor = {
         "name": info.name,
-        "datatype": v2.DATATYPES[info.dtype],
+        "datatype": DATATYPES[info.dtype],
         "shape": [dim if isinstance(dim, int) else free for dim in shape],
         "parameters": {"binary_data_size": size},
     }

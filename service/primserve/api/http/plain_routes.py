@@ -49,6 +49,7 @@ class ModelStatus(BaseModel):
     versions: list[str] = Field(description="Those that are loaded. The rest describes the last")
     persisted: bool = Field(description="False if the model lives in memory only")
     note: str | None = None
+    resident: bool = Field(default=False, description="False if its next request must load it")
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
     memory: dict[str, int] = Field(default={}, description="Bytes of `weights` and of `workspace`")
@@ -72,15 +73,15 @@ def _status(entry: Entry) -> ModelStatus:
         state=entry.state,
         reason=entry.reason or None,
         versions=list(entry.versions),
-        persisted=entry.source is not None,
+        persisted=entry.persisted,
         note=entry.note,
     )
-    if entry.latest:
-        model = entry.latest.model
-        status.inputs, status.outputs, status.memory = model.inputs, model.outputs, model.memory
-        status.precision = model.precision
-        status.batching_obstacle = model.batching_obstacle
-        status.batching = model.batching_obstacle is None
+    if served := entry.latest:
+        status.inputs, status.outputs = [*served.inputs.values()], [*served.outputs.values()]
+        status.resident, status.memory = served.resident, served.memory
+        status.precision = served.precision
+        status.batching_obstacle = served.batching_obstacle
+        status.batching = served.batching_obstacle is None
     return status
 
 
@@ -145,7 +146,7 @@ async def load(core: TheCore, name: UploadName, request: Request) -> ModelStatus
     core.access.check_change(request.headers)
     async with core.repository.stage(name) as upload:
         await save_body(upload, request.headers, first, chunks)
-        return _status(await core.repository.install(upload, replace=False))
+        return _status(await core.repository.install(upload))
 
 
 @router.delete("/models/{name}", tags=["models"])
@@ -168,8 +169,8 @@ async def stream(
         if not size.isdecimal() or len(size) > 9:
             raise InputError(f"dim: expected NAME=SIZE, such as batch=8, got {each!r}")
         sizes[free] = int(size)
-    sample, steps = await core.repository.profile(name, sizes)
-    return Stream(shapes={n: list(array.shape) for n, array in sample.items()}, primitives=steps)
+    shapes, steps = await core.profile(name, sizes)
+    return Stream(shapes=shapes, primitives=steps)
 
 
 @router.post(

@@ -147,7 +147,7 @@ async def load_model(core: TheCore, name: ModelName, request: Request) -> Docume
     core.access.check_load(request.headers)
     parameters = await core.aside(_load_parameters, await _options(core, request, may_upload=True))
     entry = await v2_calls.load_model(core, request.headers, name, parameters)
-    return {"name": name, "persisted": entry.source is not None, "note": entry.note}
+    return {"name": name, "persisted": entry.persisted, "note": entry.note}
 
 
 @router.post("/repository/models/{name:path}/unload")

@@ -14,7 +14,11 @@ from primserve.formats.files import OpenFile, beside
 from primserve.formats.onnx.schema import messages
 from primserve.graph.checks import Checks
 from primserve.graph.tensor import Tensor, check_shape, constant
+from primserve.ledger import Charge
 from primserve.native import DTYPES
+
+# Weights that protobuf has to parse are held as bytes, as a message and as an array.
+_PARSED_PER_BYTE = 3
 
 _DTYPES: dict[int, str] = {
     messages.TensorProto.FLOAT: "f32",
@@ -70,10 +74,13 @@ def _fields(file: OpenFile, start: int, end: int) -> Iterator[_Field]:
         start += used + length
 
 
-def _split(file: OpenFile, start: int, end: int, number: int) -> tuple[bytes, list[_Field]]:
+def _split(
+    file: OpenFile, charge: Charge, start: int, end: int, number: int
+) -> tuple[bytes, list[_Field]]:
     """A message without one of its fields, and where that field's occurrences lie."""
     taken = [field for field in _fields(file, start, end) if field.number == number]
     kept = zip([start, *(f.end for f in taken)], [*(f.start for f in taken), end], strict=True)
+    charge.grow(_PARSED_PER_BYTE * (end - start - sum(f.end - f.start for f in taken)))
     return b"".join(
         file.read(begin, stop - begin).data for begin, stop in kept if stop > begin
     ), taken
@@ -82,20 +89,27 @@ def _split(file: OpenFile, start: int, end: int, number: int) -> tuple[bytes, li
 class OnnxFile:
     def __init__(self, path: Path) -> None:
         self._file = file = OpenFile(path)
-        self._external = cache(lambda name: OpenFile(beside(path, name)))
+        self._charge = charge = Charge()
+        self._external = cache(lambda name: OpenFile(beside(path, name), keep_open=False))
         self.initializers: dict[str, tuple[messages.TensorProto, _Field | None]] = {}
         try:
-            rest, graphs = _split(file, 0, file.size, messages.ModelProto.GRAPH_FIELD_NUMBER)
+            rest, graphs = _split(
+                file, charge, 0, file.size, messages.ModelProto.GRAPH_FIELD_NUMBER
+            )
             self.model = messages.ModelProto.FromString(rest)
             if len(graphs) != 1:
                 raise DecodeError
             rest, stored = _split(
-                file, *graphs[0][2:], messages.GraphProto.INITIALIZER_FIELD_NUMBER
+                file, charge, *graphs[0][2:], messages.GraphProto.INITIALIZER_FIELD_NUMBER
             )
             self.model.graph.MergeFromString(rest)
             for field in stored:
                 rest, raw = _split(
-                    file, field.payload, field.end, messages.TensorProto.RAW_DATA_FIELD_NUMBER
+                    file,
+                    charge,
+                    field.payload,
+                    field.end,
+                    messages.TensorProto.RAW_DATA_FIELD_NUMBER,
                 )
                 proto = messages.TensorProto.FromString(rest)
                 self.initializers[proto.name] = proto, raw[-1] if raw else None
