@@ -135,3 +135,25 @@ def assert_matches_onnxruntime(model, path, inputs, tolerance=2e-5):
     for found, wanted in zip(model.run(inputs).values(), expected, strict=True):
         assert found.dtype == wanted.dtype
         assert_close(found, wanted, tolerance)
+
+
+def onnx_model(folder, compute, inputs, opset=17):
+    """Saves `compute(builder, *input names)`, with every size but 1 free. Returns the path."""
+    b = OnnxBuilder(opset)
+    for name, array in inputs.items():
+        shape = [1 if size == 1 else f"size{size}" for size in array.shape]
+        b.input(name, *shape, dtype=array.dtype)
+    results = compute(b, *inputs)
+    return b.save(folder, *([results] if isinstance(results, str) else results))
+
+
+def run_onnx(folder, compute, opset=17, **inputs):
+    """Our first output for such a model."""
+    return next(
+        iter(primserve.load(onnx_model(folder, compute, inputs, opset)).run(inputs).values())
+    )
+
+
+def check_onnx(folder, compute, opset=17, tolerance=2e-5, **inputs):
+    path = onnx_model(folder, compute, inputs, opset)
+    assert_matches_onnxruntime(primserve.load(path), path, inputs, tolerance)

@@ -47,3 +47,21 @@ def with_constants(case):
             onnx.numpy_helper.from_array(np.asarray(inputs.pop(name)), name)
         )
     return proto, inputs
+
+
+def as_given(graph, inputs):
+    pass
+
+
+def with_free_extents(graph, inputs):
+    for each in graph.input:
+        for axis, dim in enumerate(each.type.tensor_type.shape.dim):
+            dim.dim_param = f"{each.name}_{axis}"
+
+
+def all_constant(graph, inputs):
+    for name in list(inputs):
+        graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(inputs.pop(name)), name))
+
+
+REWRITES = [as_given, all_constant, with_free_extents]

@@ -15,7 +15,7 @@ import primserve
 from primserve.formats.onnx.importer import CONVERTERS
 from primserve.graph.op import REGISTRY
 from primserve.native import DTYPES
-from tests.formats.onnx_cases import CASES, with_constants
+from tests.formats.onnx_cases import CASES, REWRITES, with_constants
 from tests.graph.oracles import ORACLES, Dice
 from tests.support import network, onednn_graph, onednn_op, op
 
@@ -91,46 +91,92 @@ def test_json(tmp_path, write, name, seed, data):
     load_and_run(tmp_path)
 
 
-def damage(proto, data):
-    graph = proto.graph
-    node, part = (
-        graph.node[0],
-        data.draw(
-            st.sampled_from(["attribute", "extent", "type", "value", "operator", "input", "opset"])
-        ),
+def stray_tensor(data, name):
+    dtype = data.draw(st.sampled_from([np.float32, np.int64, np.int64, np.uint8, np.bool_]))
+    numbers = NUMBERS if dtype is np.float32 else INTEGERS
+    shape = data.draw(
+        st.lists(st.integers(0, 4), max_size=1) | st.lists(st.integers(0, 2), max_size=4)
     )
-    tensor = graph.input and data.draw(st.sampled_from(list(graph.input))).type.tensor_type
-    if part == "attribute" and node.attribute:
-        attribute = data.draw(st.sampled_from(list(node.attribute)))
-        value = data.draw(NUMBERS | WORDS | st.lists(INTEGERS, min_size=1, max_size=6))
-        attribute.CopyFrom(onnx.helper.make_attribute(attribute.name, value))
-    elif part == "extent" and tensor:
-        extents = data.draw(st.lists(INTEGERS | st.just("n"), max_size=5))
-        tensor.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, extents).tensor_type)
-    elif part == "type" and tensor:
+    count = int(np.prod(shape))
+    values = data.draw(st.lists(numbers, min_size=count, max_size=count))
+    with np.errstate(over="ignore"):
+        return onnx.numpy_helper.from_array(np.array(values).astype(dtype).reshape(shape), name)
+
+
+def damage_attribute(proto, node, data):
+    """One that the node has, or another that its operator may have."""
+    known = onnx.defs.get_schema(node.op_type).attributes if onnx.defs.has(node.op_type) else ()
+    name = data.draw(st.sampled_from(sorted({"axes", *known, *(a.name for a in node.attribute)})))
+    kept = [each for each in node.attribute if each.name != name]
+    value = data.draw(NUMBERS | WORDS | st.lists(INTEGERS, min_size=1, max_size=6) | st.none())
+    del node.attribute[:]
+    node.attribute.extend(
+        kept + ([] if value is None else [onnx.helper.make_attribute(name, value)])
+    )
+
+
+def damage_type(proto, node, data):
+    if not proto.graph.input:
+        return
+    tensor = data.draw(st.sampled_from(list(proto.graph.input))).type.tensor_type
+    if data.draw(st.booleans()):
         tensor.elem_type = data.draw(st.integers(0, 17))
-    elif part == "value" and graph.initializer:
-        stored = data.draw(st.sampled_from(list(graph.initializer)))
-        values = np.array(
-            data.draw(st.lists(INTEGERS, max_size=6)),
-            np.float32 if stored.data_type == 1 else np.int64,
-        )
-        stored.CopyFrom(onnx.numpy_helper.from_array(values, stored.name))
-    elif part == "input" and node.input:
-        node.input[data.draw(st.integers(0, len(node.input) - 1))] = data.draw(
-            st.sampled_from(["", *node.input])
-        )
-    elif part == "opset":
-        proto.opset_import[0].version = data.draw(st.integers(7, 13))
+    elif tensor.shape.dim and data.draw(st.booleans()):
+        data.draw(st.sampled_from(list(tensor.shape.dim))).dim_value = data.draw(INTEGERS)
     else:
-        node.op_type = data.draw(st.sampled_from(sorted(CONVERTERS)))
+        sizes = data.draw(st.lists(INTEGERS | st.just("n"), max_size=5))
+        tensor.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, sizes).tensor_type)
+
+
+def damage_value(proto, node, data):
+    """An input of the node, or one more, becomes another constant."""
+    name, at = f"stray{len(proto.graph.initializer)}", data.draw(st.integers(0, len(node.input)))
+    proto.graph.initializer.append(stray_tensor(data, name))
+    node.input[:] = [*node.input[:at], name, *node.input[at + 1 :]]
+
+
+def damage_storage(proto, node, data):
+    if not proto.graph.initializer:
+        return
+    stored = data.draw(st.sampled_from(list(proto.graph.initializer)))
+    stored.data_type = data.draw(st.sampled_from([stored.data_type, *range(17)]))
+    if data.draw(st.booleans()):
+        stored.ClearField("raw_data")
+        stored.int32_data.extend(data.draw(st.lists(st.integers(-999, 999), max_size=3)))
+    if data.draw(st.booleans()):
+        stored.data_location = onnx.TensorProto.EXTERNAL
+        for key in ("location", "offset", "length"):
+            value = data.draw(st.sampled_from(["model.onnx", "", "4", "-1", "x"]))
+            stored.external_data.add(key=key, value=value)
+
+
+def damage_wiring(proto, node, data):
+    names = data.draw(st.sampled_from([node.input, node.input, node.output]))
+    at = data.draw(st.integers(0, len(names)))
+    inserted = data.draw(st.lists(st.sampled_from(["", "other", *node.input]), max_size=1))
+    names[:] = [*names[:at], *inserted, *names[at + 1 :]]
+
+
+def damage_operator(proto, node, data):
+    domain, _, node.op_type = data.draw(st.sampled_from(sorted(CONVERTERS))).rpartition(".")
+    node.domain = domain
+    del node.attribute[:]
+
+
+def damage_opset(proto, node, data):
+    proto.opset_import[0].version = data.draw(st.integers(6, 30))
+
+
+DAMAGES = [damage_attribute, damage_type, damage_value, damage_storage]
+DAMAGES += [damage_wiring, damage_operator, damage_opset]
 
 
 @fuzz
 @given(st.integers(0, len(CASES) - 1), st.data())
 def test_onnx(tmp_path, index, data):
-    proto, _ = with_constants(CASES[index])
+    proto, inputs = with_constants(CASES[index])
+    data.draw(st.sampled_from(REWRITES))(proto.graph, inputs)
     for _ in range(data.draw(st.integers(1, 2))):
-        damage(proto, data)
-    onnx.save(proto, tmp_path / "model.onnx")
+        data.draw(st.sampled_from(DAMAGES))(proto, proto.graph.node[0], data)
+    (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
     load_and_run(tmp_path)

@@ -111,7 +111,12 @@ class Extents(Op):
         return TensorType("s64", self.shape)
 
     def lower(self, to: Lowering, result: Tensor) -> View:
-        return to.per_shape(result, self.values, lambda *values: np.array(values, np.int64))
+        return to.per_shape(result, self.values, lambda *values: _as_s64(np.array(values, object)))
+
+
+def _as_s64(integers: Array) -> Array:
+    """Python's integers have no limit, so wrap them as s64 arithmetic would have."""
+    return np.asarray((integers + 2**63) % 2**64 - 2**63, np.int64)
 
 
 def deferred_constant(
@@ -131,7 +136,7 @@ def constant(value: Any, dtype: str | None = None) -> Tensor:
         if any(isinstance(item, Expr) for item in array.flat):
             values = tuple(item if isinstance(item, Expr) else int(item) for item in array.flat)
             return Tensor(Extents(values, array.shape), (), "s64", array.shape)
-        dtype = dtype or "s64"
+        array = _as_s64(array)
     if dtype:
         with np.errstate(over="ignore"):
             array = array.astype(DTYPES[dtype], copy=False)
@@ -152,12 +157,9 @@ def _fold(op: Op, inputs: Sequence[Tensor], result: TensorType) -> Tensor | None
     dtype = DTYPES[result.dtype]
 
     def compute() -> Array:
-        try:
-            with np.errstate(all="ignore"):
-                values = [tensor.value for tensor in inputs]
-                return ledger.array(size * dtype.itemsize, lambda: np.asarray(fold(*values)))
-        except IndexError as error:
-            raise ModelError(f"{op} of constants: {error}") from error
+        with np.errstate(all="ignore"):
+            values = [tensor.value for tensor in inputs]
+            return ledger.array(size * dtype.itemsize, lambda: np.asarray(fold(*values)))
 
     constants = [tensor.op for tensor in inputs if isinstance(tensor.op, Constant)]
     if len(constants) == len(inputs):
@@ -180,7 +182,10 @@ def apply_all(op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
     if results is None:
         inferred = op.infer(check, *inputs)
         check_shape(check, inferred.shape)
-        results = _fold(op, inputs, inferred) or Tensor(op, inputs, *inferred)
+        if results := _fold(op, inputs, inferred):
+            # The inputs leave the graph, but their values held only under these constraints.
+            results.requirements = tuple({r: None for each in inputs for r in each.requirements})
+        results = results or Tensor(op, inputs, *inferred)
     if isinstance(results, Tensor):
         results = (results,)
     return tuple(demanding(check, each) for each in results)

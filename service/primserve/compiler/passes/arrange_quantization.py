@@ -8,6 +8,7 @@ from primserve.graph.ops.binary import Multiply
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.eltwise import ReLU
+from primserve.graph.ops.fused import OnLiveRows
 from primserve.graph.ops.indexing import Gather, Slice
 from primserve.graph.ops.layout import StaticReshape, StaticTranspose, reshape
 from primserve.graph.ops.matmul import MatMul
@@ -22,10 +23,11 @@ def is_per_tensor(tensor: Tensor) -> bool:
 
 def has_unit_scales(product: Tensor) -> bool:
     """Whether it is a product of bare integers."""
-    is_product = isinstance(product.op, MatMul | Convolution) and len(product.inputs) == 2
-    return is_product and all(
-        t.op == DEQUANTIZER and t.inputs[1].scalar == 1 for t in product.inputs
-    )
+    op, inputs = product.op, product.inputs
+    if isinstance(op, OnLiveRows):
+        op, inputs = op.base, inputs[:-1]
+    is_product = isinstance(op, MatMul | Convolution) and len(inputs) == 2
+    return is_product and all(t.op == DEQUANTIZER and t.inputs[1].scalar == 1 for t in inputs)
 
 
 def _unsigned(tensor: Tensor) -> Tensor | None:
@@ -89,6 +91,11 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     op = tensor.op
     if isinstance(op, Multiply):
         return _with_scales_inside(tensor)
+    # The s32 sums are exact only if the cast directly follows the matmul. For a vector, a reshape
+    # lies between them.
+    for found in matches(tensor, (TypeCast("s32"), (StaticReshape, "sums"))):
+        if has_unit_scales(found["sums"]):
+            return reshape(apply(op, found["sums"]), tensor.shape)
     if op == DEQUANTIZER:
         # A scalar is wanted by its value.
         if tensor.size == 1 and tensor.inputs[0].is_constant:

@@ -16,14 +16,18 @@ from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.normalization import LayerNorm
 from primserve.graph.tensor import Tensor, apply, constant
 
+# Folding reorders the arithmetic, which is harmless only for moderate values. A huge scale could
+# overflow the weights, and a huge shift is a mask, or is meant to round what it is added to.
+_LARGEST_FOLDED = 2**20
+
 
 def _per_channel(operand: Tensor, layer: Tensor, axis: int) -> Tensor | None:
-    """The operand as a vector, if it is a finite constant that varies along the axis alone."""
+    """The operand as a vector, if it is a moderate constant that varies along the axis alone."""
     channels = layer.shape[axis]
     aligned = (1,) * (layer.rank - operand.rank) + operand.shape
     if not operand.is_constant or not isinstance(channels, int) or operand.size != aligned[axis]:
         return None
-    if not np.isfinite(operand.value).all():
+    if not (np.abs(operand.value) <= _LARGEST_FOLDED).all():
         return None
     return apply(Broadcast((channels,)), reshape(operand, [operand.size]))
 

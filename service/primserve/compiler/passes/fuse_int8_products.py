@@ -3,17 +3,22 @@
 from collections import Counter
 
 from primserve.compiler.passes.arrange_quantization import has_unit_scales
+from primserve.errors import UnsupportedError
+from primserve.graph import dims
 from primserve.graph.dims import Shape
 from primserve.graph.graph import Graph
 from primserve.graph.op import Op
 from primserve.graph.ops.binary import Multiply, Subtract
-from primserve.graph.ops.cast import TypeCast
+from primserve.graph.ops.cast import TypeCast, wrapped
 from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.fused import Quantized, unwrapped
 from primserve.graph.ops.layout import Broadcast, reshape, with_extent
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.quantization import DEQUANTIZER, as_f32, parameter_roles
 from primserve.graph.tensor import Tensor, apply, constant
+
+# Up to this K, a sum of products of two 8-bit differences fits s32.
+_LONGEST_EXACT_SUM = 2**31 // 255**2
 
 
 def _signed(weights: Tensor, zeros: list[Tensor]) -> tuple[Tensor, Tensor | None]:
@@ -45,12 +50,16 @@ class _Product:
         by_rows = all(
             not t.rank or (self.is_matmul and t.shape[-1] == 1) for t in self.x_parameters
         )
-        own = [each for each in (self.scales, self.zeros) if each and each.rank]
-        return (
-            by_rows
-            and all(t.size == t.shape[self.weights_axis] for t in own)
-            and self.weights.size != 0
+        zeros = self.zeros
+        by_columns = (
+            not zeros or self._is_per_column(zeros) or (self.is_matmul and zeros.shape[-2] == 1)
         )
+        return (
+            by_rows and by_columns and self._is_per_column(self.scales) and self.weights.size != 0
+        )
+
+    def _is_per_column(self, parameter: Tensor) -> bool:
+        return not parameter.rank or parameter.size == parameter.shape[self.weights_axis]
 
     def fused(self, dtype: str) -> Tensor:
         """As s32, it is the sums without any scale."""
@@ -68,10 +77,13 @@ class _Product:
         )
         shape = with_extent(y.shape, self.result_axis, count)
         totals = self._sums(self.base, dtype, ones, [], constant(1, "f32"), shape)
-        factor = apply(
-            TypeCast(dtype), self._per_column(apply(Multiply(), self.zeros, self.scales))
-        )
-        return apply(Subtract(), y, apply(Multiply(), totals, factor))
+        factor = apply(Multiply(), self.zeros, self.scales)
+        factor = apply(TypeCast(dtype), factor if self.is_matmul else self._per_column(factor))
+        share = apply(Multiply(), totals, factor)
+        k = self.x.shape[-1] if self.is_matmul else dims.product(self.weights.shape[1:])
+        if dtype == "f32" or dims.is_at_least(_LONGEST_EXACT_SUM, k):
+            return apply(Subtract(), y, share)
+        return wrapped(apply(Subtract(), *(apply(TypeCast("s64"), t) for t in (y, share))), dtype)
 
     def _per_column(self, tensor: Tensor) -> Tensor:
         return reshape(tensor, (tensor.size,) + (1,) * (self.tensor.rank - 1 - self.result_axis))
@@ -95,6 +107,15 @@ def fuse_int8_products(graph: Graph) -> None:
     def rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
         if tensor.op == TypeCast("s32") and tensor.inputs[0] in bare:
             return bare[tensor.inputs[0]].fused("s32")
+        if (
+            tensor.op == TypeCast("s32")
+            and has_unit_scales(sums := tensor.inputs[0])
+            and sums.inputs[1].size != 0
+        ):
+            # In f32, the sums would be rounded.
+            raise UnsupportedError(
+                f"{sums.op} {tensor.name!r}: these zero points are not supported with s32 sums"
+            )
         is_product = isinstance(unwrapped(tensor.op), MatMul | Convolution)
         if not is_product or any(each.op != DEQUANTIZER for each in tensor.inputs[:2]):
             return None

@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from primserve.formats.onnx.casts import NARROW_INTEGERS, cast
+import ml_dtypes
+import numpy as np
+
+from primserve.formats.onnx.casts import cast, wrapping
 from primserve.formats.onnx.maths import divide, equal, less, multiply, where
 from primserve.formats.onnx.node import CONVERTERS, Node, converts
 from primserve.graph import dims
@@ -12,7 +15,8 @@ from primserve.graph.op import Op
 from primserve.graph.ops import binary, eltwise, reduction
 from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.prelu import PReLU
-from primserve.graph.tensor import Tensor, apply, check_dtype, constant
+from primserve.graph.tensor import Tensor, apply, constant
+from primserve.native import DTYPES
 
 # Operators that are one op of ours, on the same inputs.
 _DIRECT: dict[str, Callable[[Node], Op]] = {
@@ -24,7 +28,7 @@ _DIRECT: dict[str, Callable[[Node], Op]] = {
     "Erf": lambda node: eltwise.Erf(),
     "Exp": lambda node: eltwise.Exp(),
     "Gelu": lambda node: eltwise.GELU(
-        "gelu_tanh" if node.attribute("approximate", "") == "tanh" else "gelu_erf"
+        "gelu_tanh" if node.choice("approximate", "none", "tanh") == "tanh" else "gelu_erf"
     ),
     "HardSigmoid": lambda node: eltwise.HardSigmoid(
         node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
@@ -43,8 +47,7 @@ _DIRECT: dict[str, Callable[[Node], Op]] = {
     "Where": lambda node: binary.Select(),
 }
 
-# Operators that combine their inputs two at a time.
-_PAIRWISE: dict[str, Op] = {
+_BINARY: dict[str, Op] = {
     "Add": binary.Add(),
     "And": binary.Minimum(),
     "Div": binary.Divide(),
@@ -53,48 +56,46 @@ _PAIRWISE: dict[str, Op] = {
     "GreaterOrEqual": binary.GreaterEqual(),
     "Less": binary.Less(),
     "LessOrEqual": binary.LessEqual(),
-    "Max": binary.Maximum(),
-    "Min": binary.Minimum(),
     "Mul": binary.Multiply(),
     "Or": binary.Maximum(),
     "Sub": binary.Subtract(),
-    "Sum": binary.Add(),
     "Xor": binary.NotEqual(),
 }
+_VARIADIC: dict[str, Op] = {"Max": binary.Maximum(), "Min": binary.Minimum(), "Sum": binary.Add()}
 
 
-def _wrapping(op: Op, a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype not in NARROW_INTEGERS or not isinstance(op, binary.Numeric):
-        return apply(op, a, b)
-    check_dtype(a.dtype, b)
-    return cast(apply(op, cast(a, "s64"), cast(b, "s64")), a.dtype)
+def _combine(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return wrapping(partial(apply, op), a, b) if isinstance(op, binary.Numeric) else apply(op, a, b)
 
 
 def _direct(make: Callable[[Node], Op], node: Node) -> Tensor:
     return apply(make(node), *node.inputs)
 
 
-def _pairwise(op: Op, node: Node) -> Tensor:
-    return reduce(partial(_wrapping, op), node.inputs[1:], node[0])
+def _binary(op: Op, node: Node) -> Tensor:
+    return _combine(op, node[0], node[1])
+
+
+def _variadic(op: Op, node: Node) -> Tensor:
+    return reduce(partial(_combine, op), node.inputs)
 
 
 def _reduce(op: type[reduction.Reduce], node: Node) -> Tensor:
     axes = dims.static(node.extents(1, "axes") or ())
-    if not axes and not node.attribute("noop_with_empty_axes", 0):
+    if not node.attribute("noop_with_empty_axes", 0) and not axes:
         axes = tuple(range(node[0].rank))
     return apply(op(axes, bool(node.attribute("keepdims", 1))), node[0])
 
 
 CONVERTERS.update({name: partial(_direct, make) for name, make in _DIRECT.items()})
-CONVERTERS.update({name: partial(_pairwise, op) for name, op in _PAIRWISE.items()})
+CONVERTERS.update({name: partial(_binary, op) for name, op in _BINARY.items()})
+CONVERTERS.update({name: partial(_variadic, op) for name, op in _VARIADIC.items()})
 CONVERTERS.update({op.__name__: partial(_reduce, op) for op in reduction.Reduce.__subclasses__()})
 
 
 @converts("Neg")
 def _negate(node: Node) -> Tensor:
-    return cast(
-        multiply(cast(node[0], "f32" if node[0].dtype == "f32" else "s64"), -1), node[0].dtype
-    )
+    return wrapping(lambda x: multiply(x, -1), node[0])
 
 
 @converts("Abs")
@@ -136,12 +137,18 @@ def _selu(node: Node) -> Tensor:
 
 @converts("Mean")
 def _mean(node: Node) -> Tensor:
-    return divide(_pairwise(binary.Add(), node), len(node.inputs))
+    return divide(_variadic(binary.Add(), node), len(node.inputs))
 
 
 @converts("Mod")
 def _remainder(node: Node) -> Tensor:
     return apply(binary.Mod(fmod=bool(node.attribute("fmod", 0))), node[0], node[1])
+
+
+def _is_whole(x: Tensor) -> bool:
+    """Whether a constant holds only integers that are exact in both f32 and s64."""
+    values = x.value.astype(float)
+    return bool(((np.abs(values) <= 2**24) & (values == np.rint(values))).all())
 
 
 @converts("Pow")
@@ -152,6 +159,8 @@ def _power(node: Node) -> Tensor:
         return apply(
             eltwise.Pow(exponent.scalar), reshape(x, (1,) * (exponent.rank - x.rank) + x.shape)
         )
+    if x.dtype != "f32" and exponent.is_constant and _is_whole(exponent):
+        exponent = cast(exponent, "s64")
     dtype = "f32" if "f32" in (x.dtype, exponent.dtype) else "s64"
     return cast(apply(binary.Power(), cast(x, dtype), cast(exponent, dtype)), x.dtype)
 
@@ -163,10 +172,15 @@ def _prelu(node: Node) -> Tensor:
 
 @converts("Clip")
 def _clip(node: Node) -> Tensor:
-    x, low, high = node[0], node.optional(1), node.optional(2)
-    least = low.scalar if low else node.attribute("min", -math.inf)
-    most = high.scalar if high else node.attribute("max", math.inf)
-    if x.dtype == "f32" and least is not None and most is not None:
-        return apply(eltwise.Clamp(least, most), x)
-    x = apply(binary.Maximum(), x, low) if low else x
-    return apply(binary.Minimum(), x, high) if high else x
+    """A bound that is not given is the type's largest finite value, so infinity is clipped."""
+    x, bounds = node[0], [node.optional(1), node.optional(2)]
+    if x.dtype == "f32":
+        largest = float(ml_dtypes.finfo(DTYPES[node.input_type(0)]).max)  # type: ignore[no-untyped-call]
+        low = bounds[0] or constant(node.attribute("min", -largest), "f32")
+        high = bounds[1] or constant(node.attribute("max", largest), "f32")
+        if low.scalar is not None and high.scalar is not None:
+            return apply(eltwise.Clamp(low.scalar, high.scalar), x)
+        bounds = [low, high]
+    for op, bound in zip((binary.Maximum(), binary.Minimum()), bounds, strict=True):
+        x = apply(op, x, reshape(bound, ())) if bound else x
+    return x

@@ -1,35 +1,58 @@
 """ONNX's conversions. Unlike ours, they round toward zero, and integers wrap."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from primserve.formats.onnx.file import dtype_of
-from primserve.formats.onnx.maths import add, less, modulo, subtract, where
+from primserve.formats.onnx.maths import less, where
 from primserve.formats.onnx.node import Node, converts
-from primserve.formats.onnx.ratios import as_extents
-from primserve.graph.ops.cast import TypeCast, widened
+from primserve.formats.onnx.ratios import as_extents, require_exact
+from primserve.graph.checks import Checks
+from primserve.graph.ops.cast import TypeCast, widened, wrapped
 from primserve.graph.ops.eltwise import Ceil, Floor
-from primserve.graph.tensor import Tensor, apply
+from primserve.graph.tensor import Tensor, apply, check_dtype, demanding
 from primserve.native import DTYPES, FLOATS
 
-NARROW_INTEGERS = ("s32", "s16", "s8", "u8")
+_NARROW_INTEGERS = ("s32", "s16", "s8", "u8")
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
     if dtype in (x.dtype, "boolean", *FLOATS):
         return widened(apply(TypeCast(dtype), x))
-    if dtype in ("s32", "s64") and not x.is_constant and (known := as_extents(x, truncate=True)):
-        x = known
-    elif x.dtype == "f32":
+    check = Checks()
+    if dtype in ("s32", "s64") and not x.is_known:
+        x = as_extents(check, x, truncate=True) or x
+    if x.dtype == "f32":
         x = where(less(x, 0), apply(Ceil(), x), apply(Floor(), x))
     elif not np.can_cast(DTYPES[x.dtype], DTYPES[dtype]):
-        limits = np.iinfo(DTYPES[dtype])
-        x = modulo(subtract(apply(TypeCast("s64"), x), limits.min), 2**limits.bits)
-        x = add(x, limits.min)
-    return apply(TypeCast(dtype), x)
+        # Sizes stay simple expressions, which later ops can compare, if they need not wrap.
+        are_sizes = dtype == "s32" and x.is_known and not x.is_constant
+        if not (are_sizes and require_exact(check, x.value, dtype)):
+            x = wrapped(x, dtype)
+    return demanding(check, apply(TypeCast(dtype), x))
 
 
-@converts("Cast", "CastLike")
-def _cast(node: Node) -> Tensor:
-    dtype = node.input_types[1] if node.optional(1) else dtype_of(node.attribute("to", 0))
+def wrapping(compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Computes on narrow integers in s64, since our ops would saturate where ONNX's wrap."""
+    dtype = inputs[0].dtype
+    if dtype not in _NARROW_INTEGERS:
+        return compute(*inputs)
+    check_dtype(dtype, *inputs)
+    return cast(compute(*(cast(each, "s64") for each in inputs)), dtype)
+
+
+def _cast_to(node: Node, dtype: str) -> Tensor:
+    node.ignore("saturate", "round_mode")  # they apply to 8-bit floats, which we refuse
     node.result_floats[0] = dtype
-    return node[0] if dtype == node.input_types[0] else cast(node[0], dtype)
+    return node[0] if dtype == node.input_type(0) else cast(node[0], dtype)
+
+
+@converts("Cast")
+def _cast(node: Node) -> Tensor:
+    return _cast_to(node, dtype_of(node.attribute("to", 0)))
+
+
+@converts("CastLike")
+def _cast_like(node: Node) -> Tensor:
+    return _cast_to(node, node.input_type(1))

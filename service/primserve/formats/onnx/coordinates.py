@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
-from primserve.errors import UnsupportedError
+from primserve.formats.onnx.casts import wrapping
 from primserve.formats.onnx.counting import gather
 from primserve.formats.onnx.maths import add, multiply
 from primserve.formats.onnx.node import Node, converts
@@ -37,9 +37,9 @@ def _along_one_axis(node: Node) -> list[Tensor]:
     return [indices if i == axis else positions(indices, i) for i in range(table.rank)]
 
 
-def _listed(node: Node) -> list[Tensor]:
-    table, indices = node[0], node[1]
-    (depth,), batch = dims.static(indices.shape[-1:]), node.attribute("batch_dims", 0)
+def _listed(node: Node, batch: int = 0) -> list[Tensor]:
+    table, indices = node[0], node.ranked(1, batch + 1)
+    (depth,) = dims.static(indices.shape[-1:])
     Checks().that(
         depth and 0 <= batch <= table.rank - depth, f"indices {indices} do not suit {table}"
     )
@@ -49,17 +49,22 @@ def _listed(node: Node) -> list[Tensor]:
 
 def _scatter(coordinates: Callable[[Node], list[Tensor]], node: Node) -> Tensor:
     rows, indices = _flattened(node[0], coordinates(node))
-    reduction = node.attribute("reduction", "none")
-    if reduction not in ("none", "add", "mul", "max", "min"):
-        raise UnsupportedError(f"reduction {reduction!r} is not supported")
-    updates = reshape(node[2], (indices.size, *rows.shape[1:]))
-    return reshape(
-        apply(Scatter(reduction), rows, reshape(indices, [indices.size]), updates), node[0].shape
-    )
+    op = Scatter(node.choice("reduction", "none", "add", "mul", "max", "min"))
+
+    def scatter(table: Tensor, updates: Tensor) -> Tensor:
+        return apply(op, table, reshape(indices, [indices.size]), updates)
+
+    inputs = rows, reshape(node[2], (indices.size, *rows.shape[1:]))
+    y = wrapping(scatter, *inputs) if op.reduction in ("add", "mul") else scatter(*inputs)
+    return reshape(y, node[0].shape)
+
+
+@converts("GatherND")
+def _gather_nd(node: Node) -> Tensor:
+    return at_coordinates(node[0], _listed(node, node.attribute("batch_dims", 0)))
 
 
 converts("Gather")(lambda node: gather(node[0], node[1], node.attribute("axis", 0)))
 converts("GatherElements")(lambda node: at_coordinates(node[0], _along_one_axis(node)))
-converts("GatherND")(lambda node: at_coordinates(node[0], _listed(node)))
 converts("ScatterElements", "Scatter")(partial(_scatter, _along_one_axis))
 converts("ScatterND")(partial(_scatter, _listed))

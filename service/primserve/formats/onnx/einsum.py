@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from primserve.errors import ModelError
+from primserve.formats.onnx.casts import wrapping
 from primserve.formats.onnx.maths import multiply
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
@@ -14,7 +16,7 @@ from primserve.graph.ops.indexing import Slice
 from primserve.graph.ops.layout import Broadcast, reshape, transpose
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.reduction import ReduceSum
-from primserve.graph.tensor import Tensor, apply, demanding
+from primserve.graph.tensor import Tensor, apply
 
 # The axes that an ellipsis stands for, which line up at their right end.
 _UNNAMED = "ΑΒΓΔΕΖΗΘΙΚΛΜ"
@@ -77,16 +79,12 @@ def _product(check: Checks, a: _Term, b: _Term, kept: Collection[str]) -> _Term:
     )
 
 
-@converts("Einsum")
-def _einsum(node: Node) -> Tensor:
-    equation, check = node.attribute("equation", "").replace(" ", ""), Checks()
+def _evaluate(check: Checks, equation: str, *inputs: Tensor) -> Tensor:
     given, arrow, wanted = equation.partition("->")
     texts = given.split(",")
     is_valid = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", each) for each in (*texts, wanted))
-    check.that(
-        is_valid and len(texts) == len(node.inputs), f"{equation!r} does not suit the inputs"
-    )
-    terms = [*map(_term, texts, node.inputs)]
+    check.that(is_valid and len(texts) == len(inputs), f"{equation!r} does not suit the inputs")
+    terms = [*map(_term, texts, inputs)]
     used = "".join(term.labels for term in terms)
     if not arrow:
         wanted = "..." + "".join(
@@ -98,4 +96,10 @@ def _einsum(node: Node) -> Tensor:
     while rest:
         term = rest.pop(0)
         result = _product(check, result, term, wanted + "".join(each.labels for each in rest))
-    return demanding(check, result.summed(wanted).ordered(wanted))
+    return result.summed(wanted).ordered(wanted)
+
+
+@converts("Einsum")
+def _einsum(node: Node) -> Tensor:
+    equation = node.attribute("equation", "").replace(" ", "")
+    return wrapping(partial(_evaluate, node.check, equation), *node.inputs)

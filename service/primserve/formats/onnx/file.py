@@ -1,7 +1,7 @@
 """Opens an ONNX file and leaves its weights in it, so that loading never holds two copies."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -86,6 +86,26 @@ def _split(
     ), taken
 
 
+def _check_text(model: messages.ModelProto, initializers: Iterable[str]) -> None:
+    """Protobuf returns bytes in place of a string that is not UTF-8."""
+    graph = model.graph
+    texts = [graph.name, *initializers, *(each.name for each in (*graph.input, *graph.output))]
+    texts += [dim.dim_param for each in graph.input for dim in each.type.tensor_type.shape.dim]
+    for node in graph.node:
+        texts += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        texts += [each.name for each in node.attribute]
+    for text in texts:
+        if not isinstance(text, str):
+            raise ModelError(f"the name {text[:60]!r} is not UTF-8")
+
+
+def _external_number(entries: dict[str, str], key: str, default: int) -> int:
+    try:
+        return int(entries.get(key, default))
+    except ValueError:
+        raise ModelError(f"the {key} of its external data is not a number") from None
+
+
 class OnnxFile:
     def __init__(self, path: Path) -> None:
         self._file = file = OpenFile(path)
@@ -115,19 +135,23 @@ class OnnxFile:
                 self.initializers[proto.name] = proto, raw[-1] if raw else None
         except DecodeError:
             raise ModelError("the file is cut off, or is not an ONNX model") from None
+        _check_text(self.model, self.initializers)
 
     def tensor(self, proto: messages.TensorProto, raw: _Field | None = None) -> Tensor:
         dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
+        size = math.prod(shape) * DTYPES[dtype].itemsize
         if proto.data_location == messages.TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in proto.external_data}
-            length = int(entries.get("length", math.prod(shape) * DTYPES[dtype].itemsize))
-            file = self._external(entries.get("location", ""))
-            return file.tensor(dtype, shape, int(entries.get("offset", 0)), length)
+            length = _external_number(entries, "length", size)
+            file = self._external(str(entries.get("location", "")))
+            return file.tensor(dtype, shape, _external_number(entries, "offset", 0), length)
         if raw:
             return self._file.tensor(dtype, shape, raw.payload, raw.end - raw.payload)
         check_shape(Checks(), shape)
         listed = {"f32": proto.float_data, "s64": proto.int64_data}.get(dtype, proto.int32_data)
         # Narrow floats are listed as their bits.
         bits = np.dtype(np.uint16) if dtype in ("f16", "bf16") else DTYPES[dtype]
-        values = np.frombuffer(proto.raw_data, bits) if proto.raw_data else listed
-        return constant(np.array(values, bits).view(DTYPES[dtype]).reshape(shape))
+        data = proto.raw_data or np.array(listed).astype(bits).tobytes()
+        if len(data) != size:
+            raise ModelError(f"expected {size} bytes for shape {list(shape)}, got {len(data)}")
+        return constant(np.frombuffer(data, DTYPES[dtype]).reshape(shape))

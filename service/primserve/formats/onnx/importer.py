@@ -2,8 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from primserve.errors import ModelError, UnsupportedError
@@ -26,27 +24,19 @@ from primserve.formats.ordering import Wiring, check_op_count, contributing, dep
 from primserve.graph import dims
 from primserve.graph.graph import Graph, blame, model_input, name_results
 from primserve.graph.ops.cast import TypeCast, widened
-from primserve.graph.tensor import Tensor, apply
+from primserve.graph.tensor import Tensor, apply, demanding
 from primserve.native import FLOATS
 
 _STANDARD = ("", "ai.onnx")
 
 # Before this, broadcasting worked another way.
 _OLDEST_OPSET = 7
+# The converters were checked against ONNX's schemas up to this. A later one may change a meaning.
+_NEWEST_OPSET = 29
 
 
 def _operator(node: messages.NodeProto) -> str:
     return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
-
-
-@contextmanager
-def _malformed(culprit: str) -> Iterator[None]:
-    """Protobuf lets any field hold any value, so a wrong one may surface as any of these."""
-    with blame(culprit):
-        try:
-            yield
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ModelError(f"malformed: {error}") from error
 
 
 def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor:
@@ -87,11 +77,20 @@ def _check_operators(graph: messages.GraphProto) -> None:
 
 
 def _opset(model: messages.ModelProto) -> int:
-    opset = next((each.version for each in model.opset_import if each.domain in _STANDARD), 0)
+    """The version of the standard operators. Where a domain is listed twice, the highest counts."""
+
+    def version(*domains: str) -> int:
+        return max((int(e.version) for e in model.opset_import if e.domain in domains), default=0)
+
+    opset = version(*_STANDARD)
     if not opset:
         raise ModelError("the file is cut off, or names no opset")
-    if opset < _OLDEST_OPSET:
-        raise UnsupportedError(f"expected opset {_OLDEST_OPSET} or later, got {opset}")
+    if not _OLDEST_OPSET <= opset <= _NEWEST_OPSET:
+        raise UnsupportedError(f"expected opset {_OLDEST_OPSET} to {_NEWEST_OPSET}, got {opset}")
+    # The only other domain that we convert is com.microsoft, which has only ever had version 1.
+    for domain in {node.domain for node in model.graph.node}.difference(_STANDARD):
+        if version(domain) > 1:
+            raise UnsupportedError(f"expected opset 1 of {domain}, got {version(domain)}")
     return opset
 
 
@@ -104,7 +103,7 @@ def _sources(file: OnnxFile) -> tuple[list[Tensor], dict[str, Tensor]]:
     if len(tensors) != len(inputs):
         raise ModelError("two inputs have the same name")
     for name, (proto, raw) in file.initializers.items():
-        with _malformed(f"initializer {name!r}"):
+        with blame(f"initializer {name!r}"):
             tensors[name] = file.tensor(proto, raw)
     return inputs, tensors
 
@@ -126,22 +125,23 @@ def _build(file: OnnxFile) -> Graph:
         tensor.name = name
 
     protos, names = list(graph.node), [info.name for info in graph.output]
-    if not all(isinstance(name, str) for name in (*names, *tensors)):
-        raise ModelError("a tensor's name is not UTF-8")
     wiring = [*map(_wiring, protos)]
     needed = {name for each in wiring for name in each.inputs} | set(names)
     order = dependency_order(wiring, tensors, names)
     for index in order:
         proto = protos[index]
-        with _malformed(wiring[index].label):
+        with blame(wiring[index].label):
+            if not proto.output:
+                raise ModelError("the node has no outputs")
             given = [tensors[name] if name else None for name in proto.input]
             node = Node(proto, given, [name and types[name] for name in proto.input], opset, file)
             converted = CONVERTERS[_operator(proto)](node)
+            node.refuse_unread()
             results = [converted] if isinstance(converted, Tensor) else converted
             if extra := needed.intersection(proto.output[len(results) :]):
                 raise UnsupportedError(f"output {extra.pop()!r} is not supported")
         for name, result, floats in zip(proto.output, results, node.result_floats, strict=False):
-            name_results(str(name), result)
+            name_results(name, demanding(node.check, result))
             tensors[name], types[name] = result, floats if result.dtype == "f32" else result.dtype
     outputs = {o.name: _output(o, tensors[o.name], types[o.name]) for o in graph.output}
     used = contributing([wiring[index] for index in order], names)
@@ -155,9 +155,6 @@ def list_ops(path: Path, document: None) -> list[tuple[str, bool]]:
 
 
 def read(path: Path, document: None, max_ops: int | None) -> Graph:
-    try:
-        file = OnnxFile(path)
-        check_op_count(len(file.model.graph.node), max_ops)
-        return _build(file)
-    except (TypeError, UnicodeError) as error:
-        raise ModelError(f"malformed: {error}") from error
+    file = OnnxFile(path)
+    check_op_count(len(file.model.graph.node), max_ops)
+    return _build(file)

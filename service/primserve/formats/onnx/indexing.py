@@ -2,13 +2,15 @@
 
 from functools import partial
 
-from primserve.errors import ModelError, UnsupportedError
+from primserve.errors import ModelError
+from primserve.formats.onnx.casts import wrapping
 from primserve.formats.onnx.maths import clip, minimum, modulo, multiply, subtract, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.ops.binary import GreaterEqual, LessEqual
+from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.indexing import Gather, Pad, Range, Slice, positions, reversed_along
 from primserve.graph.ops.layout import Broadcast, reshape, transpose, with_extent
 from primserve.graph.ops.reduction import CumSum, TopK
@@ -22,19 +24,21 @@ def _pad_from_inside(x: Tensor, axis: int, begin: Dim, end: Dim, mode: str) -> T
         at = clip(at, 0, extent - 1)
     elif mode == "wrap":
         at = modulo(at, extent)
-    elif mode == "reflect":
+    else:
         at = modulo(at, 2 * extent - 2)
         at = minimum(at, subtract(2 * extent - 2, at))
-    else:
-        raise UnsupportedError(f"mode {mode!r} is not supported")
     return apply(Gather(axis), x, at)
 
 
 @converts("Pad")
 def _pad(node: Node) -> Tensor:
-    x, pads, mode = node[0], node.required_extents(1, "pads"), node.attribute("mode", "constant")
-    axes = dims.static(node.extents(3) or range(x.rank))
-    value = node.optional(2) or constant(node.attribute("value", 0.0), x.dtype)
+    x, pads = node[0], node.required_extents(1, "pads")
+    mode = node.choice("mode", "constant", "edge", "wrap", "reflect")
+    axes = node.axes(node.extents(3) or range(x.rank), x.rank)
+    node.check.equal("the number of pads", len(pads), 2 * len(axes))
+    value = node.optional(2) or apply(
+        TypeCast(x.dtype), constant(node.attribute("value", 0.0), "f32")
+    )
     for axis, begin, end in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if begin == end == 0:
             continue
@@ -61,7 +65,7 @@ def _tile(node: Node) -> Tensor:
 
 @converts("Trilu")
 def _triangle(node: Node) -> Tensor:
-    x, shift = node[0], node.optional(1) or constant(0)
+    x, shift = node.ranked(0, 2), node.optional(1) or constant(0)
     diagonal = subtract(positions(x, -1), positions(x, -2))
     kept = apply(
         GreaterEqual() if node.attribute("upper", 1) else LessEqual(), diagonal, reshape(shift, ())
@@ -71,22 +75,22 @@ def _triangle(node: Node) -> Tensor:
 
 def _blocks(node: Node) -> tuple[int, list[int]]:
     """The block size, and the order in which the channel and the two block axes make a depth."""
-    size, mode = node.attribute("blocksize", 0), node.attribute("mode", "DCR")
-    if size < 1 or mode not in ("DCR", "CRD"):
-        raise ModelError(f"block size {size} or mode {mode!r} is not valid")
+    size, mode = node.attribute("blocksize", 0), node.choice("mode", "DCR", "CRD")
+    if size < 1:
+        raise ModelError(f"expected a positive blocksize, got {size}")
     return size, [3, 5, 1] if mode == "DCR" else [1, 3, 5]
 
 
 @converts("SpaceToDepth")
 def _space_to_depth(node: Node) -> Tensor:
-    (size, depth), (n, c, h, w) = _blocks(node), node[0].shape
+    (size, depth), (n, c, h, w) = _blocks(node), node.ranked(0, 4, 4).shape
     y = transpose(reshape(node[0], (n, c, h // size, size, w // size, size)), [0, *depth, 2, 4])
     return reshape(y, (n, c * size * size, h // size, w // size))
 
 
 @converts("DepthToSpace")
 def _depth_to_space(node: Node) -> Tensor:
-    (size, depth), (n, c, h, w) = _blocks(node), node[0].shape
+    (size, depth), (n, c, h, w) = _blocks(node), node.ranked(0, 4, 4).shape
     spatial, order = (n, c // size**2, h, size, w, size), [0, *depth, 2, 4]
     y = transpose(reshape(node[0], [spatial[axis] for axis in order]), map(order.index, range(6)))
     return reshape(y, (n, c // size**2, h * size, w * size))
@@ -94,21 +98,25 @@ def _depth_to_space(node: Node) -> Tensor:
 
 @converts("CumSum")
 def _cumulative_sum(node: Node) -> Tensor:
-    x, (axis,) = node[0], dims.static(node.required_extents(1, "axis"))
+    x, listed = node[0], node.required_extents(1, "axis")
+    node.check.equal("the number of axes", len(listed), 1)
+    (axis,) = node.axes(listed, x.rank)
     backwards = node.attribute("reverse", 0)
     y = reversed_along(x, axis) if backwards else x
     if node.attribute("exclusive", 0):
         y = apply(Slice(axis, 0, x.shape[axis]), apply(Pad(axis, 1, 0), y, constant(0, x.dtype)))
-    y = apply(CumSum(axis), y)
+    y = wrapping(partial(apply, CumSum(axis)), y)
     return reversed_along(y, axis) if backwards else y
 
 
 @converts("TopK")
 def _top_k(node: Node) -> tuple[Tensor, ...]:
-    (k,) = node.extents(1) or (node.attribute("k"),)
-    return apply_all(
-        TopK(k, node.attribute("axis", -1), bool(node.attribute("largest", 1))), node[0]
-    )
+    node.ignore("sorted")  # any order is allowed without it
+    k = node.extents(1) or node.attribute("k", None, "INT")
+    k = k[0] if isinstance(k, tuple) and len(k) == 1 else k
+    node.check.that(isinstance(k, Dim), f"expected one number for k, got {k}")
+    op = TopK(k, node.attribute("axis", -1), bool(node.attribute("largest", 1)))
+    return apply_all(op, node[0])
 
 
 def _arg_extreme(largest: bool, node: Node) -> Tensor:

@@ -1,10 +1,12 @@
 """Converters for matrix products, softmax, normalisations and dropout."""
 
 from primserve.errors import UnsupportedError
+from primserve.formats.onnx.file import dtype_of
 from primserve.formats.onnx.maths import add, divide, equal, multiply, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
+from primserve.graph.dims import Dim
 from primserve.graph.ops.eltwise import Pow
 from primserve.graph.ops.layout import Broadcast, reshape
 from primserve.graph.ops.matmul import MatMul
@@ -47,14 +49,18 @@ converts("LogSoftmax")(lambda node: _softmax(node, LogSoftmax))
 
 @converts("BatchNormalization")
 def _batch_norm(node: Node) -> Tensor:
-    if node.attribute("training_mode", 0) or not node.attribute("spatial", 1):
-        raise UnsupportedError("only inference with statistics per channel is supported")
+    # Before opset 14, any output after the first selects training mode.
+    if node.attribute("training_mode", 0) or node.has_output_after_first:
+        raise UnsupportedError("training mode is not supported")
+    node.choice("spatial", 1)
+    node.ignore("momentum")
     return apply(BatchNormInference(node.attribute("epsilon", 1e-5), "NCX"), *node.inputs)
 
 
 @converts("LayerNormalization")
 def _layer_norm(node: Node) -> list[Tensor]:
     x, epsilon = node[0], node.attribute("epsilon", 1e-5)
+    stash_type = node.attribute("stash_type", 1)
     y, *statistics = apply_all(
         LayerNorm(node.attribute("axis", -1), False, node.output_count > 1, epsilon), x
     )
@@ -62,15 +68,14 @@ def _layer_norm(node: Node) -> list[Tensor]:
     y = add(y, node[2]) if node.optional(2) else y
     if not statistics:
         return [y]
-    node.result_floats[1:] = ["f32"] * (node.output_count - 1)
+    node.result_floats[1:] = [dtype_of(stash_type)] * (node.output_count - 1)
     mean, variance = (reshape(s, s.shape + (1,) * (x.rank - s.rank)) for s in statistics)
     return [y, mean, apply(Pow(-0.5), add(variance, epsilon))]
 
 
-@converts("InstanceNormalization", "GroupNormalization")
-def _group_norm(node: Node) -> Tensor:
-    x = node[0]
-    groups = node.attribute("num_groups", None) or x.shape[1]
+def _group_norm(node: Node, groups: Dim) -> Tensor:
+    x = node.ranked(0, 2)
+    node.check.at_least("the number of groups", groups, 1)
     # Before opset 21, the parameters are per group.
     each = (groups, x.shape[1] // groups)
     affine = (
@@ -80,15 +85,28 @@ def _group_norm(node: Node) -> Tensor:
     return apply(GroupNorm(groups, True, False, node.attribute("epsilon", 1e-5), "NCX"), x, *affine)
 
 
+@converts("InstanceNormalization")
+def _instance_norm(node: Node) -> Tensor:
+    return _group_norm(node, node.ranked(0, 2).shape[1])
+
+
+@converts("GroupNormalization")
+def _grouped_norm(node: Node) -> Tensor:
+    node.ignore("stash_type")  # statistics are always f32
+    return _group_norm(node, node.attribute("num_groups", 0))
+
+
 @converts("RMSNormalization")
 def _rms_norm(node: Node) -> Tensor:
+    node.ignore("stash_type")  # statistics are always f32
+    node.result_floats[0] = node.input_type(1)
     op = RMSNorm(node.attribute("axis", -1), node.attribute("epsilon", 1e-5))
     return multiply(apply(op, node[0]), node[1])
 
 
 @converts("LpNormalization")
 def _lp_norm(node: Node) -> Tensor:
-    reduce = {1: ReduceL1, 2: ReduceL2}[node.attribute("p", 2)]
+    reduce = {1: ReduceL1, 2: ReduceL2}[node.choice("p", 2, 1)]
     norm = apply(reduce((node.attribute("axis", -1),), keep_dims=True), node[0])
     return where(equal(norm, 0), 0, divide(node[0], norm))
 
@@ -103,6 +121,9 @@ def _lrn(node: Node) -> Tensor:
 
 @converts("Dropout")
 def _dropout(node: Node) -> list[Tensor]:
+    # Outside training mode, the ratio and the seed have no effect.
+    node.ignore("ratio", "seed")
+    node.optional(1)
     if (training := node.optional(2)) and training.scalar != 0:
         raise UnsupportedError("training mode is not supported")
     return [

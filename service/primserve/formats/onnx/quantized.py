@@ -54,6 +54,11 @@ def _axis(node: Node) -> int:
 
 @converts("QuantizeLinear", _MICROSOFT + "QuantizeLinear")
 def _quantize(node: Node) -> Tensor:
+    node.ignore("saturate")  # it applies to 8-bit floats, which we refuse
+    # We divide in f32, so we cannot honour a precision that would round the input first.
+    precision = node.attribute("precision", 0)
+    if precision and dtype_of(precision) not in ("f32", node.input_type(0)):
+        raise UnsupportedError(f"precision {dtype_of(precision)} is not supported")
     code = node.attribute("output_dtype", 0)
     return _quantized(
         as_f32(node[0]), node[1], node.optional(2), _axis(node), dtype_of(code) if code else "u8"
@@ -62,6 +67,8 @@ def _quantize(node: Node) -> Tensor:
 
 @converts("DequantizeLinear", _MICROSOFT + "DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
+    if code := node.attribute("output_dtype", 0):
+        node.result_floats[0] = dtype_of(code)
     return _dequantized(node[0], node[1], node.optional(2), _axis(node))
 
 
@@ -72,8 +79,7 @@ def _quantize_by_range(node: Node) -> list[Tensor]:
 
 
 def _in_floats(operator: str, node: Node, *inputs: Tensor | None) -> Tensor:
-    if node.attribute("channels_last", 0):
-        raise UnsupportedError("channels_last is not supported")
+    node.choice("channels_last", 0)
     result = CONVERTERS[operator](node.with_inputs(inputs))
     assert isinstance(result, Tensor)
     return result
@@ -95,7 +101,8 @@ def _bias(node: Node, index: int) -> Tensor | None:
 
 
 def _sums(operator: str, axes: tuple[int, int], node: Node) -> Tensor:
-    """The compiler keeps this exact."""
+    """The compiler turns this into an int8 primitive with exact s32 sums, or refuses it."""
+    node.check.that({node[0].dtype, node[1].dtype} <= {*BYTES}, "expected s8 or u8 operands")
     operands = (
         _dequantized(node[i], None, node.optional(2 + i), axis) for i, axis in enumerate(axes)
     )

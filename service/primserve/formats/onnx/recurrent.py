@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from primserve.errors import ModelError, UnsupportedError
+from primserve.errors import UnsupportedError
 from primserve.formats.onnx.coordinates import at_coordinates
 from primserve.formats.onnx.maths import add, equal, less, maximum, subtract, where
 from primserve.formats.onnx.node import Node, converts
@@ -23,17 +23,13 @@ _OVERWHELMING = 1e30
 
 
 def _op(node: Node, kind: type[Recurrent]) -> Recurrent:
-    direction = node.attribute("direction", "forward")
-    if direction not in ("forward", "reverse", "bidirectional"):
-        raise ModelError(f"unknown direction {direction!r}")
-    if (
-        node.attribute("clip", None) is not None
-        or node.attribute("input_forget", 0)
-        or node.optional(7)
-    ):
+    direction = node.choice("direction", "forward", "reverse", "bidirectional")
+    node.ignore("activation_alpha", "activation_beta")  # our activations take no parameters
+    has_clip = node.attribute("clip", None, "FLOAT") is not None
+    if has_clip or (kind is LSTM and (node.attribute("input_forget", 0) or node.optional(7))):
         raise UnsupportedError("clip, input_forget and peepholes are not supported")
     usual = {LSTM: ["sigmoid", "tanh", "tanh"], GRU: ["sigmoid", "tanh"], RNN: ["tanh"]}[kind]
-    given = [each.decode().lower() for each in node.attribute("activations", ())] or usual
+    given = [each.lower() for each in node.attribute("activations", (), "STRINGS")] or usual
     if kind is RNN and len({*given}) == 1 and given[0] in _ACTIVATIONS:
         return RNN(direction, _ACTIVATIONS[given[0]])
     if given not in (usual, usual * 2):
@@ -116,11 +112,13 @@ def _recurrent(kind: type[Recurrent], node: Node) -> list[Tensor]:
     def swapped(tensor: Tensor) -> Tensor:
         return transpose(tensor, [1, 0, 2]) if batch_first else tensor
 
-    x = swapped(node[0])
-    weights = [transpose(_by_gate(op, node[index]), [0, 3, 1, 2]) for index in (1, 2)]
+    x = swapped(node.ranked(0, 3, 3))
+    weights = [transpose(_by_gate(op, node.ranked(index, 3, 3)), [0, 3, 1, 2]) for index in (1, 2)]
     (steps, batch, _), (directions, _, _, units) = x.shape, weights[0].shape
+    node.check.equal("hidden_size", node.attribute("hidden_size", units, "INT"), units)
     zero = constant(0, "f32")
-    bias = _bias(op, node.optional(3) or apply(Broadcast((directions, 2 * op.gates * units)), zero))
+    bias = apply(Broadcast((directions, 2 * op.gates * units)), zero)
+    bias = _bias(op, node.ranked(3, 2, 2) if node.optional(3) else bias)
     given = [node.optional(5 + index) for index in range(op.states)]
     blank = apply(Broadcast((directions, batch, units)), zero)
     states = [swapped(each) if each else blank for each in given] if any(given) else []

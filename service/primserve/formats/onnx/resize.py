@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
+from fractions import Fraction
+from functools import partial, reduce
 from typing import NamedTuple
 
 from primserve.errors import ModelError, UnsupportedError
@@ -28,30 +29,34 @@ from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Ceil, Floor
 from primserve.graph.ops.indexing import Gather, positions
 from primserve.graph.ops.layout import reshape, with_extent
-from primserve.graph.ops.resampling import Interpolate, scaled_extent
-from primserve.graph.tensor import Tensor, apply
+from primserve.graph.ops.resampling import FINEST_FRACTION, Interpolate, scaled_extent
+from primserve.graph.tensor import Tensor, apply, check_dtype
 
 # Antialiasing gathers once for each source pixel that an output covers.
 _MOST_TAPS = 256
+# A scale such as 0.3 is not exact in f32. As in ONNX Runtime, a position this near a tie is one.
+_TIE_TOLERANCE = 1e-6
+_MAPPINGS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
+    *("align_corners", "asymmetric"),
+)
+# For each nearest_mode, the number of halves to add before rounding down.
+_ROUNDINGS = {"floor": 0, "round_prefer_floor": 1, "round_prefer_ceil": 1, "ceil": 2}
 
 
 class _Axis(NamedTuple):
     number: int
     old: Dim
     new: Dim
-    given_scale: float | None = None
-
-    @property
-    def scale(self) -> Value:
-        return self.given_scale or divide(self.new, self.old)
+    given_scale: Fraction | None = None
 
     @property
     def is_exact(self) -> bool:
-        """Whether the scale is just what the extents tell."""
-        numerator, denominator = (self.given_scale or 1.0).as_integer_ratio()
-        if isinstance(self.old, int) and isinstance(self.new, int) and self.given_scale:
-            return math.isclose(self.old * self.given_scale, self.new, rel_tol=1e-6)
-        return not self.given_scale or self.new * denominator == self.old * numerator
+        """Whether the scale is the ratio of the two sizes."""
+        scale = self.given_scale
+        if isinstance(self.old, int) and isinstance(self.new, int) and scale:
+            return math.isclose(self.old * scale, self.new, rel_tol=1e-6)
+        return not scale or self.new * scale.denominator == self.old * scale.numerator
 
 
 class _Method(NamedTuple):
@@ -59,37 +64,64 @@ class _Method(NamedTuple):
     mapping: str
     rounding: str
     antialias: bool
+    cubic_a: float
+    exclude_outside: bool
 
 
-def _source_positions(mapping: str, at: Tensor, axis: _Axis) -> Tensor:
-    if mapping == "asymmetric":
-        return divide(at, axis.scale)
-    # Otherwise ONNX's reference and ONNX Runtime disagree.
+class _Positions(NamedTuple):
+    """Where each output lies in the source: numerator / denominator - halves / 2."""
+
+    numerator: Tensor
+    denominator: Tensor
+    halves: int = 0
+
+    def as_floats(self) -> Tensor:
+        at = divide(*(apply(TypeCast("f32"), each) for each in (self.numerator, self.denominator)))
+        return subtract(at, self.halves / 2)
+
+
+def _source_positions(mapping: str, at: Tensor, axis: _Axis) -> _Positions:
+    """The numerator is s64, and so exact, unless the scale is a float that stands for 0.3 or so."""
+    # ONNX's reference and ONNX Runtime disagree on align_corners with any other scale.
     if mapping == "align_corners" and axis.is_exact:
-        return divide(multiply(at, axis.old - 1), dims.maximum(axis.new - 1, 1))
-    centred = divide(add(at, 0.5), axis.scale)
-    if mapping == "tf_half_pixel_for_nn":
-        return centred
-    at = subtract(centred, 0.5)
-    if mapping == "half_pixel":
-        return at
+        intervals = as_tensor(dims.maximum(axis.new - 1, 1), "s64")
+        return _Positions(multiply(at, axis.old - 1), intervals)
+    # The scale is p / q.
+    p: Value = axis.new
+    q: Dim = axis.old
+    if scale := axis.given_scale:
+        p, q = scale.numerator, scale.denominator
+        if q > FINEST_FRACTION and scale == float(scale):
+            at, p, q = apply(TypeCast("f32"), at), float(scale), 1
+    p = as_tensor(p, at.dtype)
+    if mapping == "asymmetric":
+        return _Positions(multiply(at, q), p)
+    centres = multiply(add(multiply(at, 2), 1), q)
     if mapping == "pytorch_half_pixel":
-        return where(less(1, axis.new), at, 0)
-    if mapping == "half_pixel_symmetric":
-        return add(at, divide(subtract(axis.old, divide(axis.new, axis.scale)), 2))
-    raise UnsupportedError(
-        f"coordinate mode {mapping!r} is not supported from {axis.old} to {axis.new}"
+        centres = where(less(1, as_tensor(axis.new, "s64")), centres, p)
+    elif mapping == "half_pixel_symmetric":
+        centres = add(centres, subtract(multiply(p, axis.old), axis.new * q))
+    elif mapping == "align_corners":
+        raise UnsupportedError(f"align_corners is not supported from {axis.old} to {axis.new}")
+    return _Positions(centres, multiply(p, 2), int(mapping != "tf_half_pixel_for_nn"))
+
+
+def _nearest(rounding: str, source: _Positions) -> Tensor:
+    numerator, denominator, halves = source
+    if numerator.dtype == "f32":
+        at = source.as_floats()
+        if rounding in ("floor", "ceil"):
+            return apply(Floor() if rounding == "floor" else Ceil(), at)
+        below = apply(Floor(), at)
+        tie = 0.5 + (_TIE_TOLERANCE if rounding == "round_prefer_floor" else -_TIE_TOLERANCE)
+        return where(less(tie, subtract(at, below)), add(below, 1), below)
+    # In integers, every rounding is a floor division after adding some halves, less the smallest
+    # step where a tie must go down. A negative quotient rounds up instead, but is clipped to 0.
+    added = _ROUNDINGS[rounding]
+    shift = subtract(
+        multiply(denominator, added - halves), int(rounding in ("round_prefer_floor", "ceil"))
     )
-
-
-def _nearest(rounding: str, at: Tensor) -> Tensor:
-    op, shift = {
-        "round_prefer_floor": (Ceil(), -0.5),
-        "round_prefer_ceil": (Floor(), 0.5),
-        "floor": (Floor(), 0),
-        "ceil": (Ceil(), 0),
-    }[rounding]
-    return apply(op, add(at, shift))
+    return divide(add(multiply(numerator, 2), shift), multiply(denominator, 2))
 
 
 def _cubic(distance: Tensor, a: float) -> Tensor:
@@ -103,14 +135,12 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return where(less(distance, 1), near, where(less(distance, 2), far, 0))
 
 
-def _neighbours(
-    node: Node, method: _Method, at: Tensor, axis: _Axis
-) -> Iterator[tuple[Tensor, Tensor]]:
+def _neighbours(method: _Method, at: Tensor, axis: _Axis) -> Iterator[tuple[Tensor, Tensor]]:
     """The position and the weight of each tap."""
     narrowing = 1.0
     if method.antialias:
         old, new = dims.static((axis.old, axis.new))
-        narrowing = min(axis.given_scale or new / old, 1)
+        narrowing = float(min(axis.given_scale or max(new, 1) / old, 1))
     reach = math.ceil({"linear": 1, "cubic": 2}[method.mode] / narrowing)
     if 2 * reach > _MOST_TAPS:
         raise UnsupportedError(f"antialiasing from {axis.old} to {axis.new} is not supported")
@@ -120,17 +150,15 @@ def _neighbours(
         if method.mode == "linear":
             weight = maximum(subtract(1, distance), 0)
         else:
-            weight = _cubic(distance, node.attribute("cubic_coeff_a", -0.75))
-        if node.attribute("exclude_outside", 0):
+            weight = _cubic(distance, method.cubic_a)
+        if method.exclude_outside:
             weight = where(equal(tap, clip(tap, 0, axis.old - 1)), weight, 0)
         yield tap, weight
 
 
-def _gathered(node: Node, method: _Method, x: Tensor, axis: _Axis) -> Tensor:
+def _gathered(method: _Method, x: Tensor, axis: _Axis) -> Tensor:
     resized = TensorType(x.dtype, with_extent(x.shape, axis.number, axis.new))
-    at = _source_positions(
-        method.mapping, apply(TypeCast("f32"), positions(resized, axis.number)), axis
-    )
+    source = _source_positions(method.mapping, positions(resized, axis.number), axis)
 
     def entries(taps: Tensor) -> Tensor:
         indices = apply(TypeCast("s64"), reshape(clip(taps, 0, axis.old - 1), [axis.new]))
@@ -138,12 +166,19 @@ def _gathered(node: Node, method: _Method, x: Tensor, axis: _Axis) -> Tensor:
 
     if method.mode == "nearest":
         older = "ceil" if (axis.given_scale or 1) < 1 else "floor"
-        return entries(_nearest(method.rounding or older, at))
-    taps, weights = zip(*_neighbours(node, method, at, axis), strict=True)
+        return entries(_nearest(method.rounding or older, source))
+    check_dtype("f32", x)
+    taps, weights = zip(*_neighbours(method, source.as_floats(), axis), strict=True)
     total = reduce(add, weights)
     return reduce(
         add, [multiply(entries(t), divide(w, total)) for t, w in zip(taps, weights, strict=True)]
     )
+
+
+def _is_whole_multiple(axis: _Axis) -> bool:
+    """The estimate only suggests the factor, and the comparison proves it."""
+    factor = dims.estimate(axis.new) // max(dims.estimate(axis.old), 1)
+    return axis.new == axis.old * factor and axis.given_scale in (None, factor)
 
 
 def _interpolated(method: _Method, x: Tensor, axes: list[_Axis]) -> Tensor | None:
@@ -163,9 +198,7 @@ def _interpolated(method: _Method, x: Tensor, axes: list[_Axis]) -> Tensor | Non
             ("asymmetric", ""),
             ("half_pixel", "round_prefer_floor"),
         )
-        if not repeats or not all(
-            a.new == a.old * (dims.estimate(a.new) // dims.estimate(a.old)) for a in axes
-        ):
+        if not repeats or not all(map(_is_whole_multiple, axes)):
             return None
         return apply(replace(op, mode="nearest"), x)
     if method.mode != "linear" or method.antialias:
@@ -179,39 +212,62 @@ def _interpolated(method: _Method, x: Tensor, axes: list[_Axis]) -> Tensor | Non
     return None
 
 
+def _scales(node: Node) -> tuple[float, ...]:
+    given = node.optional(1 if node.opset < 11 else 2)
+    if not given:
+        return tuple(node.attribute("scales", (), "FLOATS"))
+    check_dtype("f32", given)
+    return tuple(given.value.ravel().tolist()) if given.size != 0 else ()
+
+
 def _axes(node: Node) -> list[_Axis]:
-    x = node[0]
-    indices = [range(x.rank)[axis] for axis in node.attribute("axes", ()) or range(x.rank)]
-    if sizes := node.extents(3):
-        axes = [_Axis(i, x.shape[i], size) for i, size in zip(indices, sizes, strict=True)]
-        policy = node.attribute("keep_aspect_ratio_policy", "stretch")
-        if policy == "stretch":
-            return axes
-        pairs = [dims.static((axis.old, axis.new)) for axis in axes]
-        scale = {"not_larger": min, "not_smaller": max}[policy](new / old for old, new in pairs)
+    x, sizes, scales = node[0], node.extents(3), _scales(node)
+    indices = node.axes(node.attribute("axes", ()) or range(x.rank), x.rank)
+    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    node.check.that(not (sizes and scales), "expected sizes or scales, not both")
+    node.check.equal("the number of sizes or scales", len(sizes or scales), len(indices))
+    if not sizes:
+        if not all(0 < each < 2**31 for each in scales):
+            raise ModelError(f"expected positive scales, got {list(scales)}")
         return [
-            _Axis(i, old, int(old * scale + 0.5), scale)
-            for i, (old, _) in zip(indices, pairs, strict=True)
+            _Axis(i, x.shape[i], scaled_extent(x.shape[i], each), Fraction(each))
+            for i, each in zip(indices, scales, strict=True)
         ]
-    scales = node.attribute("scales", ()) or node[1 if node.opset < 11 else 2].value.tolist()
-    if not all(0 < each < 2**31 for each in scales):
-        raise ModelError(f"expected positive scales, got {scales}")
+    axes = [_Axis(i, x.shape[i], size) for i, size in zip(indices, sizes, strict=True)]
+    if policy == "stretch":
+        return axes
+    pairs = [dims.static((axis.old, axis.new)) for axis in axes]
+    node.check.at_least("a size to resize from or to", min(map(min, pairs)), 1)
+    scale = (min if policy == "not_larger" else max)(Fraction(new, old) for old, new in pairs)
     return [
-        _Axis(i, x.shape[i], scaled_extent(x.shape[i], s), s)
-        for i, s in zip(indices, scales, strict=True)
+        _Axis(i, old, int(old * scale + Fraction(1, 2)), scale)
+        for i, (old, _) in zip(indices, pairs, strict=True)
     ]
+
+
+def _method(node: Node) -> _Method:
+    # These two serve only tf_crop_and_resize. Before opset 11, input 1 holds the scales.
+    node.ignore("extrapolation_value")
+    node.optional(1)
+    is_old = node.opset < 11
+    return _Method(
+        node.choice("mode", "nearest", "linear", "cubic"),
+        node.choice(
+            "coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel", *_MAPPINGS
+        ),
+        node.choice("nearest_mode", "" if is_old else "round_prefer_floor", *_ROUNDINGS),
+        bool(node.attribute("antialias", 0)),
+        node.attribute("cubic_coeff_a", -0.75),
+        bool(node.attribute("exclude_outside", 0)),
+    )
 
 
 @converts("Resize", "Upsample")
 def _resize(node: Node) -> Tensor:
-    is_old = node.opset < 11
-    method = _Method(
-        node.attribute("mode", "nearest"),
-        node.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel"),
-        node.attribute("nearest_mode", "" if is_old else "round_prefer_floor"),
-        bool(node.attribute("antialias", 0)),
-    )
-    x, axes = node[0], [a for a in _axes(node) if a.new != a.old or a.given_scale not in (None, 1)]
+    x, method = node[0], _method(node)
+    axes = [a for a in _axes(node) if a.new != a.old or a.given_scale not in (None, 1)]
+    for axis in axes:
+        node.check.at_least("a size to resize from", axis.old, dims.minimum(axis.new, 1))
     if axes and (y := _interpolated(method, x, axes)):
         return y
-    return reduce(lambda y, axis: _gathered(node, method, y, axis), axes, x)
+    return reduce(partial(_gathered, method), axes, x)

@@ -1,31 +1,26 @@
 """Converters for constants, and for the operators that move elements or work on shapes."""
 
+import math
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from primserve.errors import ModelError, UnsupportedError
-from primserve.formats.onnx.maths import add, multiply
+from primserve.errors import UnsupportedError
+from primserve.formats.onnx.maths import add, divide, multiply, subtract
 from primserve.formats.onnx.node import Node, converts
 from primserve.formats.onnx.ratios import as_extents
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.ops.cast import TypeCast, widened
+from primserve.graph.ops.eltwise import Ceil
 from primserve.graph.ops.indexing import Gather, Range, Slice
 from primserve.graph.ops.layout import Broadcast, Concat, StaticReshape, reshape, transpose
-from primserve.graph.tensor import Tensor, apply, constant, demanding
-
-
-def _axes(listed: tuple[Dim, ...], rank: int) -> list[int]:
-    axes = [Checks().axis(axis, rank) for axis in dims.static(listed)]
-    if len(set(axes)) != len(axes):
-        raise ModelError(f"axes {list(listed)} repeat an axis")
-    return axes
+from primserve.graph.tensor import Tensor, apply, check_dtype, constant
 
 
 def _value(node: Node) -> Tensor | None:
-    if (proto := node.attribute("value", None)) is None:
+    if (proto := node.attribute("value", None, "TENSOR")) is None:
         return None
     tensor = node.file.tensor(proto)
     node.result_floats[0] = tensor.dtype
@@ -37,7 +32,7 @@ def _constant(node: Node) -> Tensor:
     if tensor := _value(node):
         return tensor
     for name in ("value_float", "value_floats", "value_int", "value_ints"):
-        if (value := node.attribute(name, None)) is not None:
+        if (value := node.attribute(name, None, name.removeprefix("value_").upper())) is not None:
             return constant(value, "f32" if "float" in name else "s64")
     raise UnsupportedError("only dense numbers are supported")
 
@@ -64,15 +59,29 @@ def _size(node: Node) -> Tensor:
     return constant(np.array(node[0].size, object))
 
 
+def _float_range(check: Checks, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    step = delta.value.item()
+    if start.is_constant and limit.is_constant:
+        steps = (limit.value.item() - start.value.item()) / step
+        check.that(abs(steps) < 2**31, f"cannot count {steps} steps")
+        count = math.ceil(steps)
+    else:
+        distance = subtract(limit, start) if step > 0 else subtract(start, limit)
+        rounded = apply(Ceil(), divide(distance, abs(step)))
+        count = (as_extents(check, rounded) or rounded).value.item()
+    return add(multiply(apply(TypeCast("f32"), apply(Range(count))), delta), start)
+
+
 @converts("Range")
 def _range(node: Node) -> Tensor:
-    bounds = [node[index] for index in range(3)]
-    if node[0].dtype == "f32" and all(each.is_constant for each in bounds):
-        start, limit, delta = (each.value.item() for each in bounds)
-        count = apply(Range(int(np.ceil((limit - start) / delta))))
-        return add(multiply(apply(TypeCast("f32"), count), delta), start)
-    (first,), (stop,), step = ((as_extents(each) or each).value.ravel().tolist() for each in bounds)
-    return apply(TypeCast(node[0].dtype), apply(Range(stop, first, *dims.static(step))))
+    node.ignore("stash_type")  # floats are always counted in f32
+    start, _, delta = bounds = [reshape(node[index], ()) for index in range(3)]
+    check_dtype(start.dtype, *bounds)
+    node.check.that(delta.scalar != 0, "the step must not be 0")
+    if start.dtype == "f32":
+        return _float_range(node.check, *bounds)
+    first, stop, step = ((as_extents(node.check, each) or each).value.item() for each in bounds)
+    return apply(TypeCast(start.dtype), apply(Range(stop, first, *dims.static([step]))))
 
 
 @converts("Reshape")
@@ -99,15 +108,19 @@ def _squeeze(node: Node) -> Tensor:
             f"without axes, the rank of the result depends on the extents of {x}"
         )
     axes = (
-        _axes(listed, x.rank) if listed else [i for i, extent in enumerate(x.shape) if extent == 1]
+        node.axes(listed, x.rank)
+        if listed
+        else [i for i, extent in enumerate(x.shape) if extent == 1]
     )
+    for axis in axes:
+        node.check.equal(f"the size of axis {axis} of {x}", x.shape[axis], 1)
     return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
 
 
 @converts("Unsqueeze")
 def _unsqueeze(node: Node) -> Tensor:
     shape, listed = list(node[0].shape), node.required_extents(1, "axes")
-    for axis in sorted(_axes(listed, len(shape) + len(listed))):
+    for axis in sorted(node.axes(listed, len(shape) + len(listed))):
         shape.insert(axis, 1)
     return reshape(node[0], shape)
 
@@ -119,9 +132,8 @@ def _transpose(node: Node) -> Tensor:
 
 @converts("Expand")
 def _expand(node: Node) -> Tensor:
-    check = Checks()
-    shape = check.broadcast(node[0].shape, node.required_extents(1, "shape"))
-    return demanding(check, apply(Broadcast(shape), node[0]))
+    shape = node.check.broadcast(node[0].shape, node.required_extents(1, "shape"))
+    return apply(Broadcast(shape), node[0])
 
 
 @converts("Concat")
@@ -149,9 +161,10 @@ def _bound(check: Checks, index: Dim, extent: Dim, shift: int) -> Dim:
 @converts("Slice")
 def _slice(node: Node) -> Tensor:
     x, starts, ends = node[0], node.required_extents(1, "starts"), node.required_extents(2, "ends")
-    axes = _axes(node.extents(3, "axes") or tuple(range(len(starts))), x.rank)
+    axes = node.axes(node.extents(3, "axes") or tuple(range(len(starts))), x.rank)
     steps = dims.static(node.extents(4) or (1,) * len(starts))
-    check = Checks()
+    check, lengths = node.check, {*map(len, (starts, ends, axes, steps))}
+    check.that(len(lengths) == 1, "starts, ends, axes and steps differ in length")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 0 and end in (2**31 - 1, 2**63 - 1):
             end = -end  # ONNX Runtime reads these as "to the end" in either direction
@@ -163,15 +176,18 @@ def _slice(node: Node) -> Tensor:
             x = apply(
                 Slice(axis, first, stop if first == 0 else dims.maximum(first, stop), step), x
             )
-    return demanding(check, x)
+    return x
 
 
 @converts("Split")
 def _split(node: Node) -> list[Tensor]:
     x, count = node[0], node.output_count
     axis = Checks().axis(node.attribute("axis", 0), x.rank)
-    if (sizes := node.extents(1, "split")) is None:
+    node.check.equal("num_outputs", node.attribute("num_outputs", count), count)
+    if not (sizes := node.extents(1, "split")):
         size = dims.ceil_divide(x.shape[axis], count)
         sizes = (size,) * (count - 1) + (x.shape[axis] - size * (count - 1),)
+    node.check.equal("the number of parts", len(sizes), count)
+    node.check.equal("the sum of the parts", sum(sizes), x.shape[axis])
     start: Dim = 0
     return [apply(Slice(axis, *bounds), x) for bounds in pairwise(accumulate(sizes, initial=start))]

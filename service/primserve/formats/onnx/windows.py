@@ -4,22 +4,22 @@ import operator
 from dataclasses import replace
 from typing import Any
 
-from primserve.errors import ModelError, UnsupportedError
+from primserve.errors import UnsupportedError
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
+from primserve.graph.dims import Shape
 from primserve.graph.ops.convolution import Convolution, ConvTranspose
 from primserve.graph.ops.indexing import Pad
 from primserve.graph.ops.pooling import AvgPool, MaxPool, Pool
-from primserve.graph.ops.quantization import DEQUANTIZER, quantizer
+from primserve.graph.ops.quantization import BYTES, DEQUANTIZER, quantizer
 from primserve.graph.ops.reduction import ReduceMax, ReduceMean
 from primserve.graph.tensor import Tensor, apply, constant
 
 
 def _window(node: Node) -> dict[str, Any]:
-    pads, auto_pad = node.attribute("pads", ()), node.attribute("auto_pad", "NOTSET")
-    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"unknown auto_pad {auto_pad!r}")
+    pads = node.attribute("pads", ())
+    auto_pad = node.choice("auto_pad", "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
     return {
         "strides": node.attribute("strides", ()),
         "dilations": node.attribute("dilations", ()),
@@ -30,15 +30,25 @@ def _window(node: Node) -> dict[str, Any]:
     }
 
 
+def _kernel(node: Node) -> Shape:
+    kernel = node.ranked(1, 3, 5).shape[2:]
+    stated = node.attribute("kernel_shape", ()) or kernel
+    node.check.that(
+        dims.static(kernel) == stated, f"kernel_shape {list(stated)} is not that of {node[1]}"
+    )
+    return kernel
+
+
 @converts("Conv")
 def _convolution(node: Node) -> Tensor:
+    _kernel(node)
     op = Convolution(groups=node.attribute("group", 1), weights_format="OIX", **_window(node))
     return apply(op, *node.inputs)
 
 
 @converts("ConvTranspose")
 def _transposed_convolution(node: Node) -> Tensor:
-    x, kernel, window = node[0], node[1].shape[2:], _window(node)
+    x, kernel, window = node.ranked(0, 3, 5), _kernel(node), _window(node)
     extras = node.attribute("output_padding", ()) or (0,) * len(kernel)
     op = ConvTranspose(
         groups=node.attribute("group", 1), weights_format="IOX", output_padding=extras, **window
@@ -46,11 +56,14 @@ def _transposed_convolution(node: Node) -> Tensor:
     wanted = node.attribute("output_shape", ())[-len(kernel) :]
     if wanted or op.auto_pad.startswith("SAME"):
         op = replace(op, auto_pad="VALID").written_out(Checks(), x, kernel)
-        wanted = wanted or tuple(map(operator.mul, x.shape[2:], op.strides))
-        excess = [*map(operator.sub, apply(op, *node.inputs).shape[2:], wanted)]
-        extras = tuple(
-            extra + dims.maximum(-over, 0) for extra, over in zip(extras, excess, strict=True)
-        )
+        sizes = wanted or tuple(map(operator.mul, x.shape[2:], op.strides))
+        node.check.equal("the length of output_shape", len(sizes), len(kernel))
+        excess = [*map(operator.sub, apply(op, *node.inputs).shape[2:], sizes)]
+        # Only output_shape adds to a result that is too short. Under SAME, a kernel shorter than
+        # the stride leaves it short, as in ONNX Runtime and OpenVINO.
+        if wanted:
+            pairs = zip(extras, excess, strict=True)
+            extras = tuple(extra + dims.maximum(-over, 0) for extra, over in pairs)
         op = replace(op, output_padding=extras).padded_by(
             [dims.maximum(over, 0) for over in excess], window["auto_pad"]
         )
@@ -59,8 +72,9 @@ def _transposed_convolution(node: Node) -> Tensor:
 
 def _pool(node: Node, op: Pool) -> Tensor:
     one = constant(1, "f32")
-    x = node[0] if node[0].dtype == "f32" else apply(DEQUANTIZER, node[0], one)
-    if node.attribute("ceil_mode", 0) and op.auto_pad == "None":
+    x = node.ranked(0, 3, 5)
+    x = apply(DEQUANTIZER, x, one) if x.dtype in BYTES else x
+    if node.attribute("ceil_mode", 0) and op.auto_pad in ("None", "VALID"):
         # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
         op = op.written_out(Checks(), x, op.kernel)
         axes = zip(op.pads_end, op.strides, op.spans(op.kernel), strict=True)
@@ -85,6 +99,7 @@ def _pool(node: Node, op: Pool) -> Tensor:
 
 @converts("MaxPool")
 def _max_pool(node: Node) -> Tensor:
+    node.ignore("storage_order")  # it applies to the indices, which we refuse
     return _pool(node, MaxPool(kernel=node.attribute("kernel_shape", ()), **_window(node)))
 
 

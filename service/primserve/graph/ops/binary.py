@@ -18,8 +18,15 @@ from primserve.graph.view import View
 from primserve.native import Array, PostOp, operations
 
 
+def _truncating_divide(a: Array, b: Array) -> Array:
+    return np.asarray((a - np.fmod(a, b)) // b)
+
+
 def _elementwise(
-    on_numbers: np.ufunc, on_extents: Callable[[Dim, Dim], Dim], a: Array, b: Array
+    on_numbers: Callable[[Array, Array], Array],
+    on_extents: Callable[[Dim, Dim], Dim],
+    a: Array,
+    b: Array,
 ) -> Array:
     symbolic = object in (a.dtype, b.dtype)
     return np.asarray(np.frompyfunc(on_extents, 2, 1)(a, b) if symbolic else on_numbers(a, b))
@@ -65,6 +72,15 @@ class Arithmetic(Binary):
 
 
 class Numeric(Arithmetic):
+    compute: ClassVar[Callable[..., Array]]
+
+    def fold(self, a: Array, b: Array) -> Array:
+        if a.dtype != np.int32:
+            return self.compute(a, b)
+        # As in the primitive, s32 saturates.
+        limits = np.iinfo(np.int32)
+        return np.asarray(np.clip(self.compute(a.astype(np.int64), b), limits.min, limits.max))
+
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         check.that(inputs[0].dtype != "boolean", "expected numbers, got booleans")
         return super().infer(check, *inputs)
@@ -80,21 +96,21 @@ class Numeric(Arithmetic):
 class Add(Numeric):
     """a + b"""
 
-    algorithm, commutes, fold = "binary_add", True, np.add
+    algorithm, commutes, compute = "binary_add", True, np.add
 
 
 @register
 class Subtract(Numeric):
     """a - b"""
 
-    algorithm, fold = "binary_sub", np.subtract
+    algorithm, compute = "binary_sub", np.subtract
 
 
 @register
 class Multiply(Numeric):
     """a b"""
 
-    algorithm, commutes, fold = "binary_mul", True, np.multiply
+    algorithm, commutes, compute = "binary_mul", True, np.multiply
 
 
 @register
@@ -103,10 +119,10 @@ class Divide(Numeric):
 
     algorithm = "binary_div"
 
-    def fold(self, a: Array, b: Array) -> Array:
+    def compute(self, a: Array, b: Array) -> Array:
         if a.dtype == np.float32:
             return np.asarray(a / b)
-        return np.asarray(np.frompyfunc(dims.divide_toward_zero, 2, 1)(a, b))
+        return _elementwise(_truncating_divide, dims.divide_toward_zero, a, b)
 
 
 @register
@@ -212,13 +228,11 @@ class Comparison(Binary):
         return TensorType("boolean", super().infer(check, *inputs).shape)
 
 
-def _surely_equal(a: Dim, b: Dim) -> bool:
-    if a == b or (isinstance(a, int) and isinstance(b, int)):
-        return a == b
-    # Exporters compare a shape with -1 to find its placeholders.
-    if -1 in (a, b) and dims.estimate(a) + dims.estimate(b) >= 0:
-        return False
-    raise TypeError
+def _provably_equal(a: Dim, b: Dim) -> bool:
+    """Raises TypeError, which stops the fold, if the answer depends on the free dimensions."""
+    if a != b and not dims.is_at_least(a, b + 1) and not dims.is_at_least(b, a + 1):
+        raise TypeError
+    return a == b
 
 
 @register
@@ -228,7 +242,7 @@ class Equal(Comparison):
     algorithm, commutes, folds_extents = "binary_eq", True, True
 
     def fold(self, a: Array, b: Array) -> Array:
-        return _elementwise(np.equal, _surely_equal, a, b)
+        return _elementwise(np.equal, _provably_equal, a, b)
 
 
 @register

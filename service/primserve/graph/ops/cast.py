@@ -7,7 +7,8 @@ import numpy as np
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.tensor import Tensor, apply, numpy_type
+from primserve.graph.ops.binary import Add, Mod, Subtract
+from primserve.graph.tensor import Tensor, apply, constant, numpy_type
 from primserve.graph.view import View
 from primserve.native import DTYPES, FLOATS, Array
 
@@ -49,3 +50,11 @@ class TypeCast(Op):
 def widened(x: Tensor) -> Tensor:
     """bf16 and f16 as f32, which is what ops compute in."""
     return apply(TypeCast("f32"), x) if x.dtype in FLOATS else x
+
+
+def wrapped(x: Tensor, dtype: str) -> Tensor:
+    """Integers as a narrower type, keeping their low bits where TypeCast would saturate."""
+    limits = np.iinfo(DTYPES[dtype])
+    lowest, count = constant(limits.min, "s64"), constant(2**limits.bits, "s64")
+    offset = apply(Mod(), apply(Subtract(), apply(TypeCast("s64"), x), lowest), count)
+    return apply(TypeCast(dtype), apply(Add(), offset, lowest))

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from primserve.errors import ModelError
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
@@ -95,7 +96,10 @@ class Gather(Op):
         return TensorType(table.dtype, shape)
 
     def fold(self, table: Array, indices: Array) -> Array:
-        return np.asarray(np.take(table, indices.astype(np.int64), self.axis))
+        indices, count = indices.astype(np.int64), table.shape[self.axis]
+        if (outside := indices[(indices < -count) | (indices >= count)]).size:
+            raise ModelError(f"index {outside[0]} is outside a table of {count}")
+        return np.asarray(np.take(table, indices, self.axis), table.dtype)
 
     def follow(self, result: Tensor, axis: int) -> InputAxes:
         rank = result.inputs[1].rank

@@ -1,6 +1,7 @@
 """The normalisations."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from primserve.errors import UnsupportedError
 from primserve.graph import dims
@@ -8,7 +9,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.binary import Add, Divide, Multiply, SquaredDifference, Subtract, Sum
+from primserve.graph.ops.binary import Add, Divide, Multiply, Subtract, Sum
 from primserve.graph.ops.eltwise import Sqrt, Square
 from primserve.graph.ops.layout import (
     Broadcast,
@@ -35,7 +36,10 @@ class BatchNormInference(Op):
     arity = (5, 5)
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
-        """A scale and a shift, which fold into the convolution before them."""
+        """The mean is subtracted first: scaling x before that would magnify a large mean's error.
+
+        With constant parameters, all three steps fold into a convolution before them.
+        """
         x, *vectors = inputs
         check_dtype("f32", *inputs)
         gamma, beta, mean, variance = (
@@ -43,15 +47,23 @@ class BatchNormInference(Op):
         )
         deviation = apply(Sqrt(), apply(Add(), variance, constant(self.epsilon, "f32")))
         scale = apply(Divide(), gamma, deviation)
-        shift = apply(Subtract(), beta, apply(Multiply(), mean, scale))
-        return apply(Add(), apply(Multiply(), x, scale), shift)
+        centred = apply(Add(), x, apply(Multiply(), mean, constant(-1, "f32")))
+        return apply(Add(), apply(Multiply(), centred, scale), beta)
 
 
-def _statistics(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance."""
-    mean = apply(ReduceMean(axes, keep_dims=True), x)
-    variance = apply(ReduceMean(axes), apply(SquaredDifference(), x, mean))
-    return reshape(mean, variance.shape), variance
+def _statistics(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """x less its mean, the mean, and the biased variance.
+
+    A mean in f32 has a rounding error that can exceed the spread of the values. The mean of the
+    differences measures that error, so a second pass removes it.
+    """
+    mean_of = partial(apply, ReduceMean(axes, keep_dims=True))
+    rough = mean_of(x)
+    differences = apply(Subtract(), x, rough)
+    error = mean_of(differences)
+    centred = apply(Subtract(), differences, error)
+    variance = apply(ReduceMean(axes), apply(Square(), centred))
+    return centred, reshape(apply(Add(), rough, error), variance.shape), variance
 
 
 @register
@@ -72,9 +84,10 @@ class BatchNormForwardTraining(Op):
     def expand(self, check: Checks, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, old, affine = inputs[0], inputs[1:3], inputs[3:]
         check.equal("the number of inputs", len(inputs), 3, 5)
-        own = _statistics(x, all_but_channels(check, x, self.data_format))
-        neutral = (apply(Broadcast(own[0].shape), constant(value, "f32")) for value in (1, 0))
-        y = apply(BatchNormInference(self.epsilon, self.data_format), x, *(affine or neutral), *own)
+        centred, *own = _statistics(x, all_but_channels(check, x, self.data_format))
+        one, zero = (apply(Broadcast(own[0].shape), constant(value, "f32")) for value in (1, 0))
+        op = BatchNormInference(self.epsilon, self.data_format)
+        y = apply(op, centred, *(affine or (one, zero)), zero, own[1])
         blend = Sum((self.momentum, 1 - self.momentum))
         return y, *(apply(blend, *pair) for pair in zip(old, own, strict=True)), *own
 
@@ -108,7 +121,7 @@ class LayerNorm(Op):
         )
         if not self.keep_stats:
             return (y,)
-        return y, *(reshape(each, x.shape[:axis]) for each in _statistics(rows, (-1,)))
+        return y, *(reshape(each, x.shape[:axis]) for each in _statistics(rows, (-1,))[1:])
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         x, *affine = inputs

@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.along_axis import AlongAxis
+from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Abs, Sqrt, Square
 from primserve.graph.ops.layout import DataFormat, reshape, with_extent
 from primserve.graph.ops.several import Several
 from primserve.graph.tensor import Tensor, apply
 from primserve.graph.view import View
-from primserve.native import Array, operations
+from primserve.native import Array, dtype_name, operations
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,10 @@ class ReduceProd(Reduce):
     algorithm, folds_extents = "reduction_mul", True
 
     def fold(self, x: Array) -> Array:
-        product: Array = x.prod(self.axes, keepdims=True)
-        return product
+        if x.dtype.kind not in "iu":
+            return np.asarray(x.prod(self.axes, keepdims=True))
+        # As in the primitive, a narrow integer saturates.
+        return TypeCast(dtype_name(x.dtype)).fold(x.prod(self.axes, np.int64, keepdims=True))
 
 
 @register
