@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import socket
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, urlsplit
@@ -23,8 +26,11 @@ class Hub(BaseHTTPRequestHandler):
         files = self.server.repositories.get(name)
         if files is None:
             self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
-        elif rest and rest[1] not in ("main", "v1", COMMIT):
+        elif rest and rest[1] not in ("main", "v1", "refs%2Fpr%2F3", COMMIT):
             self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
+        elif rest[:1] == ["tree"]:
+            tree = [{"type": "file", "path": f, "size": len(files[f]), "oid": "0"} for f in files]
+            self.reply(json.dumps(tree).encode())
         elif path.startswith("/api"):
             siblings = [{"rfilename": file} for file in files]
             self.reply(json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
@@ -118,6 +124,25 @@ def test_the_other_commands_and_the_cache_without_a_network(hub, tmp_path):
         message = primserve_command("check", address, status=1)
         assert message.startswith("error: cannot get org/")
         assert "Connection refused" in message
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/3", "refs%2Fpr%2F3"])
+def test_a_pull_request_is_a_revision(hub, tmp_path, revision):
+    np.save(inputs := tmp_path / "x.npy", [[1, 10]])
+    address = f"hf://org/usual@{revision}/onnx/model_int8.onnx"
+    assert "[[8.0,80.0]]" in primserve_command("run", address, inputs)
+    assert "/org/usual/resolve/refs%2Fpr%2F3/onnx/model_int8.onnx" in hub.asked
+
+
+def test_a_partly_cached_repository_serves_while_the_hub_is_silent(hub, tmp_path, monkeypatch):
+    np.save(inputs := tmp_path / "x.npy", [[1, 10]])
+    # Another program's download, which also records the files that it left out.
+    code = "import huggingface_hub as h; h.snapshot_download('org/usual', ignore_patterns='*.md')"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1")
+        assert "[[2.0,30.0]]" in primserve_command("run", "hf://org/usual", inputs)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from primserve.errors import Error, ModelError, suggestion
 from primserve.formats.json_text import parse_json
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
+# A revision has no slash, but for the hub's own refs/pr/N and refs/convert/NAME.
+_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@((?:refs/(?:pr|convert)/)?[^/]+))?(?:/(.*))?")
 
 # Where exporters put the model in full precision.
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
@@ -58,14 +60,18 @@ def _explaining(repository: str) -> Iterator[None]:
 def _list_files(repository: str, revision: str | None) -> tuple[list[str], Error | None]:
     """The hub's files or, with the reason why it cannot be asked, those in the cache."""
     import huggingface_hub as hub
+    from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
 
     try:
         with _explaining(repository):
-            listed = hub.model_info(repository, revision=revision).siblings
-            return [each.rfilename for each in listed or ()], None
+            info = hub.model_info(repository, revision=revision, timeout=HF_HUB_ETAG_TIMEOUT)
+            return [each.rfilename for each in info.siblings or ()], None
     except Error as error:
         with suppress(Exception):
-            root = hub.snapshot_download(repository, revision=revision, local_files_only=True)
+            # Asking for no file gives the folder even if it holds only some of the repository's.
+            root = hub.snapshot_download(
+                repository, revision=revision, local_files_only=True, ignore_patterns="*"
+            )
             files = filter(Path.is_file, Path(root).rglob("*"))
             return [file.relative_to(root).as_posix() for file in files], error
         raise
@@ -126,7 +132,8 @@ def download(address: str) -> Download:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise Error(f"{address} needs a package: pip install huggingface-hub") from None
-    repository, revision, wanted = parts[1], parts[2], (parts[3] or "").strip("/")
+    repository, wanted = parts[1], (parts[3] or "").strip("/")
+    revision = parts[2] and unquote(parts[2])  # as in the hub's URLs, where a slash is %2F
     files, failure = _list_files(repository, revision)
     chosen = _choose(address[: max(parts.end(1), parts.end(2))], wanted, files, failure)
 
