@@ -10,17 +10,19 @@ COPY service /source/service
 # The hash that /version reports: --build-arg PRIMSERVE_COMMIT=$(git rev-parse HEAD)
 ARG PRIMSERVE_COMMIT=unknown
 RUN /opt/primserve/bin/pip install --no-cache-dir --no-compile "/source[grpc]"
-# A layer rounds the files' times, which would make half of pip's own bytecode stale.
-RUN python3 -m compileall -q --invalidation-mode unchecked-hash /opt/primserve/lib
+# A layer rounds the files' times, which would make any bytecode that depends on them stale.
+RUN python3 -m compileall -q -f --invalidation-mode unchecked-hash /opt/primserve/lib
 
 FROM ${BASE}
-RUN groupadd --gid 10001 primserve && useradd --uid 10001 --gid 10001 primserve
+# The home folder holds what hf:// downloads. A new volume takes its owner from its mount point.
+RUN groupadd --gid 10001 primserve && useradd --uid 10001 --gid 10001 --create-home primserve \
+    && install -d -o 10001 -g 10001 /uploads
 # A base without the standard library's bytecode would compile it anew at each start.
 RUN python3 -m compileall -q -x '/(tests?|site-packages)/' \
     "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 COPY --from=build /opt/primserve /opt/primserve
 COPY --chown=10001:10001 models /models
-ENV PATH=/opt/primserve/bin:$PATH PRIMSERVE_HOST=0.0.0.0
+ENV PATH=/opt/primserve/bin:$PATH HOME=/home/primserve PRIMSERVE_HOST=0.0.0.0
 USER 10001:10001
 EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --start-period=60s CMD ["python3", "-c", "import os, http.client as h, ssl; \

@@ -13,8 +13,13 @@ x-server: &server
     context: .
     args:
       - PRIMSERVE_COMMIT
+  command: [serve, /models, /uploads]
   volumes:
     - ./models:/models:ro
+    - uploads:/uploads
+    - home:/home/primserve
+  # Each server takes its memory budget from this, and not from the whole machine.
+  mem_limit: ${MEMORY_LIMIT:-4g}
   # The shutdown delay, and then the time that open HTTP and gRPC requests may take.
   stop_grace_period: 50s
 
@@ -30,7 +35,7 @@ services:
       - PRIMSERVE_GRPC_PORT=8001
       - PRIMSERVE_API_KEY
       - PRIMSERVE_ADMIN_KEY
-    # Uploads, which need the admin key, are staged here.
+    # For the files of a /v2 load, which are not stored.
     tmpfs: [/tmp]
 
   replica:
@@ -38,7 +43,7 @@ services:
     profiles: [scale]
     deploy:
       replicas: ${REPLICAS:-2}
-    # No admin key: an upload would reach only one of them. Each watches the repository instead.
+    # No admin key: a change would reach only one of them. Each watches the repositories instead.
     environment:
       - PRIMSERVE_API_KEY
       - PRIMSERVE_POLL=5
@@ -74,4 +79,6 @@ services:
       - metrics:/prometheus
 
 volumes:
+  home:
   metrics:
+  uploads:

@@ -1,4 +1,4 @@
-# An InferenceService's storageUri names a repository, as for Triton: NAME/model.onnx, NAME/1/...
+# An InferenceService's storageUri holds one model: model.onnx, 1/model.onnx, NAME/1/model.onnx...
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
@@ -16,9 +16,11 @@ spec:
     - name: kserve-container
       image: primserve:0.1.0
       # As a flag, the port wins over the PRIMSERVE_PORT that a Service named primserve would set.
-      args: [serve, /mnt/models, --port=8080, --grpc-port=9000]
+      # KServe's routes call the model by the name of its InferenceService.
+      args: [serve, /mnt/models, "--name={{.Name}}", --port=8080, --grpc-port=9000]
       resources:
-        requests: {cpu: "2", memory: 1Gi}
+        # The limits set the number of threads and the memory budget.
+        requests: {cpu: "2", memory: 4Gi}
         limits: {cpu: "2", memory: 4Gi}
       livenessProbe:
         httpGet: {path: /v2/health/live, port: 8080}

@@ -32,8 +32,9 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
           resources:
-            # The CPU limit sets the number of threads.
-            requests: {cpu: "2", memory: 1Gi}
+            # The limits set the number of threads and the memory budget. The server may fill its
+            # budget with models, so it asks for all of that memory.
+            requests: {cpu: "2", memory: 4Gi}
             limits: {cpu: "2", memory: 4Gi}
           # The server is live while its models load, so a slow or broken model restarts nothing.
           startupProbe:

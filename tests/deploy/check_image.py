@@ -110,6 +110,13 @@ def test_a_start_compiles_no_python(root):
     assert not [path for path in loaded if not path.endswith(".pyc")]
 
 
+def test_its_user_owns_a_home_and_a_folder_for_uploads(root, config):
+    home = dict(each.split("=", 1) for each in config["Env"])["HOME"]
+    for folder in (home, "/uploads"):
+        status = (root / folder.lstrip("/")).stat()
+        assert f"{status.st_uid}:{status.st_gid}" == config["User"]
+
+
 def test_it_holds_no_compiler(root):
     tool = re.compile(r"(.*-)?(cc|cc1|cc1plus|gcc|[cg]\+\+|clang|as|ld|c?make|ninja)(-\d+)?")
     programs = [p for p in root.rglob("*") if p.is_file() and os.access(p, os.X_OK)]
@@ -133,7 +140,7 @@ def test_it_is_pid_1_without_privileges_on_a_read_only_root(container, config):
     assert os.statvfs(process / "root").f_flag & os.ST_RDONLY
     assert "PRIMSERVE_HOST=0.0.0.0" in config["Env"]
     upload = container.http.put("/models/m", json=times(2), headers={"x-api-key": "k"})
-    assert "cannot store the model" in refusal(upload, 507)
+    assert "cannot store the model" in refusal(upload, 409)
     assert_reads_a_two(container.http)
 
 

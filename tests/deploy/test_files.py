@@ -13,7 +13,7 @@ import yaml
 from primserve.cli import app
 from primserve.serving.settings import Settings
 from tests.deploy.support import ROOT, program
-from tests.harness import Server
+from tests.harness import Server, save, times
 from tests.support import DIGITS
 
 
@@ -34,9 +34,10 @@ def compose(*profile):
 def test_compose_serves_the_models_folder_on_loopback():
     ((name, service),) = compose().items()
     assert name == "primserve"
-    assert [(v["source"], v["target"]) for v in service["volumes"]] == [
-        (str(ROOT / "models"), "/models")
-    ]
+    volumes = {volume["target"]: volume for volume in service["volumes"]}
+    assert service["command"] == ["serve", "/models", "/uploads"]
+    assert volumes["/models"]["source"] == str(ROOT / "models")
+    assert (volumes["/uploads"]["type"], volumes["/uploads"].get("read_only")) == ("volume", None)
     assert ("127.0.0.1", "8000") in [(p["host_ip"], p["published"]) for p in service["ports"]]
 
 
@@ -87,6 +88,19 @@ def test_a_pods_flags_and_probes_are_the_servers(pod, tmp_path):
             assert ports.get(get["port"], get["port"]) == parsed["port"]
             expected = 503 if probe == "readinessProbe" else 200
             assert unready.http.get(get["path"]).status_code == expected
+
+
+@pytest.mark.parametrize("pod", [POD["spec"], KSERVE["spec"]], ids=["kubernetes", "kserve"])
+def test_a_pod_asks_for_the_memory_that_its_budget_assumes(pod):
+    resources = pod["containers"][0]["resources"]
+    assert resources["requests"]["memory"] == resources["limits"]["memory"]
+
+
+def test_kserve_serves_the_model_under_the_name_of_its_service(tmp_path):
+    (flag,) = [each for each in KSERVE["spec"]["containers"][0]["args"] if "{{.Name}}" in each]
+    save(tmp_path / "models" / "1", times(2))
+    with Server(tmp_path / "models", flag.replace("{{.Name}}", "doubler")) as server:
+        assert server.infer("doubler", x=[[4]]).json()["outputs"]["y"] == [[8]]
 
 
 def test_the_kubernetes_objects_name_each_other():
