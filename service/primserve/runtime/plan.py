@@ -18,8 +18,9 @@ Shapes = tuple[tuple[int, ...], ...]
 # Called between primitives, every so often. It stops the run by raising.
 Checkpoint = Callable[[], None]
 
-# A plan takes about a millisecond to make and under a megabyte to keep.
-_CACHED_PLANS = 64
+# A plan takes about a millisecond to make and under a megabyte to keep. A model of thousands of
+# distinct primitives keeps fewer.
+_CACHED_PLANS, _CACHED_BYTES = 64, 32 * 2**20
 
 # What a plan takes for each step and for each distinct primitive, measured and rounded up.
 _STEP_BYTES, _PRIMITIVE_BYTES = 256, 8192
@@ -61,7 +62,7 @@ class Plan:
         self._factory, self._sizes = factory, Sizes(sizes)
         self._evaluate = self._sizes.__getitem__
         self.per_shape_size = sum(self._evaluate(each.size) for each in program.per_shape)
-        self._charge = Charge(
+        self.charge = Charge(
             len(program.steps) * _STEP_BYTES + len(program.recipes) * _PRIMITIVE_BYTES
         )
         primitives = factory.primitives(self._sizes)
@@ -76,7 +77,7 @@ class Plan:
         self.workspace_size = self.arena_size + self._native.scratchpad_size
         self._per_shape = None
         if self.per_shape_size <= _MOST_KEPT_BYTES:
-            self._charge.grow(self.per_shape_size)
+            self.charge.grow(self.per_shape_size)
             self._per_shape = self._make_per_shape()
 
     def _make_per_shape(self) -> list[Array]:
@@ -153,8 +154,10 @@ class PlanCache:
                 f"inputs of shapes {list(map(list, shapes))} need too much memory"
             ) from error
         # A new dict each time, since other threads may be reading the old one.
-        plans = self._plans | {shapes: plan}
-        if len(plans) > _CACHED_PLANS:
-            del plans[min(plans, key=lambda key: plans[key].last_used)]
+        plans, room = {shapes: plan}, _CACHED_BYTES - plan.charge.size
+        recent = sorted(self._plans.items(), key=lambda item: -item[1].last_used)
+        for key, other in recent[: _CACHED_PLANS - 1]:
+            if (room := room - other.charge.size) >= 0:
+                plans[key] = other
         self._plans = plans
         return plan
