@@ -113,6 +113,7 @@ def test_the_attributes_and_inputs_of_older_opsets(tmp_path, opset, compute):
         (lambda b, x: b.Add(x), "input 1 is missing"),
         (lambda b, x: b.Sum(x, "", x), "input 1 is missing"),
         (lambda b, x: b.Softmax(x, axis=1.0), "expected INT, got FLOAT"),
+        (lambda b, x: b.ReduceSum(x, keepdims=2), "keepdims 2"),
         (lambda b, x: b.Gelu(x, approximate="sigmoid"), "approximate 'sigmoid'"),
         (lambda b, x: b.Resize(x, "", "", [2, 3, 4], mode="area"), "mode 'area'"),
         (lambda b, x: b.Resize(x, "", np.ones(3, "f"), [2, 3, 8]), "sizes or scales, not both"),

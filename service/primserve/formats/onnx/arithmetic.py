@@ -82,9 +82,9 @@ def _variadic(op: Op, node: Node) -> Tensor:
 
 def _reduce(op: type[reduction.Reduce], node: Node) -> Tensor:
     axes = dims.static(node.extents(1, "axes") or ())
-    if not node.attribute("noop_with_empty_axes", 0) and not axes:
+    if not node.flag("noop_with_empty_axes") and not axes:
         axes = tuple(range(node[0].rank))
-    return apply(op(axes, bool(node.attribute("keepdims", 1))), node[0])
+    return apply(op(axes, node.flag("keepdims", 1)), node[0])
 
 
 CONVERTERS.update({name: partial(_direct, make) for name, make in _DIRECT.items()})
@@ -118,7 +118,7 @@ def _is_nan(node: Node) -> Tensor:
 def _is_infinite(node: Node) -> Tensor:
     found = constant(False)
     for name, value in (("detect_negative", -math.inf), ("detect_positive", math.inf)):
-        wanted = constant(value if node.attribute(name, 1) else math.nan, "f32")
+        wanted = constant(value if node.flag(name, 1) else math.nan, "f32")
         found = apply(binary.Maximum(), found, apply(binary.Equal(), node[0], wanted))
     return found
 
@@ -142,7 +142,7 @@ def _mean(node: Node) -> Tensor:
 
 @converts("Mod")
 def _remainder(node: Node) -> Tensor:
-    return apply(binary.Mod(fmod=bool(node.attribute("fmod", 0))), node[0], node[1])
+    return apply(binary.Mod(fmod=node.flag("fmod")), node[0], node[1])
 
 
 def _is_whole(x: Tensor) -> bool:

@@ -68,7 +68,7 @@ def _triangle(node: Node) -> Tensor:
     x, shift = node.ranked(0, 2), node.optional(1) or constant(0)
     diagonal = subtract(positions(x, -1), positions(x, -2))
     kept = apply(
-        GreaterEqual() if node.attribute("upper", 1) else LessEqual(), diagonal, reshape(shift, ())
+        GreaterEqual() if node.flag("upper", 1) else LessEqual(), diagonal, reshape(shift, ())
     )
     return where(kept, x, 0)
 
@@ -101,9 +101,9 @@ def _cumulative_sum(node: Node) -> Tensor:
     x, listed = node[0], node.required_extents(1, "axis")
     node.check.equal("the number of axes", len(listed), 1)
     (axis,) = node.axes(listed, x.rank)
-    backwards = node.attribute("reverse", 0)
+    backwards = node.flag("reverse")
     y = reversed_along(x, axis) if backwards else x
-    if node.attribute("exclusive", 0):
+    if node.flag("exclusive"):
         y = apply(Slice(axis, 0, x.shape[axis]), apply(Pad(axis, 1, 0), y, constant(0, x.dtype)))
     y = wrapping(partial(apply, CumSum(axis)), y)
     return reversed_along(y, axis) if backwards else y
@@ -115,21 +115,19 @@ def _top_k(node: Node) -> tuple[Tensor, ...]:
     k = node.extents(1) or node.attribute("k", None, "INT")
     k = k[0] if isinstance(k, tuple) and len(k) == 1 else k
     node.check.that(isinstance(k, Dim), f"expected one number for k, got {k}")
-    op = TopK(k, node.attribute("axis", -1), bool(node.attribute("largest", 1)))
+    op = TopK(k, node.attribute("axis", -1), node.flag("largest", 1))
     return apply_all(op, node[0])
 
 
 def _arg_extreme(largest: bool, node: Node) -> Tensor:
-    x, from_the_end = node[0], node.attribute("select_last_index", 0)
+    x, from_the_end = node[0], node.flag("select_last_index")
     axis = Checks().axis(node.attribute("axis", 0), x.rank)
     # NaN counts as the largest value, and here it has to win the search for the smallest too.
     if not largest and x.dtype == "f32":
         x, largest = multiply(x, -1), True
     _, at = apply_all(TopK(1, axis, largest), reversed_along(x, axis) if from_the_end else x)
     at = subtract(x.shape[axis] - 1, at) if from_the_end else at
-    return (
-        at if node.attribute("keepdims", 1) else reshape(at, x.shape[:axis] + x.shape[axis + 1 :])
-    )
+    return at if node.flag("keepdims", 1) else reshape(at, x.shape[:axis] + x.shape[axis + 1 :])
 
 
 converts("ArgMax")(partial(_arg_extreme, True))

@@ -50,7 +50,7 @@ converts("LogSoftmax")(lambda node: _softmax(node, LogSoftmax))
 @converts("BatchNormalization")
 def _batch_norm(node: Node) -> Tensor:
     # Before opset 14, any output after the first selects training mode.
-    if node.attribute("training_mode", 0) or node.has_output_after_first:
+    if node.flag("training_mode") or node.has_output_after_first:
         raise UnsupportedError("training mode is not supported")
     node.choice("spatial", 1)
     node.ignore("momentum")

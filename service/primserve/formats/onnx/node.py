@@ -115,6 +115,10 @@ class Node:
             raise UnsupportedError(f"{name} {value!r} is not supported")
         return value
 
+    def flag(self, name: str, default: int = 0) -> bool:
+        """An attribute of 0 or 1. Engines disagree on what any other value means."""
+        return bool(self.choice(name, default, 1 - default))
+
     def ignore(self, *names: str) -> None:
         """Accepts attributes that cannot change the result."""
         self._read_attributes.update(names)

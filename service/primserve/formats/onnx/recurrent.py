@@ -26,7 +26,7 @@ def _op(node: Node, kind: type[Recurrent]) -> Recurrent:
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     node.ignore("activation_alpha", "activation_beta")  # our activations take no parameters
     has_clip = node.attribute("clip", None, "FLOAT") is not None
-    if has_clip or (kind is LSTM and (node.attribute("input_forget", 0) or node.optional(7))):
+    if has_clip or (kind is LSTM and (node.flag("input_forget") or node.optional(7))):
         raise UnsupportedError("clip, input_forget and peepholes are not supported")
     usual = {LSTM: ["sigmoid", "tanh", "tanh"], GRU: ["sigmoid", "tanh"], RNN: ["tanh"]}[kind]
     given = [each.lower() for each in node.attribute("activations", (), "STRINGS")] or usual
@@ -34,11 +34,7 @@ def _op(node: Node, kind: type[Recurrent]) -> Recurrent:
         return RNN(direction, _ACTIVATIONS[given[0]])
     if given not in (usual, usual * 2):
         raise UnsupportedError(f"activations {given} are not supported")
-    return (
-        GRU(direction, bool(node.attribute("linear_before_reset", 0)))
-        if kind is GRU
-        else kind(direction)
-    )
+    return GRU(direction, node.flag("linear_before_reset")) if kind is GRU else kind(direction)
 
 
 def _by_gate(op: Recurrent, stacked: Tensor) -> Tensor:
@@ -107,7 +103,7 @@ def _to_lengths(op: Recurrent, lengths: Tensor, x: Tensor, *rest: Tensor) -> lis
 
 def _recurrent(kind: type[Recurrent], node: Node) -> list[Tensor]:
     op = _op(node, kind)
-    batch_first = node.attribute("layout", 0)
+    batch_first = node.flag("layout")
 
     def swapped(tensor: Tensor) -> Tensor:
         return transpose(tensor, [1, 0, 2]) if batch_first else tensor

@@ -256,9 +256,9 @@ def _method(node: Node) -> _Method:
             "coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel", *_MAPPINGS
         ),
         node.choice("nearest_mode", "" if is_old else "round_prefer_floor", *_ROUNDINGS),
-        bool(node.attribute("antialias", 0)),
+        node.flag("antialias"),
         node.attribute("cubic_coeff_a", -0.75),
-        bool(node.attribute("exclude_outside", 0)),
+        node.flag("exclude_outside"),
     )
 
 

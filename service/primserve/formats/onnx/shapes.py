@@ -87,7 +87,7 @@ def _range(node: Node) -> Tensor:
 @converts("Reshape")
 def _reshape(node: Node) -> Tensor:
     return apply(
-        StaticReshape(node.required_extents(1, "shape"), not node.attribute("allowzero", 0)),
+        StaticReshape(node.required_extents(1, "shape"), not node.flag("allowzero")),
         node[0],
     )
 

@@ -74,7 +74,7 @@ def _pool(node: Node, op: Pool) -> Tensor:
     one = constant(1, "f32")
     x = node.ranked(0, 3, 5)
     x = apply(DEQUANTIZER, x, one) if x.dtype in BYTES else x
-    if node.attribute("ceil_mode", 0) and op.auto_pad in ("None", "VALID"):
+    if node.flag("ceil_mode") and op.auto_pad in ("None", "VALID"):
         # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
         op = op.written_out(Checks(), x, op.kernel)
         axes = zip(op.pads_end, op.strides, op.spans(op.kernel), strict=True)
@@ -105,7 +105,7 @@ def _max_pool(node: Node) -> Tensor:
 
 @converts("AveragePool")
 def _average_pool(node: Node) -> Tensor:
-    kernel, exclude = node.attribute("kernel_shape", ()), not node.attribute("count_include_pad", 0)
+    kernel, exclude = node.attribute("kernel_shape", ()), not node.flag("count_include_pad")
     return _pool(node, AvgPool(kernel=kernel, exclude_pad=exclude, **_window(node)))
 
 
