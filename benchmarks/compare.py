@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import zoo
 from benchmarks.report import header, median_turn, ratio, row
-from primserve.bench.race import Entry, Result, race
+from primserve.bench.compare import Entry, Result, compare_engines
 from primserve.native import Engine
 
 TOLERANCE = 2e-4
@@ -77,7 +77,7 @@ def main() -> None:
     print(header("Case", "primserve, ms", "ONNX Runtime", "OpenVINO", "Ratio", "Difference"))
     ratios, costs, differences = {}, [], []
     for case in cases:
-        results = race(
+        results = compare_engines(
             zoo.fetch(case.model), case.inputs(), entries, options.turns, options.seconds
         )
         times = median_milliseconds(results)

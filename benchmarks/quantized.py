@@ -19,7 +19,7 @@ import primserve
 from benchmarks import zoo
 from benchmarks.compare import Case, median_milliseconds
 from benchmarks.report import header, ratio, row
-from primserve.bench.race import Entry, race
+from primserve.bench.compare import Entry, compare_engines
 from primserve.native import Engine
 
 # The modes are "file", where every engine runs the quantised file; "quantize", where we run that
@@ -70,7 +70,7 @@ def main() -> None:
             if options.words and not any(word in f"{case} {mode}" for word in options.words):
                 continue
             entries = _entries(mode, quantized)
-            results = race(zoo.fetch(case.model), case.inputs(), entries, options.turns)
+            results = compare_engines(zoo.fetch(case.model), case.inputs(), entries, options.turns)
             ours, *others = times = median_milliseconds(results)
             baseline = " / ".join(f"{time:.2f}" for time in others)
             figures = f"{ours:.2f}", baseline, f"{ratio(times):.2f}"

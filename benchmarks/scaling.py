@@ -11,7 +11,7 @@ from typing import Any
 import primserve
 from benchmarks import zoo
 from benchmarks.report import header, row
-from primserve.bench.race import Entry, race
+from primserve.bench.compare import Entry, compare_engines
 
 
 def _seconds(model: primserve.Model, inputs: dict[str, Any]) -> float:
@@ -33,7 +33,8 @@ def _new_length_cost(name: str) -> float:
 
 if __name__ == "__main__":
     entries = [Entry("primserve", threads) for threads in (2, 1)]
-    two, one = race(zoo.fetch("resnet-50"), zoo.sample_inputs("resnet-50", (1,)), entries, turns=15)
+    path, inputs = zoo.fetch("resnet-50"), zoo.sample_inputs("resnet-50", (1,))
+    two, one = compare_engines(path, inputs, entries, turns=15)
     print(header("Case", "Figure", "Measured"))
     print(row("resnet-50 1", "speed-up of two threads over one", f"{two.speedup_over(one):.2f}"))
     for model_name in ("minilm", "distilbert"):

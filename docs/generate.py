@@ -17,7 +17,7 @@ _INTRODUCTION = """# Ops
 
 Names, attributes and defaults follow the oneDNN Graph specification, with more ops for what real
 models need. Windows are channels last (`NXC`) by default; strides and dilations default to 1, and
-pads to 0. Two-input ops broadcast as NumPy does. An attribute that is an extent may be a string:
+pads to 0. Two-input ops broadcast as NumPy does. An attribute that is a size may be a string:
 an expression of free dimensions, with `+ - * //`, `min`, `max` and `broadcast`. In it, a name that
 is no identifier goes in quotes: `2*'batch size'`.
 

@@ -38,14 +38,14 @@ CONVOLUTIONAL = (convolutional, images(2))
 QUANTIZED = (quantized, images(2))
 MODELS_FOR_PASS = {
     "arrange_quantization": [QUANTIZED],
-    "fuse_int8_products": [QUANTIZED],
+    "fuse_int8_gemms": [QUANTIZED],
     "fuse_requantization": [QUANTIZED],
     "simplify": [CLASSIFIERS[1]],
     "recognise": [CONVOLUTIONAL, *CLASSIFIERS],
     "fuse_attention": CLASSIFIERS,
     "fold_affine": [CONVOLUTIONAL, CLASSIFIERS[0]],
     "hoist_slices": CLASSIFIERS,
-    "merge_products": CLASSIFIERS,
+    "merge_matmuls": CLASSIFIERS,
     "skip_padding": CLASSIFIERS,
     "fuse_post_ops": [CONVOLUTIONAL, CLASSIFIERS[0]],
     "join_chains": [CONVOLUTIONAL],
@@ -77,7 +77,7 @@ def test_results_are_the_same_without_a_pass(tmp_path, monkeypatch, name):
         assert_close(*with_pass.run(inputs).values(), *without.run(inputs).values(), tolerance)
 
 
-def test_a_demand_that_a_pass_adds_is_checked(tmp_path, monkeypatch):
+def test_a_constraint_that_a_pass_adds_is_checked(tmp_path, monkeypatch):
     def add_the_inputs(graph):
         graph.outputs = {"y": apply(Add("none"), *graph.inputs)}
 
@@ -97,10 +97,10 @@ def test_a_transformer_layer_takes_seven_primitives(tmp_path, style):
 
 def test_a_classifier_computes_one_token_in_its_last_layer(tmp_path):
     steps = primserve.load(transformer(tmp_path, classify=True)).profile(tokens(2, 9), 1)
-    products = [
+    matmuls = [
         step for step in steps if step.primitive == "matmul" and len(step.shapes["dst"]) == 3
     ]
-    assert Counter((step.shapes["dst"][1], "live_rows" in step.shapes) for step in products) == {
+    assert Counter((step.shapes["dst"][1], "live_rows" in step.shapes) for step in matmuls) == {
         (9, True): 5,
         (1, False): 4,
     }

@@ -53,7 +53,7 @@ def as_given(graph, inputs):
     pass
 
 
-def with_free_extents(graph, inputs):
+def with_free_sizes(graph, inputs):
     for each in graph.input:
         for axis, dim in enumerate(each.type.tensor_type.shape.dim):
             dim.dim_param = f"{each.name}_{axis}"
@@ -64,4 +64,4 @@ def all_constant(graph, inputs):
         graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(inputs.pop(name)), name))
 
 
-REWRITES = [as_given, all_constant, with_free_extents]
+REWRITES = [as_given, all_constant, with_free_sizes]

@@ -33,7 +33,7 @@ NUMBERS = INTEGERS | st.sampled_from([0.5, 1e39, -1e-50, float("nan"), float("in
 WORDS = st.sampled_from(
     ["", "n", "n*n", "1//0", "x0", "NCX", "SAME_UPPER", "per_channel", "y0", *DTYPES, *REGISTRY]
 )
-STRAYS = (
+ODD_VALUES = (
     NUMBERS
     | WORDS
     | st.lists(INTEGERS, max_size=5)
@@ -83,15 +83,15 @@ def test_json(tmp_path, write, name, seed, data):
     for _ in range(data.draw(st.integers(1, 2))):
         parent, key = data.draw(st.sampled_from(list(places(document))[::-1] or [({0: 0}, 0)]))
         if data.draw(st.integers(0, 5)):
-            strays = INTEGERS | STRAYS if isinstance(parent[key], int) else STRAYS
-            parent[key] = copy.deepcopy(data.draw(strays))
+            values = INTEGERS | ODD_VALUES if isinstance(parent[key], int) else ODD_VALUES
+            parent[key] = copy.deepcopy(data.draw(values))
         else:
             del parent[key]
     (tmp_path / "model.json").write_text(json.dumps(document))
     load_and_run(tmp_path)
 
 
-def stray_tensor(data, name):
+def odd_tensor(data, name):
     dtype = data.draw(st.sampled_from([np.float32, np.int64, np.int64, np.uint8, np.bool_]))
     numbers = NUMBERS if dtype is np.float32 else INTEGERS
     shape = data.draw(
@@ -130,8 +130,8 @@ def damage_type(proto, node, data):
 
 def damage_value(proto, node, data):
     """An input of the node, or one more, becomes another constant."""
-    name, at = f"stray{len(proto.graph.initializer)}", data.draw(st.integers(0, len(node.input)))
-    proto.graph.initializer.append(stray_tensor(data, name))
+    name, at = f"odd{len(proto.graph.initializer)}", data.draw(st.integers(0, len(node.input)))
+    proto.graph.initializer.append(odd_tensor(data, name))
     node.input[:] = [*node.input[:at], name, *node.input[at + 1 :]]
 
 

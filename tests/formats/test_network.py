@@ -36,7 +36,7 @@ def requiring(**condition):
         ),
         (
             network(X, op("MatMul", "x w"), w=normal(5, 2)),
-            r"MatMul 'y'.*inner extent.*expected 5, got 4",
+            r"MatMul 'y'.*inner size.*expected 5, got 4",
         ),
         (
             network(X, op("Add", "x w"), w=normal(3)),
@@ -156,7 +156,7 @@ def weights_file(**changes):
         (b"version https://git-lfs", "is not a safetensors file"),
         (bytes([2, 0, 0, 0, 0, 0, 0, 0]) + b"[]", "is not a safetensors file"),
         (weights_file(shape=[3]), r"'y': expected 12 bytes for shape \[3\], got 8"),
-        (weights_file(shape=[-1, -2]), "'y': an extent: expected at least 0"),
+        (weights_file(shape=[-1, -2]), "'y': a size: expected at least 0"),
         (weights_file(data_offsets=[-4, 4]), r"y.data_offsets\[0\]"),
         (weights_file(dtype="F64"), "'y': type F64 is not supported"),
     ],

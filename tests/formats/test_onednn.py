@@ -35,7 +35,7 @@ def test_each_result_is_rounded_to_its_declared_type(tmp_path):
     assert {name: each.item() for name, each in results.items()} == {"2": 256.25, "3": 256}
 
 
-def test_the_names_of_the_previews_and_an_unknown_extent(tmp_path):
+def test_the_names_of_the_previews_and_an_unknown_size(tmp_path):
     x, dy = (0, "f32", [-1, 3, 1]), (1, "f32", [-1, 2, 1])
     spec = onednn_op(
         "ConvolutionBackpropFilters", [x, dy], [(2, "f32", [1, 1, 2])], filter_format="OIX"

@@ -177,7 +177,7 @@ def test_transposed_convolution(tmp_path, seed):
         lambda b, x: b.Tile(x, [2, 1, 1, 2]),
     ],
 )
-def test_operators_on_free_extents_and_channels_last(tmp_path, layer):
+def test_operators_on_free_sizes_and_channels_last(tmp_path, layer):
     b = OnnxBuilder()
     path = b.save(tmp_path, layer(b, b.Conv(b.input("x", "n", 2, "h", 6), b.weight(4, 2, 1, 1))))
     for height in (3, 8):
@@ -195,8 +195,8 @@ def test_an_index_outside_one_axis_does_not_reach_into_the_next(tmp_path):
 def test_gathers_that_count_in_any_order(tmp_path, row_step, column_step):
     b = OnnxBuilder()
     x = b.input("x", "h", "w")
-    extents = {"h": b.Gather(b.Shape(x), 0), "w": b.Gather(b.Shape(x), 1)}
-    rows = b.Mul(b.Unsqueeze(b.Range(0, extents["h"], 1), [1]), extents.get(row_step, row_step))
-    columns = b.Mul(b.Range(0, extents["w"], 1), extents.get(column_step, column_step))
+    sizes = {"h": b.Gather(b.Shape(x), 0), "w": b.Gather(b.Shape(x), 1)}
+    rows = b.Mul(b.Unsqueeze(b.Range(0, sizes["h"], 1), [1]), sizes.get(row_step, row_step))
+    columns = b.Mul(b.Range(0, sizes["w"], 1), sizes.get(column_step, column_step))
     path = b.save(tmp_path, b.Gather(b.Reshape(x, [-1]), b.Add(rows, columns)))
     assert_matches_onnxruntime(primserve.load(path), path, {"x": normal(3, 4)}, 0)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import primserve
-from tests.formats.onnx_cases import CASES, REWRITES, with_constants, with_free_extents
+from tests.formats.onnx_cases import CASES, REWRITES, with_constants, with_free_sizes
 
 LISTED = tomllib.loads(Path(__file__).with_name("onnx_refusals.toml").read_text())
 
@@ -25,7 +25,7 @@ def expected_refusals(*sections):
 
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_each_case_is_right_or_an_expected_refusal(tmp_path, subtests, rewrite):
-    refusals = expected_refusals("always", *["free_sizes"] * (rewrite is with_free_extents))
+    refusals = expected_refusals("always", *["free_sizes"] * (rewrite is with_free_sizes))
     assert len(CASES) - len(refusals) > 550
     for case in CASES:
         with subtests.test(case.name):

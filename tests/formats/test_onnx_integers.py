@@ -98,7 +98,7 @@ def test_the_lowest_integer_over_minus_one_wraps_when_folded(tmp_path):
     assert found.tolist() == [-(2**63), -3, -3]
 
 
-def high_bytes(*shape):
+def high_u8(*shape):
     return np.random.default_rng(shape).integers(200, 256, shape, np.uint8)
 
 
@@ -117,8 +117,8 @@ def high_bytes(*shape):
 def test_matmul_integer_is_exact_in_every_form(
     tmp_path, left, right, left_zero, right_zero, stored
 ):
-    x, w = high_bytes(*left), high_bytes(*right)
-    zeros = [np.uint8(high_bytes(*shape) % 7) for shape in (left_zero, right_zero)]
+    x, w = high_u8(*left), high_u8(*right)
+    zeros = [np.uint8(high_u8(*shape) % 7) for shape in (left_zero, right_zero)]
     inputs = {"x": x} if stored else {"x": x, "w": w}
     b = OnnxBuilder()
     names = [b.input(name, *each.shape, dtype=np.uint8) for name, each in inputs.items()]
@@ -130,7 +130,7 @@ def test_matmul_integer_is_exact_in_every_form(
 
 
 def test_a_part_of_an_integer_matmul_is_exact(tmp_path):
-    x, w = high_bytes(2, 5, 1023), high_bytes(1023, 8)
+    x, w = high_u8(2, 5, 1023), high_u8(1023, 8)
     found = run_onnx(tmp_path, lambda b, x: b.Gather(b.MatMulInteger(x, w), 1, axis=1), x=x)
     assert_array_equal(found, x[:, 1].astype(int) @ w)
 
@@ -138,18 +138,18 @@ def test_a_part_of_an_integer_matmul_is_exact(tmp_path):
 @pytest.mark.parametrize("group", [1, 2])
 def test_conv_integer_is_exact(tmp_path, group):
     def convolve(b, x):
-        w = high_bytes(4, 130 // group, 3, 3)
+        w = high_u8(4, 130 // group, 3, 3)
         return b.ConvInteger(x, w, np.uint8(3), np.uint8(1), pads=[1] * 4, group=group)
 
-    check_onnx(tmp_path, convolve, x=high_bytes(2, 130, 5, 6))
+    check_onnx(tmp_path, convolve, x=high_u8(2, 130, 5, 6))
 
 
 def test_integer_sums_that_only_f32_could_compute_are_refused(tmp_path):
     def convolve(b, x):
-        return b.ConvInteger(x, high_bytes(4, 130, 3, 3), high_bytes(130))
+        return b.ConvInteger(x, high_u8(4, 130, 3, 3), high_u8(130))
 
     with pytest.raises(primserve.UnsupportedError, match="zero points"):
-        run_onnx(tmp_path, convolve, x=high_bytes(2, 130, 5, 6))
+        run_onnx(tmp_path, convolve, x=high_u8(2, 130, 5, 6))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the `onnx` package's cases leave out: free extents, and the rarer forms of operators."""
+"""What the `onnx` package's cases leave out: free sizes, and the rarer forms of operators."""
 
 import itertools
 
@@ -30,10 +30,10 @@ FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.Tenso
     ],
 )
 def test_einsum(tmp_path, equation):
-    extents = {"b": [2], "i": [3], "j": [4], "k": [5], "l": [1], ".": [6, 2]}
+    sizes = {"b": [2], "i": [3], "j": [4], "k": [5], "l": [1], ".": [6, 2]}
     terms = equation.partition("->")[0].replace("...", ".").split(",")
     arrays = {
-        f"x{n}": normal(*itertools.chain(*map(extents.get, term)), seed=n)
+        f"x{n}": normal(*itertools.chain(*map(sizes.get, term)), seed=n)
         for n, term in enumerate(terms)
     }
     b = OnnxBuilder()

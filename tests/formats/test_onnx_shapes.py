@@ -30,25 +30,25 @@ class RandomModel:
     def pick(self, *choices):
         return self.random.choice(choices)
 
-    def extent(self, depth=2):
+    def size(self, depth=2):
         b, chance = self.b, self.random.random()
         if chance < 0.3:
             return b.Identity([self.random.randint(-3, 4)])
         if chance < 0.7 or not depth:
             return b.Gather(b.Shape(self.pick(*self.tensors)), [self.pick(0, 1)])
         if chance < 0.8:
-            return self.pick(b.Div, b.Mod, b.Mul)(self.extent(depth - 1), [self.pick(2, 3, -1)])
-        return self.pick(b.Add, b.Sub, b.Min, b.Max)(self.extent(depth - 1), self.extent(depth - 1))
+            return self.pick(b.Div, b.Mod, b.Mul)(self.size(depth - 1), [self.pick(2, 3, -1)])
+        return self.pick(b.Add, b.Sub, b.Min, b.Max)(self.size(depth - 1), self.size(depth - 1))
 
     def shape(self, *given):
-        extents = [*given, *(self.extent() for _ in range(2 - len(given)))]
-        return self.b.Concat(*self.random.sample(extents, 2), axis=0)
+        sizes = [*given, *(self.size() for _ in range(2 - len(given)))]
+        return self.b.Concat(*self.random.sample(sizes, 2), axis=0)
 
     def step(self):
         b, x, axis = self.b, self.tensors[-1], self.pick(0, 1)
         return self.pick(
-            lambda: b.Slice(x, self.extent(), self.extent(), [axis], [self.pick(1, 2)]),
-            lambda: b.Slice(x, self.extent(), self.extent(), [axis], [self.pick(-1, -2)]),
+            lambda: b.Slice(x, self.size(), self.size(), [axis], [self.pick(1, 2)]),
+            lambda: b.Slice(x, self.size(), self.size(), [axis], [self.pick(-1, -2)]),
             lambda: b.Reshape(x, self.shape()),
             lambda: b.Reshape(x, self.shape([-1])),
             lambda: b.Pad(x, b.Concat(self.shape([0]), self.shape([1]), axis=0)),

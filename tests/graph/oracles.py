@@ -51,7 +51,7 @@ class Dice:
         return self.rounded(values.abs() + 0.1 if positive else values)
 
     def stretching(self, shape):
-        return [self.pick(1, extent) for extent in shape[self.random.integers(len(shape) + 1) :]]
+        return [self.pick(1, size) for size in shape[self.random.integers(len(shape) + 1) :]]
 
     def data_format(self):
         """Its name, and the way from channels first to it."""
@@ -179,7 +179,7 @@ def _per_channel(name, dice):
         return Case([arranged(dy)], attrs, gradients(y, dy, vector))
     y = arranged(functional.prelu(x, vector))
     if dice.flip():
-        vector = dice.tensor([dice.pick(1, extent) for extent in y.shape])
+        vector = dice.tensor([dice.pick(1, size) for size in y.shape])
         y = torch.where(arranged(x) > 0, arranged(x), arranged(x) * vector)
     elif name == "PReLU" and dice.flip():
         vector, attrs["per_channel_broadcast"] = dice.tensor(y.shape[-1:]), False
@@ -196,7 +196,7 @@ class Window:
         self.kernel, self.strides = dice.ints(1, 3, rank), dice.ints(1, 3, rank)
         self.dilations = dice.ints(1, 1 + dilated, rank)
         self.spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
-        self.extents = dice.ints(5, 8, rank)
+        self.sizes = dice.ints(5, 8, rank)
         self.auto_pad = dice.pick("None", "None", "VALID", "SAME_UPPER", "SAME_LOWER")
         self.given = [[dice.ints(0, k - 1, 1)[0] for k in self.kernel] for _ in range(2)]
         data_format, self.arranged = dice.data_format()
@@ -213,9 +213,9 @@ class Window:
         if self.auto_pad == "None":
             return list(zip(*self.given, strict=True))
         pads = []
-        for extent, stride, span in zip(self.extents, self.strides, self.spans, strict=True):
+        for size, stride, span in zip(self.sizes, self.strides, self.spans, strict=True):
             wanted = (
-                span - stride if transposed else (-(-extent // stride) - 1) * stride + span - extent
+                span - stride if transposed else (-(-size // stride) - 1) * stride + span - size
             )
             total = 0 if self.auto_pad == "VALID" else max(wanted, 0)
             begin = total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2
@@ -245,7 +245,7 @@ def with_shape(dice, inputs, attrs, outputs, attribute):
 def _convolution(name, dice):
     window, groups, transposed = Window(dice), dice.pick(1, 1, 3), "Transpose" in name
     inputs, outputs = dice.pick(1, 2, 9), dice.pick(1, 4, 17)
-    x, bias = dice.tensor([2, inputs * groups, *window.extents]), dice.tensor([outputs * groups])
+    x, bias = dice.tensor([2, inputs * groups, *window.sizes]), dice.tensor([outputs * groups])
     options = {"stride": window.strides, "dilation": window.dilations, "groups": groups}
     attrs = window.attrs | {"groups": groups}
     if transposed:
@@ -289,13 +289,13 @@ def _convolution(name, dice):
 def _pooling(name, dice):
     window = Window(dice, dilated="Max" in name)
     # Whole numbers make ties, which the first must win.
-    x = dice.rounded(dice.tensor([2, dice.pick(1, 3, 19), *window.extents]).round())
+    x = dice.rounded(dice.tensor([2, dice.pick(1, 3, 19), *window.sizes]).round())
     attrs, pads, arranged = window.attrs | {"kernel": window.kernel}, window.pads(), window.arranged
     overlaps = all(map(int.__ge__, window.kernel, window.strides))
     if "Backward" not in name and overlaps and not any(end for _, end in pads) and dice.flip():
         attrs["rounding_type"] = "ceil"
-        axes = zip(pads, window.extents, window.spans, window.strides, strict=True)
-        pads = [(begin, (span - extent - begin) % step) for (begin, _), extent, span, step in axes]
+        axes = zip(pads, window.sizes, window.spans, window.strides, strict=True)
+        pads = [(begin, (span - size - begin) % step) for (begin, _), size, span, step in axes]
     if "Max" in name:
         pool = getattr(functional, f"max_pool{window.rank}d")
         y = pool(padded(x, pads, -math.inf), window.kernel, window.strides, 0, window.dilations)
@@ -328,7 +328,7 @@ def _interpolate(name, dice):
     attrs = {"mode": mode, "data_format": data_format}
     attrs["coordinate_transformation_mode"] = "align_corners" if corners else "half_pixel"
     scales = [dice.pick(1, 1.5, 2.3) for _ in range(rank)]
-    sizes = [int(extent * scale) for extent, scale in zip(x.shape[2:], scales, strict=True)]
+    sizes = [int(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
     form = dice.pick("scales", "sizes", "input")
     sizes = sizes if form == "scales" else dice.ints(1, 9, rank)
     theirs = ["linear", "bilinear", "trilinear"][rank - 1] if mode == "linear" else "nearest-exact"
@@ -475,11 +475,11 @@ def _reduction(name, dice):
 def _movement(name, dice):
     x = dice.tensor(dice.shape())
     axis, order = dice.axis(x.ndim), dice.random.permutation(x.ndim).tolist()
-    extent, along = x.shape[axis], {"axis": axis}
-    count, largest = dice.ints(1, extent, 1)[0], dice.flip()
-    size = dice.pick(*(each for each in range(1, 7) if extent % each == 0))
-    indices, first = torch.tensor(dice.ints(0, extent - 1, 3)), x.movedim(axis, 0)
-    counted = torch.arange(extent, dtype=torch.int32).expand(x.movedim(axis, -1).shape)
+    dim, along = x.shape[axis], {"axis": axis}
+    count, largest = dice.ints(1, dim, 1)[0], dice.flip()
+    size = dice.pick(*(each for each in range(1, 7) if dim % each == 0))
+    indices, first = torch.tensor(dice.ints(0, dim - 1, 3)), x.movedim(axis, 0)
+    counted = torch.arange(dim, dtype=torch.int32).expand(x.movedim(axis, -1).shape)
     shuffled = first.reshape(-1, size, *first.shape[1:]).transpose(0, 1).reshape(first.shape)
     best = [
         each.narrow(axis, 0, count) for each in x.sort(dim=axis, descending=largest, stable=True)
@@ -588,8 +588,10 @@ def _recurrent(name, dice):
     states = [
         dice.tensor([count, batch, units]) for _ in range((1 + (name == "LSTM")) * dice.flip())
     ]
-    turned = (lambda t: t.flip(0)) if direction == "reverse" else (lambda t: t)
-    y, last = layer(turned(x), (tuple(states) if name == "LSTM" else states[0]) if states else None)
-    y = y[..., :units] + y[..., units:] if direction == "bidirectional_sum" else turned(y)
+    in_run_order = (lambda t: t.flip(0)) if direction == "reverse" else (lambda t: t)
+    y, last = layer(
+        in_run_order(x), (tuple(states) if name == "LSTM" else states[0]) if states else None
+    )
+    y = y[..., :units] + y[..., units:] if direction == "bidirectional_sum" else in_run_order(y)
     weights = [gathered(kind).permute(0, 3, 1, 2) for kind in ("weight_ih", "weight_hh")]
     return Case([x, *weights, bias, *states], attrs, [y, *(last if name == "LSTM" else [last])])

@@ -18,7 +18,7 @@ STEPS = [
 
 
 def random_pair(chooser, sizes, depth):
-    """A symbolic extent, and its value by plain arithmetic."""
+    """A symbolic size, and its value by plain arithmetic."""
     if depth == 0:
         leaf = chooser.choice([*sizes, -3, 1, 2, 7])
         return (dims.symbol(leaf), sizes[leaf]) if isinstance(leaf, str) else (leaf, leaf)

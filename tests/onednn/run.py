@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 import primserve
-from primserve.bench.race import difference
+from primserve.bench.compare import difference
 from primserve.native import DTYPES, FLOATS
 from tests.onednn.oracle import DeclinedError, OneDNN
 

@@ -54,7 +54,7 @@ def test_the_largest_bytes_never_saturate(tmp_path, isa):
 @pytest.mark.parametrize("x_type", [np.uint8, np.int8])
 @pytest.mark.parametrize("w_type", [np.uint8, np.int8])
 @pytest.mark.parametrize("is_constant", [True, False])
-def test_integer_products_are_exact_with_any_zero_points(tmp_path, x_type, w_type, is_constant):
+def test_integer_matmuls_are_exact_with_any_zero_points(tmp_path, x_type, w_type, is_constant):
     x, w = random_bytes(x_type, 2, 5, 3001), random_bytes(w_type, 3001, 7)
     x[0, 0], w[:, 0] = np.iinfo(x_type).max, np.iinfo(w_type).max
     x_zeros, w_zeros = random_bytes(x_type, 2, 5, 1), random_bytes(w_type, 7)
@@ -150,11 +150,11 @@ def test_a_dynamic_model_has_its_scales_fused_and_is_never_batched(tmp_path):
     path, inputs = quantized_transformer(tmp_path), tokens(3, 11)
     model = primserve.load(path)
     assert_close(*model.run(inputs).values(), *without_fusion(path, inputs), 0.01)
-    products = [step for step in model.profile(inputs, 1) if step.primitive == "matmul"]
+    matmuls = [step for step in model.profile(inputs, 1) if step.primitive == "matmul"]
     assert all(
-        s.implementation.startswith("int8") and "binary_mul" not in s.post_ops for s in products
+        s.implementation.startswith("int8") and "binary_mul" not in s.post_ops for s in matmuls
     )
-    assert len(products) == 2 * 4  # queries, keys and values are one
+    assert len(matmuls) == 2 * 4  # queries, keys and values are one
     assert "QuantizeByRange" in model.batching_obstacle
 
 

@@ -42,7 +42,7 @@ def test_calibrated_scales_keep_activations_in_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("option", ["--samples", "--calibration"])
-def test_an_embedding_is_stored_as_bytes_with_a_scale_for_each_entry(tmp_path, option):
+def test_an_embedding_is_stored_as_int8_with_a_scale_for_each_entry(tmp_path, option):
     table, ids = normal(300, 64) * np.logspace(-3, 3, 300, dtype="f")[:, None], np.arange(-1, 299)
     description = network({"ids": ("s64", ["n"])}, op("Gather", "table ids"), table=table)
     (tmp_path / "model.json").write_text(json.dumps(description))

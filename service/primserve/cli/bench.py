@@ -9,8 +9,8 @@ import typer
 
 import primserve
 from primserve import formats
-from primserve.bench.contestant import latencies
-from primserve.bench.race import Entry, installed_peers, race
+from primserve.bench.compare import Entry, compare_engines, installed_peers
+from primserve.bench.worker import latencies
 from primserve.cli.options import (
     INPUTS_HELP,
     Fpmath,
@@ -65,7 +65,7 @@ def _print_profile(steps: list[primserve.StepProfile], peak: float) -> None:
 def _print_comparison(path: Path, inputs: Mapping[str, Any], own: Entry, seconds: float) -> None:
     turns = 7
     entries = [own, *(Entry(engine, own.threads) for engine in installed_peers())]
-    ours, *_ = results = race(path, inputs, entries, turns, seconds / turns)
+    ours, *_ = results = compare_engines(path, inputs, entries, turns, seconds / turns)
     print_table(
         f"Each engine in its own process, in {turns} turns",
         ["Engine", ">Median, ms", ">Over ours", ">Load, ms", ">Peak memory, MB", ">Difference"],

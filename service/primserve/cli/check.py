@@ -9,7 +9,7 @@ import typer
 
 import primserve
 from primserve import formats
-from primserve.bench.race import Entry, difference, race
+from primserve.bench.compare import Entry, compare_engines, difference
 from primserve.cli.options import (
     INPUTS_HELP,
     ModelPath,
@@ -33,7 +33,7 @@ def _difference_from_onnxruntime(
     if not find_spec("onnxruntime"):
         return "it is not installed"
     try:
-        (theirs,) = race(path, inputs, [Entry("onnxruntime", 1)], turns=0)
+        (theirs,) = compare_engines(path, inputs, [Entry("onnxruntime", 1)], turns=0)
     except primserve.Error:
         return "it could not run the model"
     return difference(outputs, theirs.outputs)

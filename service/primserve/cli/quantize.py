@@ -11,7 +11,7 @@ import typer
 
 import primserve
 from primserve import formats
-from primserve.bench.contestant import latencies
+from primserve.bench.worker import latencies
 from primserve.cli.options import (
     Force,
     ModelPath,

@@ -12,7 +12,7 @@ def _batch_axis(tensor: Tensor, batch: Expr, axes: dict[Tensor, int | None]) -> 
     """The axis whose outermost factor is the batch. Raises ValueError if rows may mix."""
     op, name = tensor.op, batch.text
     given = [axes[each] for each in tensor.inputs]
-    own = [axis for axis, extent in enumerate(tensor.shape) if name in dims.free_dimensions(extent)]
+    own = [axis for axis, size in enumerate(tensor.shape) if name in dims.free_dimensions(size)]
     parameters = op.values if isinstance(op, Extents) else vars(op).values()
     if not own and given.count(None) == len(given):
         if any(name in dims.free_dimensions(each) for each in parameters):

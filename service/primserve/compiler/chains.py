@@ -22,7 +22,7 @@ _MOST_STAGES = 3
 
 def _continues(chain: list[Call], call: Call, uses: Counter[Buffer]) -> bool:
     between, stages = chain[-1].result, [*chain, call]
-    if len(stages) > _MOST_STAGES or not all(stage.works_in_bands for stage in stages):
+    if len(stages) > _MOST_STAGES or not all(stage.chainable for stage in stages):
         return False
     weights = [
         stage.arguments["weights"].buffer for stage in stages if "weights" in stage.arguments

@@ -25,17 +25,17 @@ _CONSTANTS, _ARENA = 0, 1
 CALL_PASSES = [join_chains, concat_in_place, add_in_place]
 
 
-class Recipe(NamedTuple):
+class PrimitiveSpec(NamedTuple):
     """How to make a primitive. Layers that look alike share one."""
 
     operation: Callable[..., Primitive]
     layouts: tuple[tuple[str, Layout | MemoryDesc], ...]
     parameters: tuple[tuple[str, Hashable], ...]
     post_ops: tuple[PostOp, ...]
-    stages: tuple["Recipe", ...]
+    stages: tuple["PrimitiveSpec", ...]
 
     @classmethod
-    def of(cls, call: Call) -> "Recipe":
+    def of(cls, call: Call) -> "PrimitiveSpec":
         layouts = tuple((name, view.layout) for name, view in call.arguments.items())
         parameters, stages = tuple(call.parameters.items()), tuple(map(cls.of, call.stages))
         return cls(call.operation, layouts, parameters, call.post_ops, stages)
@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
 class Step(NamedTuple):
     name: str
     op: str
-    recipe: int
+    spec: int
     flops: Dim
 
 
@@ -82,7 +82,7 @@ class Program:
 
     def __init__(self, graph: Graph, engine: Engine) -> None:
         self.engine = engine
-        self.requirements = graph.requirements()
+        self.constraints = graph.all_constraints()
         self.inputs = {t.name: TensorType(t.dtype, t.shape) for t in graph.inputs}
         self.outputs = {name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()}
         calls, ports = _lower(graph, engine)
@@ -96,17 +96,17 @@ class Program:
             if "weights" in call.arguments
         }
 
-        recipes: dict[Recipe, int] = {}
+        specs: dict[PrimitiveSpec, int] = {}
         self.steps = [
             Step(
                 c.source.name,
                 str(c.source.op),
-                recipes.setdefault(Recipe.of(c), len(recipes)),
+                specs.setdefault(PrimitiveSpec.of(c), len(specs)),
                 c.flops,
             )
             for c in calls
         ]
-        self.recipes = list(recipes)
+        self.specs = list(specs)
 
         used = [[view.buffer for view in call.arguments.values()] for call in calls]
         buffers = list(dict.fromkeys(buffer for each in used for buffer in each))

@@ -17,8 +17,8 @@ from primserve.formats.network_schema import (
     OpSpec,
     listed,
     op_class,
+    parse_constraint,
     parse_op,
-    parse_requirement,
     validate,
 )
 from primserve.formats.ordering import Wiring, check_op_count
@@ -78,5 +78,5 @@ def read(path: Path, document: Any, max_ops: int | None) -> Graph:
     graph = Graph(inputs, build(statements, tensors, network.outputs, stored), network.name)
     for index, required in enumerate(network.requirements):
         with blame(f"requirements[{index}]"):
-            graph.standing[parse_requirement(required, free)] = required.tensor
+            graph.constraints[parse_constraint(required, free)] = required.tensor
     return graph

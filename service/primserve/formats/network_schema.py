@@ -19,7 +19,7 @@ from pydantic import (
 import primserve.graph.ops  # noqa: F401  (fills the registry)
 from primserve.errors import ModelError, UnsupportedError, suggestion
 from primserve.graph import dims
-from primserve.graph.checks import Requirement
+from primserve.graph.checks import ShapeConstraint
 from primserve.graph.dims import Dim, Expr
 from primserve.graph.op import REGISTRY, Op
 from primserve.native import DTYPES
@@ -33,7 +33,7 @@ def _dtype(spelling: str) -> str:
     return _DTYPE_SPELLINGS[spelling.lower()]
 
 
-def _extent(value: Any) -> Any:
+def _size(value: Any) -> Any:
     """Digits in a string are a number that was quoted, not a free dimension."""
     if isinstance(value, bool) or not isinstance(value, int | float | str) or value == "":
         raise ValueError("expected an integer, or the name of a free dimension")
@@ -51,7 +51,7 @@ def _not_boolean(value: Any) -> Any:
 
 
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_not_boolean)]
-# In JSON, an extent that depends on the free dimensions is a string.
+# In JSON, a size that depends on the free dimensions is a string.
 _Dim = _Int64 | str
 DType = Annotated[str, AfterValidator(_dtype)]
 Name = Annotated[str, Field(min_length=1)]
@@ -64,7 +64,7 @@ class _Strict(BaseModel):
 class InputSpec(_Strict):
     name: Name
     dtype: DType
-    shape: list[Annotated[int | str, BeforeValidator(_extent)]]
+    shape: list[Annotated[int | str, BeforeValidator(_size)]]
 
 
 class ConstantSpec(_Strict):
@@ -163,17 +163,17 @@ def _attributes(name: str) -> dict[str, tuple[Any, TypeAdapter[Any]]]:
     }
 
 
-def _extents(value: Any, free_dimensions: Collection[str]) -> Any:
+def _sizes(value: Any, free_dimensions: Collection[str]) -> Any:
     if isinstance(value, tuple | list):
-        return tuple(_extents(each, free_dimensions) for each in value)
+        return tuple(_sizes(each, free_dimensions) for each in value)
     return dims.parse(value, free_dimensions) if isinstance(value, str) else value
 
 
-def parse_requirement(spec: RequirementSpec, free_dimensions: Collection[str]) -> Requirement:
+def parse_constraint(spec: RequirementSpec, free_dimensions: Collection[str]) -> ShapeConstraint:
     if spec.allowed and spec.least:
         raise ModelError("expected allowed or least, not both")
-    condition = _extents((spec.value, spec.allowed, spec.least), free_dimensions)
-    return Requirement(spec.what, *condition)
+    condition = _sizes((spec.value, spec.allowed, spec.least), free_dimensions)
+    return ShapeConstraint(spec.what, *condition)
 
 
 def parse_op(op: type[Op], given: Mapping[str, Any], free_dimensions: Collection[str]) -> Op:
@@ -187,7 +187,7 @@ def parse_op(op: type[Op], given: Mapping[str, Any], free_dimensions: Collection
             choices = [choice for choice in get_args(kind) if isinstance(choice, str)]
             value = next((choice for choice in choices if choice.lower() == value.lower()), value)
         value = validate(adapter, value, "attrs", name)
-        attributes[name] = _extents(value, free_dimensions) if kind in _JSON_TYPES else value
+        attributes[name] = _sizes(value, free_dimensions) if kind in _JSON_TYPES else value
     if missing := [f.name for f in fields(op) if f.default is MISSING and f.name not in attributes]:
         raise ModelError(f"missing attribute {', '.join(map(repr, missing))}")
     return op(**attributes)
@@ -208,7 +208,7 @@ def op_attributes(op: Op) -> dict[str, Any]:
     return {field.name: _to_json(value) for field, value in given.items() if value != field.default}
 
 
-def requirement_entry(requirement: Requirement, tensor: str) -> dict[str, Any]:
-    entry = {"tensor": tensor, **requirement._asdict()}
-    del entry["least" if requirement.allowed else "allowed"]
+def constraint_entry(constraint: ShapeConstraint, tensor: str) -> dict[str, Any]:
+    entry = {"tensor": tensor, **constraint._asdict()}
+    del entry["least" if constraint.allowed else "allowed"]
     return {key: _to_json(value) for key, value in entry.items()}

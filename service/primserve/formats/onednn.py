@@ -35,7 +35,7 @@ class _Record(BaseModel):
     shape: list[int] = [_UNKNOWN]
 
     def declared(self) -> Declared:
-        shape = [extent if extent >= 0 else None for extent in self.shape]
+        shape = [size if size >= 0 else None for size in self.shape]
         dtype = self.dtype.lower()
         return Declared(
             None if dtype == "undef" else dtype, None if self.shape == [_UNKNOWN] else shape
@@ -112,9 +112,7 @@ def _input(name: str, uses: list[Declared]) -> Tensor:
     shapes = [each.shape for each in uses if each.shape is not None]
     if not dtypes or not shapes:
         raise UnsupportedError(f"input {name!r}: the file does not give its type and its rank")
-    known = [
-        {extent for extent in each if extent is not None} for each in zip(*shapes, strict=False)
-    ]
+    known = [{size for size in each if size is not None} for each in zip(*shapes, strict=False)]
     if len(dtypes) > 1 or len({*map(len, shapes)}) > 1 or any(len(each) > 1 for each in known):
         raise ModelError(f"input {name!r} is declared with different types or shapes")
     shape = [each.pop() if each else f"t{name}_{axis}" for axis, each in enumerate(known)]

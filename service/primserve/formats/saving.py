@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from primserve.formats.network_schema import op_attributes, requirement_entry
+from primserve.formats.network_schema import constraint_entry, op_attributes
 from primserve.graph.checks import Checks
 from primserve.graph.graph import Graph
 from primserve.graph.op import Op
 from primserve.graph.ops.layout import Reorder
-from primserve.graph.ops.several import Result
+from primserve.graph.ops.multi_output import Result
 from primserve.graph.tensor import Input, Tensor, check_shape
 
 SAVED_FILES = _NETWORK_FILE, _WEIGHTS_FILE = "model.json", "weights.safetensors"
@@ -69,22 +69,22 @@ def _ops(graph: Graph, tensors: list[Tensor], names: dict[Tensor, str]) -> list[
     return ops
 
 
-def _requirements(graph: Graph, tensors: list[Tensor]) -> list[dict[str, Any]]:
+def _constraints(graph: Graph, tensors: list[Tensor]) -> list[dict[str, Any]]:
     """Those that the saved ops will not make again when they are read."""
     check = Checks()
     for tensor in tensors:
         if tensor.inputs:
             check_shape(check, tensor.op.infer(check, *tensor.inputs).shape)
     implied = {each.condition for each in check.deferred}
-    required = graph.requirements().items()
-    return [requirement_entry(r, name) for r, name in required if r.condition not in implied]
+    required = graph.all_constraints().items()
+    return [constraint_entry(r, name) for r, name in required if r.condition not in implied]
 
 
 def write_network(graph: Graph, folder: Path) -> Path:
     """Saves a graph that no pass has touched. Returns the path of its JSON file."""
     tensors = graph.tensors()
     names = _unique_names(graph, tensors)
-    ops, required = _ops(graph, tensors, names), _requirements(graph, tensors)
+    ops, required = _ops(graph, tensors, names), _constraints(graph, tensors)
     inputs = [
         {
             "name": t.name,

@@ -14,7 +14,7 @@ class _Shaped(Protocol):
     def shape(self) -> Shape: ...
 
 
-class Requirement(NamedTuple):
+class ShapeConstraint(NamedTuple):
     """`value` is one of `allowed`, or at least `least`."""
 
     what: str
@@ -41,7 +41,7 @@ class Requirement(NamedTuple):
 
 class Checks:
     def __init__(self) -> None:
-        self.deferred: list[Requirement] = []
+        self.deferred: list[ShapeConstraint] = []
 
     def that(self, condition: object, message: str) -> None:
         if not condition:
@@ -49,17 +49,17 @@ class Checks:
 
     def equal(self, what: str, value: Dim, *allowed: Dim) -> None:
         if value not in allowed:
-            self._require(Requirement(what, value, allowed))
+            self._require(ShapeConstraint(what, value, allowed))
 
     def at_least(self, what: str, value: Dim, least: Dim) -> None:
         if not dims.is_at_least(value, least):
-            self._require(Requirement(what, value, least=least))
+            self._require(ShapeConstraint(what, value, least=least))
 
     def same_shape(self, found: _Shaped, expected: _Shaped) -> None:
         what = f"the shape of {found}, which must be {list(expected.shape)}"
         self.equal(f"the rank in {what}", len(found.shape), len(expected.shape))
-        for extent, wanted in zip(found.shape, expected.shape, strict=True):
-            self.equal(what, extent, wanted)
+        for size, wanted in zip(found.shape, expected.shape, strict=True):
+            self.equal(what, size, wanted)
 
     def axis(self, axis: int, rank: int) -> int:
         """The axis, counted from the front."""
@@ -81,12 +81,12 @@ class Checks:
             return
         what = f"broadcasting {list(shape)} to {list(target)}"
         self.that(len(shape) <= len(target), f"{what}: too many dimensions")
-        for extent, wanted in zip(reversed(shape), reversed(target), strict=False):
-            self.equal(what, extent, *{wanted: None, 1: None})
+        for size, wanted in zip(reversed(shape), reversed(target), strict=False):
+            self.equal(what, size, *{wanted: None, 1: None})
 
-    def _require(self, requirement: Requirement) -> None:
-        involved = (requirement.value, requirement.least, *requirement.allowed)
+    def _require(self, constraint: ShapeConstraint) -> None:
+        involved = (constraint.value, constraint.least, *constraint.allowed)
         if any(isinstance(dim, dims.Expr) for dim in involved):
-            self.deferred.append(requirement)
-        elif failure := requirement.failure({}):
+            self.deferred.append(constraint)
+        elif failure := constraint.failure({}):
             raise ModelError(failure)

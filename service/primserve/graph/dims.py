@@ -1,4 +1,4 @@
-"""Extents that depend on a model's free dimensions.
+"""Sizes that depend on a model's free dimensions.
 
 A `Dim` is an integer, or a polynomial over atoms: free dimensions, and the few functions that
 polynomials cannot express. Its form is canonical, so `==` means "equal for every input".
@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 
 from primserve.errors import ModelError, UnsupportedError, suggestion
 
-# A bound on the work that one extent can cause. Those of real models take a line or two.
+# A bound on the work that one size can cause. Those of real models take a line or two.
 _LONGEST_TEXT = 4000
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
@@ -70,7 +70,7 @@ class Expr:
             for atoms, factor in new.terms.items()
         ).replace("+ -", "- ")
         if len(new.text) > _LONGEST_TEXT:
-            raise UnsupportedError("an extent depends on the free dimensions in too complex a way")
+            raise UnsupportedError("a size depends on the free dimensions in too complex a way")
         with cls._lock:
             return cls._existing.setdefault(repr(new.terms), new)
 
@@ -222,7 +222,7 @@ def divide_toward_zero(a: Dim, b: Dim) -> Dim:
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
-    """The extent that two broadcast to, provided that they do."""
+    """The size that two broadcast to, provided that they do."""
     if a == b or b == 1:
         return a
     if a == 1 or isinstance(b, int):
@@ -253,11 +253,11 @@ def free_dimensions(value: object) -> set[str]:
 
 
 def static(shape: Iterable[Dim]) -> tuple[int, ...]:
-    """The extents of a shape that must not depend on the free dimensions."""
-    extents = tuple(shape)
-    fixed = tuple(extent for extent in extents if isinstance(extent, int))
-    if fixed != extents:
-        raise UnsupportedError(f"expected fixed extents, got {list(extents)}")
+    """The sizes of a shape that must not depend on the free dimensions."""
+    sizes = tuple(shape)
+    fixed = tuple(size for size in sizes if isinstance(size, int))
+    if fixed != sizes:
+        raise UnsupportedError(f"expected fixed sizes, got {list(sizes)}")
     return fixed
 
 
@@ -292,7 +292,7 @@ def quoted(dim: Dim) -> Dim:
 
 
 def parse(text: str, names: Collection[str]) -> Dim:
-    """Reads the text of a `quoted` extent: integers, `names`, + - * //, min, max and broadcast."""
+    """Reads the text of a `quoted` size: integers, `names`, + - * //, min, max and broadcast."""
     operators = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
     def read(node: ast.expr) -> Dim:

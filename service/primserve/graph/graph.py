@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 
 from primserve.errors import ModelError
 from primserve.graph import dims
-from primserve.graph.checks import Checks, Requirement
+from primserve.graph.checks import Checks, ShapeConstraint
 from primserve.graph.tensor import Input, Tensor, check_shape, numpy_type
 
 
 def model_input(name: str, dtype: str, shape: Iterable[int | str]) -> Tensor:
     """A string in the shape names a free dimension."""
-    extents = tuple(dims.symbol(each) if isinstance(each, str) else each for each in shape)
+    sizes = tuple(dims.symbol(each) if isinstance(each, str) else each for each in shape)
     with blame(f"input {name!r}"):
         numpy_type(dtype)
-        check_shape(Checks(), extents)
-    return Tensor(Input(), (), dtype, extents, name)
+        check_shape(Checks(), sizes)
+    return Tensor(Input(), (), dtype, sizes, name)
 
 
 @contextmanager
@@ -45,7 +45,7 @@ class Graph:
     outputs: dict[str, Tensor]
     name: str = ""
     # An op may be folded away, or give only its shape, but what it requires stands.
-    standing: dict[Requirement, str] = field(default_factory=dict)
+    constraints: dict[ShapeConstraint, str] = field(default_factory=dict)
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that an output needs, each after its inputs."""
@@ -62,11 +62,11 @@ class Graph:
                 pending += [(each, False) for each in reversed(tensor.inputs)]
         return ordered
 
-    def requirements(self) -> dict[Requirement, str]:
+    def all_constraints(self) -> dict[ShapeConstraint, str]:
         """What the ops demand of the free dimensions, each with the first tensor that does."""
-        found = {each.condition: (each, name) for each, name in self.standing.items()}
+        found = {each.condition: (each, name) for each, name in self.constraints.items()}
         for tensor in self.tensors():
-            for each in tensor.requirements:
+            for each in tensor.constraints:
                 found.setdefault(each.condition, (each, tensor.name))
         return dict(found.values())
 

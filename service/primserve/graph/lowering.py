@@ -25,7 +25,7 @@ class Call:
     # Whether the primitive can add to what `dst` holds, at no cost.
     accumulates: bool = False
     # Whether it can be a stage of a chain, and lose nothing by that.
-    works_in_bands: bool = False
+    chainable: bool = False
     stages: tuple["Call", ...] = ()
 
     @property
@@ -38,7 +38,7 @@ def result_role(roles: Collection[str]) -> str:
     return next(each for each in ("diff_src", "diff_weights", "dst_layer", "dst") if each in roles)
 
 
-_FACTS = ("flops", "accumulates", "works_in_bands")
+_FACTS = ("flops", "accumulates", "chainable")
 
 
 class Lowering:
@@ -114,7 +114,7 @@ class Lowering:
         return view or replace(self.dense(tensor), shape=shape, strides=dense_strides(shape))
 
     def per_shape(self, result: Tensor, arguments: Shape, make: Callable[..., Array]) -> View:
-        """A tensor that depends on extents alone, made from their values when a plan is."""
+        """A tensor that depends on sizes alone, made from their values when a plan is."""
         view = self.empty(result)
         return replace(view, buffer=Buffer("per_shape", view.buffer.size, make, arguments))
 

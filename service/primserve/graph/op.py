@@ -37,16 +37,16 @@ class TensorType(NamedTuple):
 class Op:
     """The fields of a subclass are the op's attributes.
 
-    A canonical op has one result (but see `Several`), and defines `infer` and `lower`. Any other
-    op, or form of an op, says in `expand` how to build it from those. Passes see only them.
+    A canonical op defines `infer` and `lower`, and has one result unless it is a `MultiOutputOp`.
+    Any other op defines `expand`, which builds it from canonical ops. Passes see only those.
     """
 
     # The least and the most inputs.
     arity: ClassVar[tuple[int, int]] = (1, 1)
     # Computes the result from constant inputs. Without it, the op runs with every request.
     fold: ClassVar[Callable[..., Array] | None] = None
-    # Whether `fold` also works on arrays of symbolic extents.
-    folds_extents: ClassVar[bool] = False
+    # Whether `fold` also works on arrays of symbolic sizes.
+    folds_symbolic: ClassVar[bool] = False
     # How many of the results are bf16 or f16 if the data is. Statistics and the like stay f32.
     data_results: ClassVar[int] = 1
     # The attribute that holds the result's shape, if the inputs do not tell it.
@@ -85,8 +85,8 @@ class Op:
         """
         return None
 
-    def resized(self, axis: int, extent: Dim) -> Op:
-        """The op for inputs whose followed axes were cut to `extent`."""
+    def resized(self, axis: int, size: Dim) -> Op:
+        """The op for inputs whose followed axes were cut to `size`."""
         return self
 
 

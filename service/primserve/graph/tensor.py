@@ -12,7 +12,7 @@ import numpy as np
 
 from primserve.errors import ModelError, UnsupportedError
 from primserve.graph import dims
-from primserve.graph.checks import Checks, Requirement
+from primserve.graph.checks import Checks, ShapeConstraint
 from primserve.graph.dims import Dim, Expr, Shape
 from primserve.graph.op import Op, TensorType, register
 from primserve.ledger import ledger
@@ -28,7 +28,7 @@ SMALL = 4096
 # A weight is recomputed from its file each time it is read, unless that takes more folds than this.
 _MOST_DEFERRED_FOLDS = 32
 
-# The library's extents are C ints, even once they are padded to whole blocks.
+# The library's sizes are C ints, even once they are padded to whole blocks.
 _TOO_LONG = 2**31 - 64
 
 
@@ -39,7 +39,7 @@ class Tensor:
     dtype: str
     shape: Shape
     name: str = ""
-    requirements: Sequence[Requirement] = ()
+    constraints: Sequence[ShapeConstraint] = ()
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -58,7 +58,7 @@ class Tensor:
 
     @property
     def is_known(self) -> bool:
-        """Whether `value` can be read: the tensor is a constant, or holds extents."""
+        """Whether `value` can be read: the tensor is a constant, or holds sizes."""
         return isinstance(self.op, Constant | Extents)
 
     @property
@@ -70,7 +70,7 @@ class Tensor:
         raise UnsupportedError(f"{self.name!r} must be a constant, or computed from shapes alone")
 
     @property
-    def extents(self) -> Shape:
+    def int_values(self) -> Shape:
         """The values of a list of integers that is known before a run."""
         if self.dtype not in ("s32", "s64"):
             raise ModelError(f"expected integers, but {self.name!r} is {self}")
@@ -130,7 +130,7 @@ def deferred_constant(
 
 
 def constant(value: Any, dtype: str | None = None) -> Tensor:
-    """Symbolic extents among the values make it an `Extents`."""
+    """Symbolic sizes among the values make it an `Extents`."""
     array = np.asarray(value)
     if array.dtype == object:
         if any(isinstance(item, Expr) for item in array.flat):
@@ -165,8 +165,8 @@ def _fold(op: Op, inputs: Sequence[Tensor], result: TensorType) -> Tensor | None
     if len(constants) == len(inputs):
         folds = 1 + sum(each.folds for each in constants)
         return deferred_constant(*result, lambda: compute().astype(dtype, copy=False), folds)
-    if op.folds_extents and result.dtype in ("s64", "boolean") and size <= SMALL:
-        with contextlib.suppress(TypeError):  # the answer depends on the extents' values
+    if op.folds_symbolic and result.dtype in ("s64", "boolean") and size <= SMALL:
+        with contextlib.suppress(TypeError):  # the answer depends on the sizes' values
             return constant(compute(), result.dtype)
     return None
 
@@ -184,17 +184,17 @@ def apply_all(op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
         check_shape(check, inferred.shape)
         if results := _fold(op, inputs, inferred):
             # The inputs leave the graph, but their values held only under these constraints.
-            results.requirements = tuple({r: None for each in inputs for r in each.requirements})
+            results.constraints = tuple({r: None for each in inputs for r in each.constraints})
         results = results or Tensor(op, inputs, *inferred)
     if isinstance(results, Tensor):
         results = (results,)
-    return tuple(demanding(check, each) for each in results)
+    return tuple(with_constraints(check, each) for each in results)
 
 
-def demanding(check: Checks, tensor: Tensor) -> Tensor:
+def with_constraints(check: Checks, tensor: Tensor) -> Tensor:
     """Hangs on a tensor the checks that only a run's shapes can settle."""
     if check.deferred:
-        tensor.requirements = (*tensor.requirements, *check.deferred)
+        tensor.constraints = (*tensor.constraints, *check.deferred)
     return tensor
 
 
@@ -211,10 +211,10 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
 
 def check_shape(check: Checks, shape: Shape) -> None:
     check.that(len(shape) <= MAX_RANK, f"a tensor has at most {MAX_RANK} dimensions")
-    for extent in shape:
-        check.at_least("an extent", extent, 0)
-        if isinstance(extent, int) and extent >= _TOO_LONG:
-            raise ModelError(f"an extent of {extent} is too large")
+    for size in shape:
+        check.at_least("a size", size, 0)
+        if isinstance(size, int) and size >= _TOO_LONG:
+            raise ModelError(f"a size of {size} is too large")
 
 
 def check_dtype(dtype: str, *tensors: Tensor) -> None:

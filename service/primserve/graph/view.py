@@ -17,7 +17,7 @@ def channels_last(rank: int) -> Order:
 
 
 def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
-    """Row-major by default. An axis of extent 1 has stride 0, like any other that repeats."""
+    """Row-major by default. An axis of size 1 has stride 0, like any other that repeats."""
     strides: list[Dim] = [0] * len(shape)
     step: Dim = 1
     for axis in reversed(order or range(len(shape))):
@@ -74,7 +74,7 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
     def with_rank(self, rank: int) -> Self:
-        """With leading axes of extent 1."""
+        """With leading axes of size 1."""
         missing = rank - len(self.shape)
         return replace(
             self, shape=(1,) * missing + self.shape, strides=(0,) * missing + self.strides
@@ -90,15 +90,15 @@ class View:
         """The same elements in row-major order, if strides can express that."""
         if self.is_dense():
             return replace(self, shape=shape, strides=dense_strides(shape))
-        runs: list[tuple[Dim, Dim]] = []  # the extent and stride of each evenly spaced stretch
-        for extent, stride in zip(self.shape, self.strides, strict=True):
-            if runs and runs[-1][1] == stride * extent:
-                runs[-1] = (runs[-1][0] * extent, stride)
-            elif extent != 1:
-                runs.append((extent, stride))
+        runs: list[tuple[Dim, Dim]] = []  # the size and stride of each evenly spaced stretch
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if runs and runs[-1][1] == stride * size:
+                runs[-1] = (runs[-1][0] * size, stride)
+            elif size != 1:
+                runs.append((size, stride))
         strides: list[Dim] = [0] * len(shape)
         covered: Dim = 1
-        for axis in reversed([axis for axis, extent in enumerate(shape) if extent != 1]):
+        for axis in reversed([axis for axis, size in enumerate(shape) if size != 1]):
             if not runs:
                 return None
             strides[axis], covered = runs[-1][1] * covered, covered * shape[axis]

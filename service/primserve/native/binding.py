@@ -24,8 +24,8 @@ def _misfit(array: Array, desc: MemoryDesc, size: int) -> str | None:
         return None if is_flat else f"its shape is {list(array.shape)}, in {array.nbytes} bytes"
     strides = desc.strides
     agrees = strides is not None and all(
-        extent == 1 or step == stride * dtype.itemsize
-        for extent, step, stride in zip(array.shape, array.strides, strides, strict=True)
+        dim == 1 or step == stride * dtype.itemsize
+        for dim, step, stride in zip(array.shape, array.strides, strides, strict=True)
     )
     return None if agrees or size == 0 else "its layout differs, so it needs a reorder"
 

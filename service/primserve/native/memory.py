@@ -114,7 +114,7 @@ class MemoryDesc:
     @property
     def is_padded(self) -> bool:
         padded = self.pointer.layout_desc.blocking.padding_dims
-        return any(padded[axis] > extent for axis, extent in enumerate(self.shape))
+        return any(padded[axis] > size for axis, size in enumerate(self.shape))
 
     @property
     def layout(self) -> str:

@@ -35,8 +35,8 @@ def _could_be_int8(tensor: Tensor, is_static: bool) -> bool:
         table = _weights_of(tensor)
         return table.dtype == "f32" and table.rank > 1 and dims.estimate(table.size) > SMALL
     # A convolution has no rows, so its scale must be a fixed one.
-    is_product = isinstance(tensor.op, (MatMul, Convolution) if is_static else MatMul)
-    return is_product and dims.estimate(_weights_of(tensor).size) >= _LEAST_WEIGHTS
+    is_gemm = isinstance(tensor.op, (MatMul, Convolution) if is_static else MatMul)
+    return is_gemm and dims.estimate(_weights_of(tensor).size) >= _LEAST_WEIGHTS
 
 
 def layers(graph: Graph, is_static: bool) -> list[Tensor]:
@@ -52,15 +52,15 @@ def layers(graph: Graph, is_static: bool) -> list[Tensor]:
 
 def rounded_inputs(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
     """The tensors whose ranges a static model needs."""
-    products = (each for each in chosen if not isinstance(each.op, Gather))
-    return _stored_as_bytes(graph, chosen) | {each.inputs[0] for each in products}
+    gemms = (each for each in chosen if not isinstance(each.op, Gather))
+    return _stored_as_int8(graph, chosen) | {each.inputs[0] for each in gemms}
 
 
 def _before_activation(tensor: Tensor) -> Tensor:
     return tensor.inputs[0] if isinstance(tensor.op, ReLU | Clamp) else tensor
 
 
-def _stored_as_bytes(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
+def _stored_as_int8(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
     """The tensors that all their readers get rounded: what passes between int8 convolutions.
 
     A transformer's residual stream has outliers, so a MatMul rounds only its own copy.
@@ -113,7 +113,7 @@ def rewritten(
     graph: Graph, weights: Mapping[Tensor, Tensor], ranges: Ranges | None = None
 ) -> Graph:
     """A copy, in which these layers have these weights. Without ranges, each row finds its own."""
-    shared = _stored_as_bytes(graph, weights) if ranges else set()
+    shared = _stored_as_int8(graph, weights) if ranges else set()
     copies = {each: each for each in graph.inputs}
 
     @cache

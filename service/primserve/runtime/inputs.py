@@ -45,12 +45,12 @@ def free_sizes(
         problem = f"input {name!r}: expected shape {list(expected)}, got {list(shape)}"
         if len(shape) != len(expected):
             raise InputError(problem)
-        for dim, extent in zip(expected, shape, strict=True):
+        for dim, size in zip(expected, shape, strict=True):
             if isinstance(dim, int):
-                if dim != extent:
+                if dim != size:
                     raise InputError(problem)
                 continue
             source = set_by.setdefault(dim.text, name)
-            if sizes.setdefault(dim.text, extent) != extent:
+            if sizes.setdefault(dim.text, size) != size:
                 raise InputError(f"{problem}, but {source!r} has {dim} = {sizes[dim.text]}")
     return sizes

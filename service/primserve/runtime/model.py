@@ -20,7 +20,7 @@ from primserve.graph.op import TensorType
 from primserve.ledger import ledger
 from primserve.native import DTYPES, Array, Engine, PrimitiveError
 from primserve.runtime.inputs import check_names, input_arrays
-from primserve.runtime.plan import Checkpoint, Plan, PlanCache, StepProfile, unmet_requirement
+from primserve.runtime.plan import Checkpoint, Plan, PlanCache, StepProfile, unmet_constraint
 from primserve.runtime.workspaces import workspaces
 
 FPMATH_MODES = ("f32", "bf16")
@@ -130,7 +130,7 @@ class Model:
         choices = [
             {**dict.fromkeys(free, size), **batches, **(sizes or {})} for size in _SAMPLE_SIZES
         ]
-        chosen = next((c for c in choices if not unmet_requirement(self._program, c)), choices[0])
+        chosen = next((c for c in choices if not unmet_constraint(self._program, c)), choices[0])
         return {
             name: tuple(dims.evaluate(dim, chosen) for dim in shape)
             for name, (_, shape) in self._program.inputs.items()

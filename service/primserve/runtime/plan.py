@@ -44,9 +44,9 @@ class StepProfile:
     milliseconds: float
 
 
-def unmet_requirement(program: Program, sizes: Mapping[str, int]) -> str | None:
-    for requirement, name in program.requirements.items():
-        if failure := requirement.failure(sizes):
+def unmet_constraint(program: Program, sizes: Mapping[str, int]) -> str | None:
+    for constraint, name in program.constraints.items():
+        if failure := constraint.failure(sizes):
             given = ", ".join(f"{dim} = {size}" for dim, size in sizes.items())
             return f"with {given}, {name!r} cannot be computed: {failure}"
     return None
@@ -56,14 +56,14 @@ class Plan:
     def __init__(
         self, program: Program, factory: PrimitiveFactory, sizes: Mapping[str, int]
     ) -> None:
-        if failure := unmet_requirement(program, sizes):
+        if failure := unmet_constraint(program, sizes):
             raise InputError(failure)
         self._program, self.last_used = program, time.monotonic()
         self._factory, self._sizes = factory, Sizes(sizes)
         self._evaluate = self._sizes.__getitem__
         self.per_shape_size = sum(self._evaluate(each.size) for each in program.per_shape)
         self.charge = Charge(
-            len(program.steps) * _STEP_BYTES + len(program.recipes) * _PRIMITIVE_BYTES
+            len(program.steps) * _STEP_BYTES + len(program.specs) * _PRIMITIVE_BYTES
         )
         primitives = factory.primitives(self._sizes)
         arena_offsets, self.arena_size = program.arena.plan(self._evaluate)
@@ -73,7 +73,7 @@ class Plan:
             for shape in [self._sizes.of(symbolic)]
         ]
         bindings = program.bindings([*map(self._evaluate, program.view_offsets)], arena_offsets)
-        self._native = native.Plan([primitives[step.recipe] for step in program.steps], bindings)
+        self._native = native.Plan([primitives[step.spec] for step in program.steps], bindings)
         self.workspace_size = self.arena_size + self._native.scratchpad_size
         self._per_shape = None
         if self.per_shape_size <= _MOST_KEPT_BYTES:
@@ -108,8 +108,8 @@ class Plan:
     def describe(self, seconds: Array) -> list[StepProfile]:
         primitives, profiles = self._factory.primitives(self._sizes), []
         for step, duration in zip(self._program.steps, seconds.tolist(), strict=True):
-            recipe, primitive = self._program.recipes[step.recipe], primitives[step.recipe]
-            arguments = {name: primitive.argument(name) for name, _ in recipe.layouts}
+            spec, primitive = self._program.specs[step.spec], primitives[step.spec]
+            arguments = {name: primitive.argument(name) for name, _ in spec.layouts}
             profiles.append(
                 StepProfile(
                     step.name,
@@ -118,7 +118,7 @@ class Plan:
                     primitive.implementation,
                     {name: list(desc.shape) for name, desc in arguments.items()},
                     {name: desc.layout for name, desc in arguments.items()},
-                    [op.algorithm for each in recipe.stages or [recipe] for op in each.post_ops],
+                    [op.algorithm for each in spec.stages or [spec] for op in each.post_ops],
                     self._evaluate(step.flops),
                     duration * 1e3,
                 )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from primserve.compiler.program import Program, Recipe
+from primserve.compiler.program import PrimitiveSpec, Program
 from primserve.errors import InputError
 from primserve.graph import dims
 from primserve.graph.dims import Dim, Expr
@@ -12,7 +12,7 @@ from primserve.native import Attributes, MemoryDesc, Primitive, PrimitiveError
 
 
 class Sizes(dict[Dim, int]):
-    """The value of any extent, worked out on first use."""
+    """The value of any size, worked out on first use."""
 
     def __init__(self, free: Mapping[str, int]) -> None:
         self.free = free
@@ -25,53 +25,53 @@ class Sizes(dict[Dim, int]):
         return tuple(map(self.__getitem__, shape))
 
 
-def _extents(recipe: Recipe) -> Iterator[Any]:
-    for _, each in recipe.layouts:
+def _sizes(spec: PrimitiveSpec) -> Iterator[Any]:
+    for _, each in spec.layouts:
         yield from each.shape + each.strides if isinstance(each, Layout) else ()
-    for _, value in recipe.parameters:
+    for _, value in spec.parameters:
         yield from value if type(value) is tuple else ()
-    for stage in recipe.stages:
-        yield from _extents(stage)
+    for stage in spec.stages:
+        yield from _sizes(stage)
 
 
 class PrimitiveFactory:
-    """Remembers each recipe's last primitive, since a new shape often leaves some as they were."""
+    """Remembers each spec's last primitive, since a new shape often leaves some as they were."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
         self._varying = [
-            tuple({each for each in _extents(recipe) if isinstance(each, Expr)})
-            for recipe in program.recipes
+            tuple({each for each in _sizes(spec) if isinstance(each, Expr)})
+            for spec in program.specs
         ]
         self._last: dict[int, tuple[tuple[int, ...], Primitive]] = {}
 
     def primitives(self, sizes: Sizes) -> list[Primitive]:
-        """One for each recipe."""
+        """One for each spec."""
         descs: dict[Layout, MemoryDesc] = {}
         primitives = []
-        for index, recipe in enumerate(self._program.recipes):
+        for index, spec in enumerate(self._program.specs):
             key, last = sizes.of(self._varying[index]), self._last.get(index)
             if last is None or last[0] != key:
                 try:
-                    last = self._last[index] = key, self._make(recipe, sizes, descs)
+                    last = self._last[index] = key, self._make(spec, sizes, descs)
                 except PrimitiveError as error:
-                    step = next(each for each in self._program.steps if each.recipe == index)
+                    step = next(each for each in self._program.steps if each.spec == index)
                     raise InputError(f"{step.op} {step.name!r}: {error}") from None
             primitives.append(last[1])
         return primitives
 
-    def _make(self, recipe: Recipe, sizes: Sizes, descs: dict[Layout, MemoryDesc]) -> Primitive:
+    def _make(
+        self, spec: PrimitiveSpec, sizes: Sizes, descs: dict[Layout, MemoryDesc]
+    ) -> Primitive:
         engine = self._program.engine
-        if recipe.stages:
-            return recipe.operation(
-                engine, stages=[self._make(s, sizes, descs) for s in recipe.stages]
-            )
+        if spec.stages:
+            return spec.operation(engine, stages=[self._make(s, sizes, descs) for s in spec.stages])
         named: dict[str, Any] = {}
-        for name, value in recipe.parameters:
+        for name, value in spec.parameters:
             named[name] = value
             if type(value) is tuple and float not in map(type, value):
                 named[name] = sizes.of(value)
-        for name, layout in recipe.layouts:
+        for name, layout in spec.layouts:
             if isinstance(layout, MemoryDesc):
                 named[name] = layout
             elif layout in descs:
@@ -83,8 +83,8 @@ class PrimitiveFactory:
             named["attributes"] = Attributes(
                 quantization={name: named.pop(name) for name in parameters}
             )
-        if recipe.post_ops:
+        if spec.post_ops:
             named["post_ops"] = [
-                (op, named.pop(f"post_op:{i}", None)) for i, op in enumerate(recipe.post_ops)
+                (op, named.pop(f"post_op:{i}", None)) for i, op in enumerate(spec.post_ops)
             ]
-        return recipe.operation(engine, **named)
+        return spec.operation(engine, **named)

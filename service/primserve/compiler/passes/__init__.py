@@ -6,11 +6,11 @@ from functools import partial
 from primserve.compiler.passes.arrange_quantization import arrange_quantization
 from primserve.compiler.passes.fold_affine import fold_affine
 from primserve.compiler.passes.fuse_attention import fuse_attention
-from primserve.compiler.passes.fuse_int8_products import fuse_int8_products
+from primserve.compiler.passes.fuse_int8_gemms import fuse_int8_gemms
 from primserve.compiler.passes.fuse_post_ops import fuse_post_ops
 from primserve.compiler.passes.fuse_requantization import fuse_requantization
 from primserve.compiler.passes.hoist_slices import hoist_slices
-from primserve.compiler.passes.merge_products import merge_products
+from primserve.compiler.passes.merge_matmuls import merge_matmuls
 from primserve.compiler.passes.recognise import recognise
 from primserve.compiler.passes.simplify import simplify
 from primserve.compiler.passes.skip_padding import skip_padding
@@ -26,9 +26,9 @@ PASSES: list[Pass] = [
     simplify,  # so that layers share their mask
     fold_affine,
     hoist_slices,
-    merge_products,
+    merge_matmuls,
     skip_padding,
-    fuse_int8_products,
+    fuse_int8_gemms,
     fuse_post_ops,
     fuse_requantization,
 ]

@@ -21,13 +21,13 @@ def is_per_tensor(tensor: Tensor) -> bool:
     return not any(each.rank for each in tensor.inputs[1:])
 
 
-def has_unit_scales(product: Tensor) -> bool:
-    """Whether it is a product of bare integers."""
-    op, inputs = product.op, product.inputs
+def has_unit_scales(gemm: Tensor) -> bool:
+    """Whether it is a gemm of bare integers."""
+    op, inputs = gemm.op, gemm.inputs
     if isinstance(op, OnLiveRows):
         op, inputs = op.base, inputs[:-1]
-    is_product = isinstance(op, MatMul | Convolution) and len(inputs) == 2
-    return is_product and all(t.op == DEQUANTIZER and t.inputs[1].scalar == 1 for t in inputs)
+    is_gemm = isinstance(op, MatMul | Convolution) and len(inputs) == 2
+    return is_gemm and all(t.op == DEQUANTIZER and t.inputs[1].scalar == 1 for t in inputs)
 
 
 def _unsigned(tensor: Tensor) -> Tensor | None:
@@ -73,17 +73,17 @@ def _without_round_trip(tensor: Tensor) -> Tensor | None:
 
 def _with_scales_inside(tensor: Tensor) -> Tensor | None:
     """ONNX's dynamic form scales the integer sums afterwards."""
-    sums = (TypeCast("f32"), (TypeCast("s32"), "product"))
+    sums = (TypeCast("f32"), (TypeCast("s32"), "gemm"))
     for found in matches(tensor, (Multiply, sums, (Multiply, "own", "theirs"))):
-        product, own, theirs = found["product"], found["own"], found["theirs"]
-        if not has_unit_scales(product) or own.size != 1 or product.shape != tensor.shape:
+        gemm, own, theirs = found["gemm"], found["own"], found["theirs"]
+        if not has_unit_scales(gemm) or own.size != 1 or gemm.shape != tensor.shape:
             continue
-        (x, _, *x_zeros), (w, _, *w_zeros) = (each.inputs for each in product.inputs)
-        is_per_column = isinstance(product.op, MatMul) and theirs.shape == w.shape[-1:]
+        (x, _, *x_zeros), (w, _, *w_zeros) = (each.inputs for each in gemm.inputs)
+        is_per_column = isinstance(gemm.op, MatMul) and theirs.shape == w.shape[-1:]
         if theirs.is_constant and (theirs.size == 1 or is_per_column):
             x = apply(DEQUANTIZER, x, reshape(own, ()), *x_zeros)
             theirs = theirs if is_per_column else reshape(theirs, ())
-            return apply(product.op, x, apply(DEQUANTIZER, w, theirs, *w_zeros))
+            return apply(gemm.op, x, apply(DEQUANTIZER, w, theirs, *w_zeros))
     return None
 
 
@@ -99,7 +99,7 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     if op == DEQUANTIZER:
         # A scalar is wanted by its value.
         if tensor.size == 1 and tensor.inputs[0].is_constant:
-            return DEQUANTIZER.spelled_out(*tensor.inputs)
+            return DEQUANTIZER.decomposed(*tensor.inputs)
         return _unsigned(tensor)
     if not tensor.inputs or tensor.inputs[0].op != DEQUANTIZER:
         return None

@@ -8,7 +8,7 @@ from primserve.compiler.passes.patterns import matches, scaled
 from primserve.graph.graph import Graph
 from primserve.graph.ops.attention import Attention
 from primserve.graph.ops.binary import Add, Select
-from primserve.graph.ops.layout import Broadcast, StaticReshape, move_axis, reshape, with_extent
+from primserve.graph.ops.layout import Broadcast, StaticReshape, move_axis, reshape, with_size
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.softmax import SoftMax
 from primserve.graph.tensor import Tensor, apply, constant
@@ -22,18 +22,18 @@ def _unrepeated(tensor: Tensor) -> Tensor:
 
 
 class _Scores(NamedTuple):
-    """scale * product + mask"""
+    """scale * matmul + mask"""
 
     scale: float
-    product: Tensor
+    matmul: Tensor
     mask: Tensor | None = None
 
 
 def _split(scores: Tensor, uses: Counter[Tensor], masks_left: int = 3) -> _Scores | None:
     """A position bias, a causal mask and a padding mask make three."""
-    scale, product = scaled(scores)
-    if isinstance(product.op, MatMul) and len(product.inputs) == 2 and uses[product] == 1:
-        return _Scores(scale, product)
+    scale, matmul = scaled(scores)
+    if isinstance(matmul.op, MatMul) and len(matmul.inputs) == 2 and uses[matmul] == 1:
+        return _Scores(scale, matmul)
     if not masks_left or not isinstance(scores.op, Add | Select):
         return None
     for inner, other in permutations(scores.inputs[-2:]):
@@ -71,8 +71,8 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     parts = _split(found["scores"], uses)
     if not parts or weights.op.axis != weights.rank - 1 or uses[weights] != 1:
         return None
-    scale, product, mask = parts
-    (query_scale, queries), (key_scale, keys) = map(_unscaled, product.inputs)
+    scale, matmul, mask = parts
+    (query_scale, queries), (key_scale, keys) = map(_unscaled, matmul.inputs)
     if not queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2] == tensor.shape[:-2]:
         return None
     inputs = [queries, move_axis(keys, -1, -2), values]
@@ -80,7 +80,7 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
         mask = _with_heads(mask)
         if mask.shape[3] not in (1, keys.shape[-1]):
             return None
-        inputs.append(apply(Broadcast(with_extent(mask.shape, 3, keys.shape[-1])), mask))
+        inputs.append(apply(Broadcast(with_size(mask.shape, 3, keys.shape[-1])), mask))
     op = Attention(scale * query_scale * key_scale, weights.op.algorithm())
     return reshape(apply(op, *map(_with_heads, inputs)), tensor.shape)
 

@@ -11,8 +11,8 @@ from primserve.graph.ops.binary import Arithmetic
 from primserve.graph.ops.fused import Quantized, unwrapped
 from primserve.graph.ops.pooling import AvgPool, MaxPool
 from primserve.graph.ops.quantization import (
-    BYTES,
     DEQUANTIZER,
+    INT8_TYPES,
     DynamicDequantize,
     DynamicQuantize,
     parameter_roles,
@@ -20,7 +20,7 @@ from primserve.graph.ops.quantization import (
 from primserve.graph.tensor import Tensor
 
 
-def _reading_bytes(tensor: Tensor, sides: tuple[str, ...]) -> Tensor | None:
+def _reading_int8(tensor: Tensor, sides: tuple[str, ...]) -> Tensor | None:
     sources, rest = tensor.inputs[: len(sides)], tensor.inputs[len(sides) :]
     if not all(each.op == DEQUANTIZER and is_per_tensor(each) for each in sources):
         return None
@@ -36,46 +36,46 @@ def _reading_bytes(tensor: Tensor, sides: tuple[str, ...]) -> Tensor | None:
     return Tensor(Quantized(tensor.op, tuple(named)), inputs, "f32", tensor.shape)
 
 
-def _writing_bytes(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
-    carrier, *parameters = tensor.inputs
-    base = unwrapped(carrier.op)
-    reads_bytes = base is not carrier.op and carrier.inputs[0].dtype in BYTES
+def _writing_int8(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+    producer, *parameters = tensor.inputs
+    base = unwrapped(producer.op)
+    reads_int8 = base is not producer.op and producer.inputs[0].dtype in INT8_TYPES
     if (
-        uses[carrier] != 1
+        uses[producer] != 1
         or not is_per_tensor(tensor)
-        or not (reads_bytes or isinstance(base, Arithmetic))
+        or not (reads_int8 or isinstance(base, Arithmetic))
     ):
         return None
-    op = Quantized(carrier.op, parameter_roles("dst", len(parameters)))
-    return Tensor(op, (*carrier.inputs, *parameters), tensor.dtype, tensor.shape, carrier.name)
+    op = Quantized(producer.op, parameter_roles("dst", len(parameters)))
+    return Tensor(op, (*producer.inputs, *parameters), tensor.dtype, tensor.shape, producer.name)
 
 
 def _fuse(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     base = unwrapped(tensor.op)
     if isinstance(base, DynamicQuantize):
-        return _writing_bytes(tensor, uses)
+        return _writing_int8(tensor, uses)
     if isinstance(base, Arithmetic):
-        return _reading_bytes(tensor, ("src", "src_1"))
+        return _reading_int8(tensor, ("src", "src_1"))
     # A negative scale would make the largest byte the smallest value.
     if type(base) in (AvgPool, MaxPool) and tensor.inputs[0].op == DEQUANTIZER:
         return (
-            _reading_bytes(tensor, ("src",))
+            _reading_int8(tensor, ("src",))
             if (tensor.inputs[0].inputs[1].scalar or 0) > 0
             else None
         )
     return None
 
 
-def _spell_out(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+def _decompose(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     """Constants then fold. And only the reference converts by more than one scale."""
     if isinstance(tensor.op, DynamicQuantize | DynamicDequantize) and (
         tensor.inputs[0].is_constant or not is_per_tensor(tensor)
     ):
-        return tensor.op.spelled_out(*tensor.inputs)
+        return tensor.op.decomposed(*tensor.inputs)
     return None
 
 
 def fuse_requantization(graph: Graph) -> None:
-    if any(tensor.dtype in BYTES for tensor in graph.tensors()):
+    if any(tensor.dtype in INT8_TYPES for tensor in graph.tensors()):
         graph.rewrite(_fuse)
-        graph.rewrite(_spell_out)
+        graph.rewrite(_decompose)

@@ -8,8 +8,14 @@ In a row that masks everything, none is below the best, and all stay live.
 from collections import Counter
 from functools import cache, partial, reduce
 
-from primserve.compiler.passes.demand import Demand, InputDemands, Reason, demands, passed_on
 from primserve.compiler.passes.fuse_attention import MASKED
+from primserve.compiler.passes.liveness import (
+    IndexSet,
+    InputLiveness,
+    Liveness,
+    find_liveness,
+    propagate,
+)
 from primserve.graph.dims import Dim, Shape
 from primserve.graph.graph import Graph, name_results
 from primserve.graph.ops.attention import QUERY_AXIS, Attention
@@ -18,7 +24,7 @@ from primserve.graph.ops.fused import OnLiveRows
 from primserve.graph.ops.indexing import Range, Slice
 from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.matmul import MatMul
-from primserve.graph.ops.quantization import BYTES
+from primserve.graph.ops.quantization import INT8_TYPES
 from primserve.graph.ops.reduction import ReduceMax
 from primserve.graph.tensor import Input, Tensor, apply, constant
 
@@ -43,24 +49,24 @@ def _padding_masks(graph: Graph) -> dict[Tensor, Tensor]:
     return masks
 
 
-def _has_mask(demand: Demand | None) -> bool:
-    return bool(demand and any(isinstance(reason, Tensor) for reason in demand.reasons))
+def _has_mask(live: Liveness | None) -> bool:
+    return bool(live and any(isinstance(index_set, Tensor) for index_set in live.index_sets))
 
 
-def _input_demands(
-    masks: dict[Tensor, Tensor], tensor: Tensor, demand: Demand | None
-) -> InputDemands:
+def _input_liveness(
+    masks: dict[Tensor, Tensor], tensor: Tensor, live: Liveness | None
+) -> InputLiveness:
     # A mask names rows for each index of the batch, so that must stay the first axis.
-    batch_axes = tensor.op.follow(tensor, 0) if _has_mask(demand) else None
-    needs = passed_on(tensor, demand)
+    batch_axes = tensor.op.follow(tensor, 0) if _has_mask(live) else None
+    needs = propagate(tensor, live)
     for index, source in enumerate(tensor.inputs):
         # Skipped rows hold anything, which must not become an index.
         if _has_mask(needs[index]) and not (
-            batch_axes and batch_axes[index] == 0 and source.dtype in ("f32", *BYTES)
+            batch_axes and batch_axes[index] == 0 and source.dtype in ("f32", *INT8_TYPES)
         ):
             needs[index] = None
     if tensor in masks:
-        keys = Demand(2, frozenset([masks[tensor]]))
+        keys = Liveness(2, frozenset([masks[tensor]]))
         needs[1:] = keys, keys, None
     return needs
 
@@ -69,28 +75,26 @@ class _Flags:
     """Makes boolean tensors [batch, tokens], each of them once."""
 
     def __init__(self) -> None:
-        self._of_reason = cache(self._reason)
-        self._of_reasons = cache(self._union)
+        self._of_set = cache(self._flags)
+        self._of_sets = cache(self._union)
 
-    def along(self, demand: Demand, shape: Shape) -> Tensor:
-        """The flags of a demand, shaped to broadcast to a tensor."""
-        flags = self._of_reasons(demand.reasons, shape[demand.axis])
-        return reshape(
-            flags, [e if axis in (0, demand.axis) else 1 for axis, e in enumerate(shape)]
-        )
+    def along(self, live: Liveness, shape: Shape) -> Tensor:
+        """The flags of a live, shaped to broadcast to a tensor."""
+        flags = self._of_sets(live.index_sets, shape[live.axis])
+        return reshape(flags, [e if axis in (0, live.axis) else 1 for axis, e in enumerate(shape)])
 
-    def _union(self, reasons: frozenset[Reason], tokens: Dim) -> Tensor:
-        flags = [self._of_reason(each, tokens) for each in sorted(reasons, key=str)]
+    def _union(self, index_sets: frozenset[IndexSet], tokens: Dim) -> Tensor:
+        flags = [self._of_set(each, tokens) for each in sorted(index_sets, key=str)]
         return reduce(partial(apply, Maximum()), flags)
 
     @staticmethod
-    def _reason(reason: Reason, tokens: Dim) -> Tensor:
-        if isinstance(reason, range):
+    def _flags(index_set: IndexSet, tokens: Dim) -> Tensor:
+        if isinstance(index_set, range):
             at = apply(Range(tokens))
-            before = apply(Less(), at, constant(reason.stop))
-            after = apply(GreaterEqual(), at, constant(reason.start))
-            return apply(Minimum(), after, before) if reason.start else before
-        below_best = apply(Subtract(), reason, apply(ReduceMax((3,), keep_dims=True), reason))
+            before = apply(Less(), at, constant(index_set.stop))
+            after = apply(GreaterEqual(), at, constant(index_set.start))
+            return apply(Minimum(), after, before) if index_set.start else before
+        below_best = apply(Subtract(), index_set, apply(ReduceMax((3,), keep_dims=True), index_set))
         dead = apply(Less(), apply(ReduceMax((1, 2)), below_best), constant(MASKED, "f32"))
         return apply(Equal(), dead, constant(False))
 
@@ -100,37 +104,37 @@ def skip_padding(graph: Graph, zero_outputs: bool = False) -> None:
     masks, flags = _padding_masks(graph), _Flags()
     if not masks:
         return
-    reasons = frozenset[Reason](masks.values())
+    index_sets = frozenset[IndexSet](masks.values())
     rows = {(mask.shape[0], mask.shape[3]) for mask in masks.values()}
     partial_outputs = {
-        tensor: Demand(1, reasons)
+        tensor: Liveness(1, index_sets)
         for tensor in graph.outputs.values()
         if zero_outputs and rows == {tensor.shape[:2]}
     }
-    needed = demands(graph, partial(_input_demands, masks), partial_outputs)
-    output_demands = {name: partial_outputs.get(tensor) for name, tensor in graph.outputs.items()}
+    needed = find_liveness(graph, partial(_input_liveness, masks), partial_outputs)
+    output_liveness = {name: partial_outputs.get(tensor) for name, tensor in graph.outputs.items()}
 
     def rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
-        op, inputs, demand = tensor.op, tensor.inputs, needed.get(tensor)
+        op, inputs, live = tensor.op, tensor.inputs, needed.get(tensor)
         if tensor in masks:
-            live_keys = Demand(3, frozenset([masks[tensor]]))
+            live_keys = Liveness(3, frozenset([masks[tensor]]))
             inputs = (*inputs, flags.along(live_keys, masks[tensor].shape))
         if (
-            demand
-            and _has_mask(demand)
+            live
+            and _has_mask(live)
             and isinstance(op, MatMul | Attention)
-            and demand.axis == tensor.rank - 2
+            and live.axis == tensor.rank - 2
         ):
-            live = flags.along(demand, tensor.shape)
-            op, inputs = OnLiveRows(op), (*inputs, live)
+            live_rows = flags.along(live, tensor.shape)
+            op, inputs = OnLiveRows(op), (*inputs, live_rows)
         return (
             Tensor(op, inputs, tensor.dtype, tensor.shape) if inputs is not tensor.inputs else None
         )
 
     graph.rewrite(rule)
-    for name, demand in output_demands.items():
-        if demand:
+    for name, live in output_liveness.items():
+        if live:
             output = graph.outputs[name]
             zero = constant(0, output.dtype)
-            graph.outputs[name] = apply(Select(), flags.along(demand, output.shape), output, zero)
+            graph.outputs[name] = apply(Select(), flags.along(live, output.shape), output, zero)
             name_results(name, graph.outputs[name])

@@ -81,7 +81,7 @@ def _variadic(op: Op, node: Node) -> Tensor:
 
 
 def _reduce(op: type[reduction.Reduce], node: Node) -> Tensor:
-    axes = dims.static(node.extents(1, "axes") or ())
+    axes = dims.static(node.ints(1, "axes") or ())
     if not node.flag("noop_with_empty_axes") and not axes:
         axes = tuple(range(node[0].rank))
     return apply(op(axes, node.flag("keepdims", 1)), node[0])

@@ -7,11 +7,11 @@ import numpy as np
 from primserve.formats.onnx.file import dtype_of
 from primserve.formats.onnx.maths import less, where
 from primserve.formats.onnx.node import Node, converts
-from primserve.formats.onnx.ratios import as_extents, require_exact
+from primserve.formats.onnx.shape_arithmetic import as_symbolic, require_exact
 from primserve.graph.checks import Checks
 from primserve.graph.ops.cast import TypeCast, widened, wrapped
 from primserve.graph.ops.eltwise import Ceil, Floor
-from primserve.graph.tensor import Tensor, apply, check_dtype, demanding
+from primserve.graph.tensor import Tensor, apply, check_dtype, with_constraints
 from primserve.native import DTYPES, FLOATS
 
 _NARROW_INTEGERS = ("s32", "s16", "s8", "u8")
@@ -22,7 +22,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
         return widened(apply(TypeCast(dtype), x))
     check = Checks()
     if dtype in ("s32", "s64") and not x.is_known:
-        x = as_extents(check, x, truncate=True) or x
+        x = as_symbolic(check, x, truncate=True) or x
     if x.dtype == "f32":
         x = where(less(x, 0), apply(Ceil(), x), apply(Floor(), x))
     elif not np.can_cast(DTYPES[x.dtype], DTYPES[dtype]):
@@ -30,7 +30,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
         are_sizes = dtype == "s32" and x.is_known and not x.is_constant
         if not (are_sizes and require_exact(check, x.value, dtype)):
             x = wrapped(x, dtype)
-    return demanding(check, apply(TypeCast(dtype), x))
+    return with_constraints(check, apply(TypeCast(dtype), x))
 
 
 def wrapping(compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

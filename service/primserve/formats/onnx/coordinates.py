@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from primserve.formats.onnx.casts import wrapping
-from primserve.formats.onnx.counting import gather
 from primserve.formats.onnx.maths import add, multiply
 from primserve.formats.onnx.node import Node, converts
+from primserve.formats.onnx.sequential_gather import gather
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.ops.indexing import Gather, Range, Scatter, positions

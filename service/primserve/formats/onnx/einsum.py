@@ -26,7 +26,7 @@ class _Term(NamedTuple):
     tensor: Tensor
     labels: str
 
-    def extents(self, labels: Sequence[str]) -> Shape:
+    def sizes(self, labels: Sequence[str]) -> Shape:
         return tuple(self.tensor.shape[self.labels.index(each)] for each in labels)
 
     def ordered(self, labels: Sequence[str]) -> Tensor:
@@ -59,23 +59,23 @@ def _term(text: str, tensor: Tensor) -> _Term:
     return _Term(tensor, labels)
 
 
-def _product(check: Checks, a: _Term, b: _Term, kept: Collection[str]) -> _Term:
+def _contract(check: Checks, a: _Term, b: _Term, kept: Collection[str]) -> _Term:
     a, b = a.summed({*kept, *b.labels}), b.summed({*kept, *a.labels})
     batch = [each for each in a.labels if each in b.labels and each in kept]
     inner = [each for each in a.labels if each not in kept]
     rows = [each for each in a.labels if each not in b.labels]
     cols = [each for each in b.labels if each not in a.labels]
-    depth = check.broadcast(a.extents(inner), b.extents(inner))
-    height, width = dims.product(a.extents(rows)), dims.product(b.extents(cols))
-    left = apply(Broadcast(a.extents(batch + rows) + depth), a.ordered(batch + rows + inner))
+    inner_sizes = check.broadcast(a.sizes(inner), b.sizes(inner))
+    height, width = dims.product(a.sizes(rows)), dims.product(b.sizes(cols))
+    left = apply(Broadcast(a.sizes(batch + rows) + inner_sizes), a.ordered(batch + rows + inner))
     right = apply(
-        Broadcast(b.extents(batch) + depth + b.extents(cols)), b.ordered(batch + inner + cols)
+        Broadcast(b.sizes(batch) + inner_sizes + b.sizes(cols)), b.ordered(batch + inner + cols)
     )
-    left = reshape(left, (*a.extents(batch), height, dims.product(depth)))
-    right = reshape(right, (*b.extents(batch), dims.product(depth), width))
+    left = reshape(left, (*a.sizes(batch), height, dims.product(inner_sizes)))
+    right = reshape(right, (*b.sizes(batch), dims.product(inner_sizes), width))
     y = apply(MatMul(), left, right) if inner else multiply(left, right)
     return _Term(
-        reshape(y, y.shape[:-2] + a.extents(rows) + b.extents(cols)), "".join(batch + rows + cols)
+        reshape(y, y.shape[:-2] + a.sizes(rows) + b.sizes(cols)), "".join(batch + rows + cols)
     )
 
 
@@ -95,7 +95,7 @@ def _evaluate(check: Checks, equation: str, *inputs: Tensor) -> Tensor:
     result, *rest = terms
     while rest:
         term = rest.pop(0)
-        result = _product(check, result, term, wanted + "".join(each.labels for each in rest))
+        result = _contract(check, result, term, wanted + "".join(each.labels for each in rest))
     return result.summed(wanted).ordered(wanted)
 
 

@@ -24,7 +24,7 @@ from primserve.formats.ordering import Wiring, check_op_count, contributing, dep
 from primserve.graph import dims
 from primserve.graph.graph import Graph, blame, model_input, name_results
 from primserve.graph.ops.cast import TypeCast, widened
-from primserve.graph.tensor import Tensor, apply, demanding
+from primserve.graph.tensor import Tensor, apply, with_constraints
 from primserve.native import FLOATS
 
 _STANDARD = ("", "ai.onnx")
@@ -141,12 +141,12 @@ def _build(file: OnnxFile) -> Graph:
             if extra := needed.intersection(proto.output[len(results) :]):
                 raise UnsupportedError(f"output {extra.pop()!r} is not supported")
         for name, result, floats in zip(proto.output, results, node.result_floats, strict=False):
-            name_results(name, demanding(node.check, result))
+            name_results(name, with_constraints(node.check, result))
             tensors[name], types[name] = result, floats if result.dtype == "f32" else result.dtype
     outputs = {o.name: _output(o, tensors[o.name], types[o.name]) for o in graph.output}
     used = contributing([wiring[index] for index in order], names)
     every_step = Graph(inputs, {name: each for name, each in tensors.items() if name in used})
-    return Graph(inputs, outputs, str(graph.name), every_step.requirements())
+    return Graph(inputs, outputs, str(graph.name), every_step.all_constraints())
 
 
 def list_ops(path: Path, document: None) -> list[tuple[str, bool]]:

@@ -12,29 +12,29 @@ from primserve.graph.dims import Dim
 from primserve.graph.ops.binary import GreaterEqual, LessEqual
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.indexing import Gather, Pad, Range, Slice, positions, reversed_along
-from primserve.graph.ops.layout import Broadcast, reshape, transpose, with_extent
+from primserve.graph.ops.layout import Broadcast, reshape, transpose, with_size
 from primserve.graph.ops.reduction import CumSum, TopK
 from primserve.graph.tensor import Tensor, apply, apply_all, constant
 
 
 def _pad_from_inside(x: Tensor, axis: int, begin: Dim, end: Dim, mode: str) -> Tensor:
-    extent = x.shape[axis]
-    at = apply(Range(extent + end, -begin))
+    size = x.shape[axis]
+    at = apply(Range(size + end, -begin))
     if mode == "edge":
-        at = clip(at, 0, extent - 1)
+        at = clip(at, 0, size - 1)
     elif mode == "wrap":
-        at = modulo(at, extent)
+        at = modulo(at, size)
     else:
-        at = modulo(at, 2 * extent - 2)
-        at = minimum(at, subtract(2 * extent - 2, at))
+        at = modulo(at, 2 * size - 2)
+        at = minimum(at, subtract(2 * size - 2, at))
     return apply(Gather(axis), x, at)
 
 
 @converts("Pad")
 def _pad(node: Node) -> Tensor:
-    x, pads = node[0], node.required_extents(1, "pads")
+    x, pads = node[0], node.required_ints(1, "pads")
     mode = node.choice("mode", "constant", "edge", "wrap", "reflect")
-    axes = node.axes(node.extents(3) or range(x.rank), x.rank)
+    axes = node.axes(node.ints(3) or range(x.rank), x.rank)
     node.check.equal("the number of pads", len(pads), 2 * len(axes))
     value = node.optional(2) or apply(
         TypeCast(x.dtype), constant(node.attribute("value", 0.0), "f32")
@@ -54,12 +54,12 @@ def _pad(node: Node) -> Tensor:
 
 @converts("Tile")
 def _tile(node: Node) -> Tensor:
-    x, repeats = node[0], node.required_extents(1, "repeats")
+    x, repeats = node[0], node.required_ints(1, "repeats")
     Checks().equal("the number of repeats", len(repeats), x.rank)
     for axis, count in enumerate(repeats):
         apart = reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
-        repeated = apply(Broadcast(with_extent(apart.shape, axis, count)), apart)
-        x = reshape(repeated, with_extent(x.shape, axis, count * x.shape[axis]))
+        repeated = apply(Broadcast(with_size(apart.shape, axis, count)), apart)
+        x = reshape(repeated, with_size(x.shape, axis, count * x.shape[axis]))
     return x
 
 
@@ -98,7 +98,7 @@ def _depth_to_space(node: Node) -> Tensor:
 
 @converts("CumSum")
 def _cumulative_sum(node: Node) -> Tensor:
-    x, listed = node[0], node.required_extents(1, "axis")
+    x, listed = node[0], node.required_ints(1, "axis")
     node.check.equal("the number of axes", len(listed), 1)
     (axis,) = node.axes(listed, x.rank)
     backwards = node.flag("reverse")
@@ -112,7 +112,7 @@ def _cumulative_sum(node: Node) -> Tensor:
 @converts("TopK")
 def _top_k(node: Node) -> tuple[Tensor, ...]:
     node.ignore("sorted")  # any order is allowed without it
-    k = node.extents(1) or node.attribute("k", None, "INT")
+    k = node.ints(1) or node.attribute("k", None, "INT")
     k = k[0] if isinstance(k, tuple) and len(k) == 1 else k
     node.check.that(isinstance(k, Dim), f"expected one number for k, got {k}")
     op = TopK(k, node.attribute("axis", -1), node.flag("largest", 1))

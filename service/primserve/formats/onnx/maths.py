@@ -1,4 +1,4 @@
-"""Short names for arithmetic in converters. A number or an extent takes the tensor's type."""
+"""Short names for arithmetic in converters. A number or a size takes the tensor's type."""
 
 from functools import partial
 

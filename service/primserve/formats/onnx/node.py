@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from primserve.errors import ModelError, UnsupportedError, suggestion
 from primserve.formats.onnx.file import OnnxFile
-from primserve.formats.onnx.ratios import as_extents
 from primserve.formats.onnx.schema import messages
+from primserve.formats.onnx.shape_arithmetic import as_symbolic
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
@@ -133,11 +133,13 @@ class Node:
             if tensor and index not in self._read_inputs:
                 raise UnsupportedError(f"input {index} is not supported")
 
-    def extents(self, index: int, name: str = "") -> tuple[Dim, ...] | None:
+    def ints(self, index: int, name: str = "") -> tuple[Dim, ...] | None:
         """A list of integers from an input, or from the attribute that it was in older opsets."""
         if tensor := self.optional(index):
             is_hidden = not tensor.is_known and tensor.dtype != "f32"
-            return ((is_hidden and as_extents(self.check, tensor, assume=True)) or tensor).extents
+            return (
+                (is_hidden and as_symbolic(self.check, tensor, assume=True)) or tensor
+            ).int_values
         return self.attribute(name, None, "INTS") if name else None
 
     def axes(self, listed: Iterable[Dim], rank: int) -> list[int]:
@@ -147,8 +149,8 @@ class Node:
         self.check.that(len(set(axes)) == len(axes), f"axes {list(given)} repeat an axis")
         return axes
 
-    def required_extents(self, index: int, name: str) -> tuple[Dim, ...]:
-        if (values := self.extents(index, name)) is None:
+    def required_ints(self, index: int, name: str) -> tuple[Dim, ...]:
+        if (values := self.ints(index, name)) is None:
             raise ModelError(f"{name} is missing")
         return values
 

@@ -11,7 +11,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.quantization import (
-    BYTES,
+    INT8_TYPES,
     DynamicDequantize,
     DynamicQuantize,
     QuantizeByRange,
@@ -40,7 +40,7 @@ def _quantized(
     x: Tensor, scale: Tensor, zero: Tensor | None, axis: int = 1, dtype: str = "u8"
 ) -> Tensor:
     dtype = zero.dtype if zero else dtype
-    if dtype not in BYTES:
+    if dtype not in INT8_TYPES:
         raise UnsupportedError(f"quantising to {dtype} is not supported")
     op = DynamicQuantize(qtype="broadcast", dtype=dtype, round_first=True)
     return apply(op, x, *_parameters(x, scale, zero, axis))
@@ -102,7 +102,7 @@ def _bias(node: Node, index: int) -> Tensor | None:
 
 def _sums(operator: str, axes: tuple[int, int], node: Node) -> Tensor:
     """The compiler turns this into an int8 primitive with exact s32 sums, or refuses it."""
-    node.check.that({node[0].dtype, node[1].dtype} <= {*BYTES}, "expected s8 or u8 operands")
+    node.check.that({node[0].dtype, node[1].dtype} <= {*INT8_TYPES}, "expected s8 or u8 operands")
     operands = (
         _dequantized(node[i], None, node.optional(2 + i), axis) for i, axis in enumerate(axes)
     )

@@ -19,7 +19,7 @@ from primserve.graph.tensor import Tensor, apply, apply_all, constant
 _ACTIVATIONS: dict[str, Any] = {"tanh": "tanh", "relu": "relu", "sigmoid": "logistic"}
 
 # Shuts or opens a gate, whatever else it is given.
-_OVERWHELMING = 1e30
+_SATURATING_INPUT = 1e30
 
 
 def _op(node: Node, kind: type[Recurrent]) -> Recurrent:
@@ -65,20 +65,20 @@ def _one_way_to_lengths(
     live, last = less(step, lengths), subtract(lengths, 1)
     order = where(live, subtract(last, step), step)
 
-    def turned(tensor: Tensor) -> Tensor:
+    def in_run_order(tensor: Tensor) -> Tensor:
         return at_coordinates(tensor, [order, rows]) if op.direction == "reverse" else tensor
 
     flags = reshape(live, (*live.shape, 1))
-    x = where(flags, turned(x), 0)
+    x = where(flags, in_run_order(x), 0)
     if isinstance(op, LSTM):
         # One more input tells the cell to keep c as it is: it shuts gate 0 and opens gate 1.
-        x = apply(Concat(2), x, where(flags, 0, _OVERWHELMING))
+        x = apply(Concat(2), x, where(flags, 0, _SATURATING_INPUT))
         keep = constant(np.reshape([-1, 1, 0, 0], (4, 1)), "f32")
         weights = apply(Concat(1), weights, apply(Broadcast((1, 1, *weights.shape[2:])), keep))
     y, h, *c = apply_all(replace(op, direction="forward"), x, weights, *rest)
     states = reshape(at_coordinates(y, [maximum(last, 0), rows]), h.shape), *c
     is_empty = reshape(equal(lengths, 0), (lengths.size, 1))
-    return [turned(where(flags, y, 0)), *(where(is_empty, 0, each) for each in states)]
+    return [in_run_order(where(flags, y, 0)), *(where(is_empty, 0, each) for each in states)]
 
 
 def _to_lengths(op: Recurrent, lengths: Tensor, x: Tensor, *rest: Tensor) -> list[Tensor]:

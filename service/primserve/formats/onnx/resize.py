@@ -28,8 +28,8 @@ from primserve.graph.op import TensorType
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Ceil, Floor
 from primserve.graph.ops.indexing import Gather, positions
-from primserve.graph.ops.layout import reshape, with_extent
-from primserve.graph.ops.resampling import FINEST_FRACTION, Interpolate, scaled_extent
+from primserve.graph.ops.layout import reshape, with_size
+from primserve.graph.ops.resampling import FINEST_FRACTION, Interpolate, scaled_size
 from primserve.graph.tensor import Tensor, apply, check_dtype
 
 # Antialiasing gathers once for each source pixel that an output covers.
@@ -157,7 +157,7 @@ def _neighbours(method: _Method, at: Tensor, axis: _Axis) -> Iterator[tuple[Tens
 
 
 def _gathered(method: _Method, x: Tensor, axis: _Axis) -> Tensor:
-    resized = TensorType(x.dtype, with_extent(x.shape, axis.number, axis.new))
+    resized = TensorType(x.dtype, with_size(x.shape, axis.number, axis.new))
     source = _source_positions(method.mapping, positions(resized, axis.number), axis)
 
     def entries(taps: Tensor) -> Tensor:
@@ -206,8 +206,10 @@ def _interpolated(method: _Method, x: Tensor, axes: list[_Axis]) -> Tensor | Non
     if method.mapping == "align_corners":
         return apply(replace(op, coordinate_transformation_mode="align_corners"), x)
     # The two half-pixel modes differ only in where a single output lies.
-    is_several = all(dims.is_nonnegative(a.new - 2) for a in axes)
-    if method.mapping == "half_pixel" or (method.mapping == "pytorch_half_pixel" and is_several):
+    has_two_outputs = all(dims.is_nonnegative(a.new - 2) for a in axes)
+    if method.mapping == "half_pixel" or (
+        method.mapping == "pytorch_half_pixel" and has_two_outputs
+    ):
         return apply(op, x)
     return None
 
@@ -221,7 +223,7 @@ def _scales(node: Node) -> tuple[float, ...]:
 
 
 def _axes(node: Node) -> list[_Axis]:
-    x, sizes, scales = node[0], node.extents(3), _scales(node)
+    x, sizes, scales = node[0], node.ints(3), _scales(node)
     indices = node.axes(node.attribute("axes", ()) or range(x.rank), x.rank)
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     node.check.that(not (sizes and scales), "expected sizes or scales, not both")
@@ -230,7 +232,7 @@ def _axes(node: Node) -> list[_Axis]:
         if not all(0 < each < 2**31 for each in scales):
             raise ModelError(f"expected positive scales, got {list(scales)}")
         return [
-            _Axis(i, x.shape[i], scaled_extent(x.shape[i], each), Fraction(each))
+            _Axis(i, x.shape[i], scaled_size(x.shape[i], each), Fraction(each))
             for i, each in zip(indices, scales, strict=True)
         ]
     axes = [_Axis(i, x.shape[i], size) for i, size in zip(indices, sizes, strict=True)]

@@ -8,7 +8,7 @@ import numpy as np
 from primserve.errors import UnsupportedError
 from primserve.formats.onnx.maths import add, divide, multiply, subtract
 from primserve.formats.onnx.node import Node, converts
-from primserve.formats.onnx.ratios import as_extents
+from primserve.formats.onnx.shape_arithmetic import as_symbolic
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
@@ -40,7 +40,7 @@ def _constant(node: Node) -> Tensor:
 @converts("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
     value = reshape(_value(node) or constant(0, "f32"), ())
-    return apply(Broadcast(node.required_extents(0, "shape")), value)
+    return apply(Broadcast(node.required_ints(0, "shape")), value)
 
 
 @converts("Identity")
@@ -50,8 +50,8 @@ def _identity(node: Node) -> Tensor:
 
 @converts("Shape")
 def _shape(node: Node) -> Tensor:
-    extents = node[0].shape[node.attribute("start", 0) : node.attribute("end", node[0].rank)]
-    return constant(np.array(extents, object))
+    sizes = node[0].shape[node.attribute("start", 0) : node.attribute("end", node[0].rank)]
+    return constant(np.array(sizes, object))
 
 
 @converts("Size")
@@ -68,7 +68,7 @@ def _float_range(check: Checks, start: Tensor, limit: Tensor, delta: Tensor) -> 
     else:
         distance = subtract(limit, start) if step > 0 else subtract(start, limit)
         rounded = apply(Ceil(), divide(distance, abs(step)))
-        count = (as_extents(check, rounded) or rounded).value.item()
+        count = (as_symbolic(check, rounded) or rounded).value.item()
     return add(multiply(apply(TypeCast("f32"), apply(Range(count))), delta), start)
 
 
@@ -80,14 +80,14 @@ def _range(node: Node) -> Tensor:
     node.check.that(delta.scalar != 0, "the step must not be 0")
     if start.dtype == "f32":
         return _float_range(node.check, *bounds)
-    first, stop, step = ((as_extents(node.check, each) or each).value.item() for each in bounds)
+    first, stop, step = ((as_symbolic(node.check, each) or each).value.item() for each in bounds)
     return apply(TypeCast(start.dtype), apply(Range(stop, first, *dims.static([step]))))
 
 
 @converts("Reshape")
 def _reshape(node: Node) -> Tensor:
     return apply(
-        StaticReshape(node.required_extents(1, "shape"), not node.flag("allowzero")),
+        StaticReshape(node.required_ints(1, "shape"), not node.flag("allowzero")),
         node[0],
     )
 
@@ -102,24 +102,20 @@ def _flatten(node: Node) -> Tensor:
 
 @converts("Squeeze")
 def _squeeze(node: Node) -> Tensor:
-    x, listed = node[0], node.extents(1, "axes")
-    if not listed and any(isinstance(extent, dims.Expr) for extent in x.shape):
-        raise UnsupportedError(
-            f"without axes, the rank of the result depends on the extents of {x}"
-        )
+    x, listed = node[0], node.ints(1, "axes")
+    if not listed and any(isinstance(size, dims.Expr) for size in x.shape):
+        raise UnsupportedError(f"without axes, the rank of the result depends on the sizes of {x}")
     axes = (
-        node.axes(listed, x.rank)
-        if listed
-        else [i for i, extent in enumerate(x.shape) if extent == 1]
+        node.axes(listed, x.rank) if listed else [i for i, size in enumerate(x.shape) if size == 1]
     )
     for axis in axes:
         node.check.equal(f"the size of axis {axis} of {x}", x.shape[axis], 1)
-    return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 @converts("Unsqueeze")
 def _unsqueeze(node: Node) -> Tensor:
-    shape, listed = list(node[0].shape), node.required_extents(1, "axes")
+    shape, listed = list(node[0].shape), node.required_ints(1, "axes")
     for axis in sorted(node.axes(listed, len(shape) + len(listed))):
         shape.insert(axis, 1)
     return reshape(node[0], shape)
@@ -132,7 +128,7 @@ def _transpose(node: Node) -> Tensor:
 
 @converts("Expand")
 def _expand(node: Node) -> Tensor:
-    shape = node.check.broadcast(node[0].shape, node.required_extents(1, "shape"))
+    shape = node.check.broadcast(node[0].shape, node.required_ints(1, "shape"))
     return apply(Broadcast(shape), node[0])
 
 
@@ -141,12 +137,12 @@ def _concat(node: Node) -> Tensor:
     return apply(Concat(node.attribute("axis", 0)), *node.inputs)
 
 
-def _bound(check: Checks, index: Dim, extent: Dim, shift: int) -> Dim:
-    """An index of a slice, counted from the front and clamped to [shift, extent + shift]."""
+def _bound(check: Checks, index: Dim, size: Dim, shift: int) -> Dim:
+    """An index of a slice, counted from the front and clamped to [shift, size + shift]."""
     if isinstance(index, int) and abs(index) >= 2**31 - 1:
-        return shift if index < 0 else extent + shift
-    from_front = index if index == shift else dims.minimum(index, extent + shift)
-    from_end = dims.maximum(index + extent, shift)
+        return shift if index < 0 else size + shift
+    from_front = index if index == shift else dims.minimum(index, size + shift)
+    from_end = dims.maximum(index + size, shift)
     is_negative = dims.minimum(dims.maximum(-index, 0), 1)
     exact = from_front + (from_end - from_front) * is_negative
     if_short, if_long = dims.estimate(index, size=1), dims.estimate(index)
@@ -160,9 +156,9 @@ def _bound(check: Checks, index: Dim, extent: Dim, shift: int) -> Dim:
 
 @converts("Slice")
 def _slice(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.required_extents(1, "starts"), node.required_extents(2, "ends")
-    axes = node.axes(node.extents(3, "axes") or tuple(range(len(starts))), x.rank)
-    steps = dims.static(node.extents(4) or (1,) * len(starts))
+    x, starts, ends = node[0], node.required_ints(1, "starts"), node.required_ints(2, "ends")
+    axes = node.axes(node.ints(3, "axes") or tuple(range(len(starts))), x.rank)
+    steps = dims.static(node.ints(4) or (1,) * len(starts))
     check, lengths = node.check, {*map(len, (starts, ends, axes, steps))}
     check.that(len(lengths) == 1, "starts, ends, axes and steps differ in length")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -184,7 +180,7 @@ def _split(node: Node) -> list[Tensor]:
     x, count = node[0], node.output_count
     axis = Checks().axis(node.attribute("axis", 0), x.rank)
     node.check.equal("num_outputs", node.attribute("num_outputs", count), count)
-    if not (sizes := node.extents(1, "split")):
+    if not (sizes := node.ints(1, "split")):
         size = dims.ceil_divide(x.shape[axis], count)
         sizes = (size,) * (count - 1) + (x.shape[axis] - size * (count - 1),)
     node.check.equal("the number of parts", len(sizes), count)

@@ -12,7 +12,7 @@ from primserve.graph.dims import Shape
 from primserve.graph.ops.convolution import Convolution, ConvTranspose
 from primserve.graph.ops.indexing import Pad
 from primserve.graph.ops.pooling import AvgPool, MaxPool, Pool
-from primserve.graph.ops.quantization import BYTES, DEQUANTIZER, quantizer
+from primserve.graph.ops.quantization import DEQUANTIZER, INT8_TYPES, quantizer
 from primserve.graph.ops.reduction import ReduceMax, ReduceMean
 from primserve.graph.tensor import Tensor, apply, constant
 
@@ -55,7 +55,7 @@ def _transposed_convolution(node: Node) -> Tensor:
     )
     wanted = node.attribute("output_shape", ())[-len(kernel) :]
     if wanted or op.auto_pad.startswith("SAME"):
-        op = replace(op, auto_pad="VALID").written_out(Checks(), x, kernel)
+        op = replace(op, auto_pad="VALID").explicit(Checks(), x, kernel)
         sizes = wanted or tuple(map(operator.mul, x.shape[2:], op.strides))
         node.check.equal("the length of output_shape", len(sizes), len(kernel))
         excess = [*map(operator.sub, apply(op, *node.inputs).shape[2:], sizes)]
@@ -73,10 +73,10 @@ def _transposed_convolution(node: Node) -> Tensor:
 def _pool(node: Node, op: Pool) -> Tensor:
     one = constant(1, "f32")
     x = node.ranked(0, 3, 5)
-    x = apply(DEQUANTIZER, x, one) if x.dtype in BYTES else x
+    x = apply(DEQUANTIZER, x, one) if x.dtype in INT8_TYPES else x
     if node.flag("ceil_mode") and op.auto_pad in ("None", "VALID"):
         # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
-        op = op.written_out(Checks(), x, op.kernel)
+        op = op.explicit(Checks(), x, op.kernel)
         axes = zip(op.pads_end, op.strides, op.spans(op.kernel), strict=True)
         ends = tuple(dims.minimum(end + step, span) - 1 for end, step, span in axes)
         if isinstance(op, AvgPool) and not op.exclude_pad:

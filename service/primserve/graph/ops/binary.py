@@ -24,12 +24,12 @@ def _truncating_divide(a: Array, b: Array) -> Array:
 
 def _elementwise(
     on_numbers: Callable[[Array, Array], Array],
-    on_extents: Callable[[Dim, Dim], Dim],
+    on_symbols: Callable[[Dim, Dim], Dim],
     a: Array,
     b: Array,
 ) -> Array:
     symbolic = object in (a.dtype, b.dtype)
-    return np.asarray(np.frompyfunc(on_extents, 2, 1)(a, b) if symbolic else on_numbers(a, b))
+    return np.asarray(np.frompyfunc(on_symbols, 2, 1)(a, b) if symbolic else on_numbers(a, b))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Binary(Op):
 
 
 class Arithmetic(Binary):
-    folds_extents = True
+    folds_symbolic = True
 
     def as_post_op(self) -> PostOp:
         return PostOp(self.algorithm)
@@ -159,7 +159,7 @@ class Mod(Binary):
 
     fmod: bool = False
 
-    folds_extents = True
+    folds_symbolic = True
 
     @property
     def algorithm(self) -> str:  # type: ignore[override]
@@ -239,7 +239,7 @@ def _provably_equal(a: Dim, b: Dim) -> bool:
 class Equal(Comparison):
     """a = b"""
 
-    algorithm, commutes, folds_extents = "binary_eq", True, True
+    algorithm, commutes, folds_symbolic = "binary_eq", True, True
 
     def fold(self, a: Array, b: Array) -> Array:
         return _elementwise(np.equal, _provably_equal, a, b)
@@ -285,7 +285,7 @@ class Select(Binary):
     """Of the inputs (condition, a, b): a where the condition holds, else b"""
 
     arity = (3, 3)
-    algorithm, roles, folds_extents = "binary_select", ("src_2", "src", "src_1"), True
+    algorithm, roles, folds_symbolic = "binary_select", ("src_2", "src", "src_1"), True
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         check_dtype("boolean", inputs[0])

@@ -9,7 +9,7 @@ from primserve.graph.dims import Dim, Shape
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import TensorType, register
 from primserve.graph.ops.indexing import Pad
-from primserve.graph.ops.layout import reshape, transpose, with_extent
+from primserve.graph.ops.layout import reshape, transpose, with_size
 from primserve.graph.ops.window import Window
 from primserve.graph.tensor import Tensor, apply, check_dtype, constant
 from primserve.graph.view import View
@@ -44,9 +44,7 @@ class Filtered(Window):
         check.equal(
             f"the channels of {x} for weights {weights}", x.shape[1], per_group * self.groups
         )
-        return TensorType(
-            "f32", (x.shape[0], outputs, *self.output_extents(check, x, tuple(kernel)))
-        )
+        return TensorType("f32", (x.shape[0], outputs, *self.output_sizes(check, x, tuple(kernel))))
 
     def grouped(self, shape: Shape) -> Shape:
         """The library gives groups an axis."""
@@ -74,12 +72,12 @@ class Convolution(Filtered):
         x, weights, *bias = inputs
         x = self.channels_first(check, x)
         weights = self.taps_last(check, weights, x.rank)
-        op = replace(self.written_out(check, x, weights.shape[2:]), weights_format="OIX")
+        op = replace(self.explicit(check, x, weights.shape[2:]), weights_format="OIX")
         if isinstance(pad := x.op, Pad) and pad.axis >= 2 and x.inputs[1].scalar == 0:
             # Zeros around the input are the convolution's own padding.
             at = pad.axis - 2
-            begin = with_extent(op.pads_begin, at, op.pads_begin[at] + pad.begin)
-            end = with_extent(op.pads_end, at, op.pads_end[at] + pad.end)
+            begin = with_size(op.pads_begin, at, op.pads_begin[at] + pad.begin)
+            end = with_size(op.pads_end, at, op.pads_end[at] + pad.end)
             op, x = replace(op, pads_begin=begin, pads_end=end), x.inputs[0]
         return self.apply_canonical(op, x, weights, *bias)
 
@@ -91,13 +89,13 @@ class Convolution(Filtered):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         x, weights, *bias = result.inputs
-        in_bands = x.dtype == "f32" and not self._may_use_winograd(weights)
+        is_direct_f32 = x.dtype == "f32" and not self._may_use_winograd(weights)
         return to.call(
             result,
             operations.convolution,
             flops=2 * result.size * dims.product(weights.shape[1:]),
             accumulates=max(dims.static(weights.shape[2:])) <= 3,
-            works_in_bands=in_bands and self.suits_bands(weights.shape[2:]),
+            chainable=is_direct_f32 and self.is_chainable(weights.shape[2:]),
             weights=to.packed(weights, self._packed_layout(to, x.dtype, weights)),
             bias=to.dense(bias[0]) if bias else None,
             **self.native_arguments(to, result),
@@ -143,7 +141,7 @@ class ConvTranspose(Filtered):
         weights = self.taps_last(check, inputs[1], x.rank)
         is_same, kernel = self.auto_pad.startswith("SAME"), weights.shape[2:]
         op = replace(self, auto_pad="VALID" if is_same else self.auto_pad, weights_format="IOX")
-        op = op.written_out(check, x, kernel)
+        op = op.explicit(check, x, kernel)
         if is_same:
             overlaps = zip(op.spans(kernel), op.strides, strict=True)
             op = op.padded_by(
@@ -161,12 +159,12 @@ class ConvTranspose(Filtered):
             replace(op, output_padding=tuple(extras)), x, weights, *inputs[2:]
         )
 
-    def _transposed_extents(self, extents: Shape, kernel: Shape) -> Shape:
+    def _transposed_sizes(self, sizes: Shape, kernel: Shape) -> Shape:
         axes = zip(
-            extents, self.strides, self.spans(kernel), self.pads_begin, self._ends(), strict=True
+            sizes, self.strides, self.spans(kernel), self.pads_begin, self._ends(), strict=True
         )
         return tuple(
-            (extent - 1) * step + span - begin - end for extent, step, span, begin, end in axes
+            (size - 1) * step + span - begin - end for size, step, span, begin, end in axes
         )
 
     def _ends(self) -> Shape:
@@ -178,12 +176,12 @@ class ConvTranspose(Filtered):
         x, weights = inputs[:2]
         channels, per_group, *kernel = self.check_filters(check, weights)
         check.equal(f"the channels of {x} for weights {weights}", x.shape[1], channels)
-        for extent in x.shape[2:]:
-            check.at_least(f"an extent of {x}", extent, 1)
+        for size in x.shape[2:]:
+            check.at_least(f"a size of {x}", size, 1)
         shape = (
             x.shape[0],
             per_group * self.groups,
-            *self._transposed_extents(x.shape[2:], tuple(kernel)),
+            *self._transposed_sizes(x.shape[2:], tuple(kernel)),
         )
         return _with_bias(check, TensorType("f32", shape), *inputs)
 

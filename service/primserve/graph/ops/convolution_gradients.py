@@ -35,7 +35,7 @@ class ConvolutionBackwardData(Filtered):
         """What no window reached is the transpose's output padding."""
         dy, x = self.channels_first(check, inputs[0]), self.stated_input(check, inputs[2:])
         weights = self.taps_last(check, inputs[1], x.rank)
-        op = self.written_out(check, x, weights.shape[2:])
+        op = self.explicit(check, x, weights.shape[2:])
         check.same_shape(dy, op.convolved(check, x, weights))
         axes = zip(op.slack(x, weights.shape[2:]), op.strides, strict=True)
         unreached = tuple(room - room // step * step for room, step in axes)
@@ -61,9 +61,7 @@ class ConvolutionBackwardWeights(Filtered):
         shape = self.stated_shape(check, inputs[2:])
         if self.weights_format == "XIO":
             shape = (shape[-1], shape[-2], *shape[:-2])
-        op = replace(
-            self.written_out(check, x, shape[2:]), weights_format="OIX", weights_shape=shape
-        )
+        op = replace(self.explicit(check, x, shape[2:]), weights_format="OIX", weights_shape=shape)
         if op == self and len(inputs) == 2:
             return None
         dw = apply(op, x, dy)

@@ -12,7 +12,7 @@ from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.cast import TypeCast
-from primserve.graph.ops.layout import Broadcast, Concat, reshape, with_extent
+from primserve.graph.ops.layout import Broadcast, Concat, reshape, with_size
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import Array, operations
@@ -28,21 +28,21 @@ class Slice(Op):
     stop: Dim | None = None
     step: int = 1
 
-    folds_extents = True
+    folds_symbolic = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         (x,) = inputs
         axis = check.axis(self.axis, x.rank)
-        extent = x.shape[axis]
+        size = x.shape[axis]
         start, stop = (
-            bound + extent if isinstance(bound, int) and bound < 0 else bound
-            for bound in (self.start, extent if self.stop is None else self.stop)
+            bound + size if isinstance(bound, int) and bound < 0 else bound
+            for bound in (self.start, size if self.stop is None else self.stop)
         )
         check.at_least("the step", self.step, 1)
         check.at_least("the start of the slice", start, 0)
         check.at_least("the end of the slice", stop, start)
-        check.at_least(f"the extent of axis {axis} of {x}", extent, stop)
-        if (start, stop, self.step) == (0, extent, 1):
+        check.at_least(f"the size of axis {axis} of {x}", size, stop)
+        if (start, stop, self.step) == (0, size, 1):
             return x
         if x.op == Concat(axis) and self.step == 1:
             at: Dim = 0
@@ -54,7 +54,7 @@ class Slice(Op):
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         length = dims.ceil_divide((self.stop or 0) - self.start, self.step)
-        return TensorType(inputs[0].dtype, with_extent(inputs[0].shape, self.axis, length))
+        return TensorType(inputs[0].dtype, with_size(inputs[0].shape, self.axis, length))
 
     def fold(self, x: Array) -> Array:
         return x[(slice(None),) * self.axis + (slice(self.start, self.stop, self.step),)]
@@ -75,7 +75,7 @@ class Gather(Op):
     axis: int = 0
 
     arity = (2, 2)
-    folds_extents = True
+    folds_symbolic = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         table, indices = inputs
@@ -176,8 +176,8 @@ class Pad(Op):
         x, value = inputs
         check_dtype(x.dtype, value)
         check.at_least("the padding", dims.minimum(self.begin, self.end), 0)
-        extent = self.begin + x.shape[self.axis] + self.end
-        return TensorType(x.dtype, with_extent(x.shape, self.axis, extent))
+        size = self.begin + x.shape[self.axis] + self.end
+        return TensorType(x.dtype, with_size(x.shape, self.axis, size))
 
     def fold(self, x: Array, value: Array) -> Array:
         widths = [
@@ -191,7 +191,7 @@ class Pad(Op):
     def lower(self, to: Lowering, result: Tensor) -> View:
         x, value = map(to.view, result.inputs)
         before, after = (
-            replace(value.with_rank(result.rank), shape=with_extent(x.shape, self.axis, count))
+            replace(value.with_rank(result.rank), shape=with_size(x.shape, self.axis, count))
             for count in (self.begin, self.end)
         )
         parts = {f"input:{index}": part for index, part in enumerate((before, x, after))}
@@ -226,7 +226,7 @@ class Range(Op):
 def positions(like: Tensor | TensorType, axis: int) -> Tensor:
     """0, 1, 2, ... along one axis, shaped to broadcast to a tensor."""
     count = like.shape[axis]
-    return reshape(apply(Range(count)), with_extent((1,) * like.rank, axis % like.rank, count))
+    return reshape(apply(Range(count)), with_size((1,) * like.rank, axis % like.rank, count))
 
 
 def reversed_along(x: Tensor, axis: int) -> Tensor:

@@ -22,32 +22,32 @@ from primserve.native import Array, operations
 DataFormat = Literal["NCX", "NXC"]
 
 
-def with_extent(shape: Shape, axis: int, extent: Dim) -> Shape:
-    return (*shape[:axis], extent, *shape[axis + 1 :])
+def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def _refuse_late_zeros(check: Checks, old: Shape, new: Shape) -> None:
-    """An extent that only a run makes 0 would keep the old one too, but is taken as it stands.
+    """A size that only a run makes 0 would keep the old one too, but is taken as it stands.
 
     That is harmless if no axis would then be empty, since no such shape could fit.
     """
     pairs = [*zip_longest(old[: len(new)], new, fillvalue=0)]
-    for axis, (was, extent) in enumerate(pairs[: len(old)]):
-        if isinstance(extent, dims.Expr) and extent != was:
+    for axis, (was, size) in enumerate(pairs[: len(old)]):
+        if isinstance(size, dims.Expr) and size != was:
             shortest = 0 if -1 in new else reduce(dims.minimum, starmap(dims.maximum, pairs))
-            what = f"extent {axis} of {list(new)}, where a 0 would keep that of {list(old)}"
-            check.at_least(what, extent + shortest, dims.minimum(was, 1))
+            what = f"size {axis} of {list(new)}, where a 0 would keep that of {list(old)}"
+            check.at_least(what, size + shortest, dims.minimum(was, 1))
 
 
 @register
 @dataclass(frozen=True)
 class StaticReshape(Op):
-    """x in another shape. One -1 is inferred; with special_zero, a 0 keeps x's extent"""
+    """x in another shape. One -1 is inferred; with special_zero, a 0 keeps x's size"""
 
     shape: tuple[Dim, ...]
     special_zero: bool
 
-    folds_extents = True
+    folds_symbolic = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         (x,) = inputs
@@ -56,12 +56,12 @@ class StaticReshape(Op):
             check.that(
                 0 not in shape[x.rank :], f"shape {list(shape)} keeps an axis that {x} lacks"
             )
-            shape = tuple(x.shape[i] if extent == 0 else extent for i, extent in enumerate(shape))
+            shape = tuple(x.shape[i] if size == 0 else size for i, size in enumerate(shape))
             _refuse_late_zeros(check, x.shape, shape)
         if -1 in shape:
-            rest = dims.product(extent for extent in shape if extent != -1)
+            rest = dims.product(size for size in shape if size != -1)
             check.that(shape.count(-1) == 1 and rest != 0, f"cannot infer the -1 of {list(shape)}")
-            shape = with_extent(shape, shape.index(-1), x.size // rest)
+            shape = with_size(shape, shape.index(-1), x.size // rest)
         if shape == x.shape:
             return x
         return reshape(x, shape) if self.special_zero or shape != self.shape else None
@@ -77,13 +77,13 @@ class StaticReshape(Op):
 
     def follow(self, result: Tensor, axis: int) -> InputAxes | None:
         outer, shape = dims.product(self.shape[:axis]), result.inputs[0].shape
-        for own, extent in enumerate(shape):
-            if extent == self.shape[axis] and dims.product(shape[:own]) == outer:
+        for own, size in enumerate(shape):
+            if size == self.shape[axis] and dims.product(shape[:own]) == outer:
                 return [own]
         return None
 
-    def resized(self, axis: int, extent: Dim) -> Op:
-        return replace(self, shape=with_extent(self.shape, axis, extent))
+    def resized(self, axis: int, size: Dim) -> Op:
+        return replace(self, shape=with_size(self.shape, axis, size))
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         return to.reshaped(result.inputs[0], self.shape)
@@ -100,7 +100,7 @@ class StaticTranspose(Op):
 
     order: tuple[int, ...]
 
-    folds_extents = True
+    folds_symbolic = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         (x,) = inputs
@@ -169,11 +169,11 @@ def follow_broadcast(result: Tensor, axis: int, inputs: Sequence[Tensor]) -> Inp
     return axes
 
 
-def _broadcast_stride(stride: Dim, extent: Dim, wanted: Dim) -> Dim:
-    """0 where the extent is 1, which a free one may be for some inputs only."""
-    if 1 in (extent, wanted):
+def _broadcast_stride(stride: Dim, size: Dim, wanted: Dim) -> Dim:
+    """0 where the size is 1, which a free one may be for some inputs only."""
+    if 1 in (size, wanted):
         return 0
-    return stride if extent == wanted else stride * dims.minimum(dims.maximum(extent - 1, 0), 1)
+    return stride if size == wanted else stride * dims.minimum(dims.maximum(size - 1, 0), 1)
 
 
 @register
@@ -183,7 +183,7 @@ class Broadcast(Op):
 
     shape: tuple[Dim, ...]
 
-    folds_extents = True
+    folds_symbolic = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         return inputs[0] if inputs[0].shape == self.shape else None
@@ -199,8 +199,8 @@ class Broadcast(Op):
     def follow(self, result: Tensor, axis: int) -> InputAxes | None:
         return follow_broadcast(result, axis, result.inputs)
 
-    def resized(self, axis: int, extent: Dim) -> Op:
-        return Broadcast(with_extent(self.shape, axis, extent))
+    def resized(self, axis: int, size: Dim) -> Op:
+        return Broadcast(with_size(self.shape, axis, size))
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         view = to.view(result.inputs[0]).with_rank(result.rank)
@@ -213,7 +213,7 @@ class Concat(AlongAxis):
     """The inputs joined along an axis"""
 
     arity = (1, 4096)
-    folds_extents = True
+    folds_symbolic = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         return super().expand(check, *inputs) or (inputs[0] if len(inputs) == 1 else None)
@@ -226,8 +226,8 @@ class Concat(AlongAxis):
             check.equal(f"the rank for {what}", tensor.rank, first.rank)
             for axis in set(range(first.rank)) - {self.axis}:
                 check.equal(what, tensor.shape[axis], first.shape[axis])
-        extent = sum(tensor.shape[self.axis] for tensor in inputs)
-        return TensorType(first.dtype, with_extent(first.shape, self.axis, extent))
+        size = sum(tensor.shape[self.axis] for tensor in inputs)
+        return TensorType(first.dtype, with_size(first.shape, self.axis, size))
 
     def fold(self, *arrays: Array) -> Array:
         return np.concatenate(arrays, self.axis)

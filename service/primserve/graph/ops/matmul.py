@@ -49,7 +49,7 @@ class MatMul(Op):
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         a, b, *_ = inputs
         check_dtype("f32", *inputs)
-        check.equal(f"the inner extent of {a} times {b}", a.shape[-1], b.shape[-2])
+        check.equal(f"the inner size of {a} times {b}", a.shape[-1], b.shape[-2])
         batch = check.broadcast(a.shape[:-2], b.shape[:-2])
         return TensorType("f32", (*batch, a.shape[-2], b.shape[-1]))
 
@@ -83,11 +83,11 @@ class MatMul(Op):
 
 def _packed_layout(to: Lowering, src: str, weights: str, shape: tuple[int, ...]) -> MemoryDesc:
     """It does not depend on the number of rows, so one row will do to ask for it."""
-    *batch, depth, cols = shape
+    *batch, k, n = shape
     primitive = operations.matmul(
         to.engine,
-        src=MemoryDesc.named(src, (*batch, 1, depth)),
+        src=MemoryDesc.named(src, (*batch, 1, k)),
         weights=MemoryDesc.named(weights, shape),
-        dst=MemoryDesc.named("f32", (*batch, 1, cols)),
+        dst=MemoryDesc.named("f32", (*batch, 1, n)),
     )
     return primitive.argument("weights")

@@ -9,7 +9,7 @@ from primserve.graph.dims import Shape
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import TensorType, register
 from primserve.graph.ops.layout import DataFormat, in_format, move_axis, reshape
-from primserve.graph.ops.several import Several
+from primserve.graph.ops.multi_output import MultiOutputOp
 from primserve.graph.tensor import Tensor, apply_all, check_dtype
 from primserve.graph.view import Order, View
 from primserve.native import operations
@@ -45,7 +45,7 @@ def _arguments(
 
 @register
 @dataclass(frozen=True)
-class BatchNormTrainingBackward(Several):
+class BatchNormTrainingBackward(MultiOutputOp):
     """Of (x, dy, mean, variance): dx. With gamma as a fifth input, also dgamma and dbeta"""
 
     epsilon: float
@@ -73,7 +73,7 @@ class BatchNormTrainingBackward(Several):
 
 @register
 @dataclass(frozen=True)
-class LayerNormBackward(Several):
+class LayerNormBackward(MultiOutputOp):
     """Of (x, dy, mean, variance): dx. With use_affine, gamma gives dgamma and dbeta too"""
 
     begin_norm_axis: int = -1

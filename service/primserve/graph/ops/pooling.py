@@ -8,7 +8,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import TensorType, register
 from primserve.graph.ops.indexing import Slice
-from primserve.graph.ops.layout import with_extent
+from primserve.graph.ops.layout import with_size
 from primserve.graph.ops.window import Window
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
@@ -32,14 +32,14 @@ class Pool(Window):
                 x = apply(Slice(axis, begin, x.shape[axis] - end), x)
                 op = replace(
                     op,
-                    pads_begin=with_extent(op.pads_begin, axis - 2, pads[0] + begin),
-                    pads_end=with_extent(op.pads_end, axis - 2, pads[1] + end),
+                    pads_begin=with_size(op.pads_begin, axis - 2, pads[0] + begin),
+                    pads_end=with_size(op.pads_end, axis - 2, pads[1] + end),
                 )
         return self.apply_canonical(op.rounded(check, x), x)
 
     def rounded(self, check: Checks, x: Tensor | TensorType) -> Self:
         """Written out, with padding in place of rounding up."""
-        op = self.written_out(check, x, self.kernel)
+        op = self.explicit(check, x, self.kernel)
         if self.rounding_type == "floor":
             return op
         axes = zip(op.pads_end, op.slack(x, self.kernel), op.strides, strict=True)
@@ -47,7 +47,7 @@ class Pool(Window):
         return replace(op, pads_end=pads, rounding_type="floor")
 
     def pooled(self, check: Checks, x: Tensor | TensorType) -> TensorType:
-        return TensorType("f32", x.shape[:2] + self.output_extents(check, x, self.kernel))
+        return TensorType("f32", x.shape[:2] + self.output_sizes(check, x, self.kernel))
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         check_dtype("f32", *inputs)
@@ -55,9 +55,7 @@ class Pool(Window):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         arguments = self.native_arguments(to, result)
-        arguments["works_in_bands"] = result.inputs[0].dtype == "f32" and self.suits_bands(
-            self.kernel
-        )
+        arguments["chainable"] = result.inputs[0].dtype == "f32" and self.is_chainable(self.kernel)
         return to.call(
             result, operations.pooling, algorithm=self.algorithm(), kernel=self.kernel, **arguments
         )

@@ -7,7 +7,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.layout import in_format, with_extent
+from primserve.graph.ops.layout import in_format, with_size
 from primserve.graph.ops.pooling import AvgPool, MaxPool, Pool
 from primserve.graph.ops.window import image
 from primserve.graph.tensor import Tensor, apply, check_dtype
@@ -89,8 +89,8 @@ class AvgPoolBackward(PoolBackward, AvgPool):
         check.same_shape(inputs[0], self.pooled(check, x))
         return x
 
-    def resized(self, axis: int, extent: Dim) -> Op:
-        return replace(self, src_shape=with_extent(self.src_shape, axis, extent))
+    def resized(self, axis: int, size: Dim) -> Op:
+        return replace(self, src_shape=with_size(self.src_shape, axis, size))
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         return self.scatter(to, result)

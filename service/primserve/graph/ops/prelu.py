@@ -8,7 +8,7 @@ from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.eltwise import LeakyReLU
 from primserve.graph.ops.layout import DataFormat, follow_broadcast, reshape
-from primserve.graph.ops.several import Several
+from primserve.graph.ops.multi_output import MultiOutputOp
 from primserve.graph.tensor import Tensor, apply, apply_all, check_dtype
 from primserve.graph.view import View
 from primserve.native import operations
@@ -54,7 +54,7 @@ class PReLU(Op):
 
 @register
 @dataclass(frozen=True)
-class PReLUBackward(Several):
+class PReLUBackward(MultiOutputOp):
     """Of (x, slope, dy): dx and dslope"""
 
     data_format: DataFormat = "NXC"

@@ -16,13 +16,13 @@ from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.binary import Add, Divide, Multiply, Subtract
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Round
-from primserve.graph.ops.layout import follow_broadcast, reshape, with_extent
-from primserve.graph.ops.several import Several
+from primserve.graph.ops.layout import follow_broadcast, reshape, with_size
+from primserve.graph.ops.multi_output import MultiOutputOp
 from primserve.graph.tensor import Tensor, apply, check_dtype, constant
 from primserve.graph.view import View
 from primserve.native import DTYPES, Array, operations
 
-BYTES = ("s8", "u8")
+INT8_TYPES = ("s8", "u8")
 
 
 def as_f32(x: Tensor) -> Tensor:
@@ -45,14 +45,14 @@ class Scaled(Op):
         """The scales and zero points: as scalars, or with the rank of x."""
         check_dtype("f32", given[0])
         check.that(
-            all(t.dtype in (*BYTES, "s32") for t in given[1:]), "expected integer zero points"
+            all(t.dtype in (*INT8_TYPES, "s32") for t in given[1:]), "expected integer zero points"
         )
         found = []
         for what, each in zip(("scales", "zero points"), given, strict=False):
             shape = (1,) * (x.rank - each.rank) + each.shape
             if self.qtype == "per_channel":
                 axis = check.axis(self.axis, x.rank)
-                shape = with_extent((1,) * x.rank, axis, x.shape[axis])
+                shape = with_size((1,) * x.rank, axis, x.shape[axis])
             size = 1 if self.qtype == "per_tensor" else dims.product(shape)
             check.equal(f"the number of {what}", each.size, size)
             found.append(reshape(each, () if size == 1 else shape))
@@ -89,17 +89,17 @@ class DynamicQuantize(Scaled):
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         x = inputs[0]
         check_dtype("f32", x)
-        check.that(self.dtype in BYTES, f"expected a dtype of s8 or u8, got {self.dtype}")
+        check.that(self.dtype in INT8_TYPES, f"expected a dtype of s8 or u8, got {self.dtype}")
         scales, *zeros = self.shaped(check, self.dtype, *inputs)
         # Ties go to the even side, so only an odd zero point makes the order matter.
         is_even = all(each.is_constant and not (each.value % 2).any() for each in zeros)
         if not (self.round_first or is_even) or any(each.dtype != self.dtype for each in zeros):
-            return self.spelled_out(x, scales, *zeros)
+            return self.decomposed(x, scales, *zeros)
         if self == quantizer(self.dtype) and (x, scales, *zeros) == inputs:
             return None
         return apply(quantizer(self.dtype), x, scales, *zeros)
 
-    def spelled_out(self, x: Tensor, scales: Tensor, *zeros: Tensor) -> Tensor:
+    def decomposed(self, x: Tensor, scales: Tensor, *zeros: Tensor) -> Tensor:
         y = apply(Divide(), x, scales)
         for each in zeros:
             y = apply(Add(), apply(Round(), y) if self.round_first else y, as_f32(each))
@@ -121,15 +121,15 @@ class DynamicDequantize(Scaled):
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         x = inputs[0]
-        check.that(x.dtype in (*BYTES, "s32"), f"expected s8, u8 or s32, got {x}")
+        check.that(x.dtype in (*INT8_TYPES, "s32"), f"expected s8, u8 or s32, got {x}")
         scales, *zeros = self.shaped(check, x.dtype, *inputs)
         if x.dtype == "s32" or any(each.dtype != x.dtype for each in zeros):
-            return self.spelled_out(x, scales, *zeros)
+            return self.decomposed(x, scales, *zeros)
         if self == DEQUANTIZER and (x, scales, *zeros) == inputs:
             return None
         return apply(DEQUANTIZER, x, scales, *zeros)
 
-    def spelled_out(self, x: Tensor, scales: Tensor, *zeros: Tensor) -> Tensor:
+    def decomposed(self, x: Tensor, scales: Tensor, *zeros: Tensor) -> Tensor:
         y = apply(Subtract(), as_f32(x), as_f32(*zeros)) if zeros else as_f32(x)
         return apply(Multiply(), y, scales)
 
@@ -184,7 +184,7 @@ class Dequantize(_Fixed):
 
 @register
 @dataclass(frozen=True)
-class QuantizeByRange(Several):
+class QuantizeByRange(MultiOutputOp):
     """x as u8, and the scales and zero points that spread its values, and 0, over all of u8
 
     One of each serves the axes from begin_axis on: -1 gives one for each row, and 0 one for all.

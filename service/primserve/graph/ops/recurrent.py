@@ -8,7 +8,7 @@ from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, TensorType, register
-from primserve.graph.ops.several import Several
+from primserve.graph.ops.multi_output import MultiOutputOp
 from primserve.graph.tensor import Tensor, check_dtype
 from primserve.graph.view import View
 from primserve.native import MemoryDesc, operations
@@ -22,7 +22,7 @@ _DIRECTIONS = {
 
 
 @dataclass(frozen=True)
-class Recurrent(Several):
+class Recurrent(MultiOutputOp):
     """One layer, over T steps of a batch of N, with C inputs, H units and D directions."""
 
     direction: Literal["forward", "reverse", "bidirectional", "bidirectional_sum"] = "forward"

@@ -14,8 +14,8 @@ from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.along_axis import AlongAxis
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Abs, Sqrt, Square
-from primserve.graph.ops.layout import DataFormat, reshape, with_extent
-from primserve.graph.ops.several import Several
+from primserve.graph.ops.layout import DataFormat, reshape, with_size
+from primserve.graph.ops.multi_output import MultiOutputOp
 from primserve.graph.tensor import Tensor, apply
 from primserve.graph.view import View
 from primserve.native import Array, dtype_name, operations
@@ -33,7 +33,7 @@ class Reduce(Op):
         """The canonical form keeps its dimensions, and has its axes sorted, in the attribute."""
         x, *given = inputs
         check.that(not (given and self.axes), "axes are given both as an input and as an attribute")
-        listed = dims.static(given[0].extents) if given else self.axes
+        listed = dims.static(given[0].int_values) if given else self.axes
         axes = tuple(sorted(check.axis(axis, x.rank) for axis in listed))
         check.that(len(set(axes)) == len(axes), f"axes {list(listed)} repeat an axis")
         if not axes:
@@ -88,7 +88,7 @@ class ReduceMean(Reduce):
 class ReduceProd(Reduce):
     """The product"""
 
-    algorithm, folds_extents = "reduction_mul", True
+    algorithm, folds_symbolic = "reduction_mul", True
 
     def fold(self, x: Array) -> Array:
         if x.dtype.kind not in "iu":
@@ -139,7 +139,7 @@ class BiasAddBackward(Op):
 
 @register
 @dataclass(frozen=True)
-class TopK(Several):
+class TopK(MultiOutputOp):
     """The k largest or smallest values along an axis, best first, and their s64 indices
 
     Of equal values the first comes first. NaN counts as the largest.
@@ -152,8 +152,8 @@ class TopK(Several):
     def infer_all(self, check: Checks, *inputs: Tensor) -> Sequence[TensorType]:
         (x,) = inputs
         axis = check.axis(self.axis, x.rank)
-        check.at_least(f"the extent of {x} to pick {self.k} from", x.shape[axis], self.k)
-        return [TensorType(dtype, with_extent(x.shape, axis, self.k)) for dtype in (x.dtype, "s64")]
+        check.at_least(f"the size of {x} to pick {self.k} from", x.shape[axis], self.k)
+        return [TensorType(dtype, with_size(x.shape, axis, self.k)) for dtype in (x.dtype, "s64")]
 
     def follow_result(self, index: int, result: Tensor, axis: int) -> InputAxes | None:
         return None if axis == self.axis % result.rank else [axis]

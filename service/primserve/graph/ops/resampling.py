@@ -15,16 +15,16 @@ from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import operations
 
-# Times a fraction with a denominator up to this, any real extent is still exact in f32.
+# Times a fraction with a denominator up to this, any real size is still exact in f32.
 FINEST_FRACTION = 256
 
 
-def scaled_extent(extent: Dim, scale: float) -> Dim:
+def scaled_size(size: Dim, scale: float) -> Dim:
     """Their product in f32, rounded down."""
     numerator, denominator = float(np.float32(scale)).as_integer_ratio()
     if denominator <= FINEST_FRACTION:
-        return extent * numerator // denominator
-    return int(np.float32(*dims.static([extent])) * np.float32(scale))
+        return size * numerator // denominator
+    return int(np.float32(*dims.static([size])) * np.float32(scale))
 
 
 @register
@@ -49,13 +49,13 @@ class Interpolate(Op):
         return in_format(apply(op, *data), self.data_format)
 
     def _with_sizes(self, check: Checks, x: Tensor, given: Tensor | None = None) -> Self:
-        sizes = given.extents if given else self.sizes
+        sizes = given.int_values if given else self.sizes
         check.that(bool(sizes) != bool(self.scales), "expected either sizes or scales")
         check.equal("the number of sizes or scales", len(sizes or self.scales), x.rank - 2)
         check.that(all(0 < each < 2**31 for each in self.scales), "expected positive scales")
-        sizes = sizes or tuple(map(scaled_extent, x.shape[2:], self.scales))
-        for extent in x.shape[2:] + sizes:
-            check.at_least("an extent to resize from or to", extent, 1)
+        sizes = sizes or tuple(map(scaled_size, x.shape[2:], self.scales))
+        for size in x.shape[2:] + sizes:
+            check.at_least("a size to resize from or to", size, 1)
         return replace(self, sizes=sizes, scales=(), data_format="NCX")
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:

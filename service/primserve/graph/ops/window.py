@@ -28,8 +28,8 @@ class Window(Op):
 
     def stated_shape(self, check: Checks, given: Sequence[Tensor]) -> Shape:
         """The result's shape: from the input that holds it, if there is one, or the attribute."""
-        shape: Shape = given[0].extents if given else getattr(self, self.shape_attribute)
-        check.that(3 <= len(shape) <= 5, f"expected 3 to 5 extents in {self.shape_attribute}")
+        shape: Shape = given[0].int_values if given else getattr(self, self.shape_attribute)
+        check.that(3 <= len(shape) <= 5, f"expected 3 to 5 sizes in {self.shape_attribute}")
         return shape
 
     def stated_input(self, check: Checks, given: Sequence[Tensor]) -> TensorType:
@@ -40,7 +40,7 @@ class Window(Op):
     def apply_canonical(self, op: "Window", *inputs: Tensor) -> Tensor | None:
         return None if op == self else in_format(apply(op, *inputs), self.data_format)
 
-    def written_out(self, check: Checks, x: Tensor | TensorType, kernel: Shape) -> Self:
+    def explicit(self, check: Checks, x: Tensor | TensorType, kernel: Shape) -> Self:
         """The same window over NCX, without defaults or automatic padding."""
         rank = x.rank - 2
         pads = (self.pads_begin, self.pads_end) if self.auto_pad == "None" else ((), ())
@@ -66,8 +66,8 @@ class Window(Op):
         if not self.auto_pad.startswith("SAME"):
             return op
         totals = [
-            dims.maximum((dims.ceil_divide(extent, stride) - 1) * stride + span - extent, 0)
-            for extent, stride, span in zip(x.shape[2:], op.strides, op.spans(kernel), strict=True)
+            dims.maximum((dims.ceil_divide(size, stride) - 1) * stride + span - size, 0)
+            for size, stride, span in zip(x.shape[2:], op.strides, op.spans(kernel), strict=True)
         ]
         return op.padded_by(totals, self.auto_pad)
 
@@ -82,25 +82,24 @@ class Window(Op):
 
     def spans(self, kernel: Shape) -> list[Dim]:
         return [
-            (extent - 1) * spacing + 1
-            for extent, spacing in zip(kernel, self.dilations, strict=True)
+            (size - 1) * spacing + 1 for size, spacing in zip(kernel, self.dilations, strict=True)
         ]
 
     def slack(self, x: Tensor | TensorType, kernel: Shape) -> list[Dim]:
         """How far the window can move along each axis."""
         axes = zip(x.shape[2:], self.pads_begin, self.pads_end, self.spans(kernel), strict=True)
-        return [extent + begin + end - span for extent, begin, end, span in axes]
+        return [size + begin + end - span for size, begin, end, span in axes]
 
-    def output_extents(self, check: Checks, x: Tensor | TensorType, kernel: Shape) -> Shape:
+    def output_sizes(self, check: Checks, x: Tensor | TensorType, kernel: Shape) -> Shape:
         slack = self.slack(x, kernel)
         for room, span in zip(slack, self.spans(kernel), strict=True):
-            check.at_least(f"the padded extent of {x} under the window", room + span, span)
+            check.at_least(f"the padded size of {x} under the window", room + span, span)
         return tuple(room // stride + 1 for room, stride in zip(slack, self.strides, strict=True))
 
     def follow(self, result: Tensor, axis: int) -> InputAxes | None:
         return [0, *[None] * (len(result.inputs) - 1)] if axis == 0 else None
 
-    def suits_bands(self, kernel: Shape) -> bool:
+    def is_chainable(self, kernel: Shape) -> bool:
         """Each band of an image must reach some of its input."""
         pads = (self.pads_begin[0], self.pads_end[0])
         return len(kernel) == 2 and max(map(dims.estimate, pads)) < dims.estimate(

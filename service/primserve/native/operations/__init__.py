@@ -5,7 +5,7 @@ Tensor parameters are named after their roles, and dilations count as in the C A
 
 # ruff: noqa: F403
 from primserve.native.operations._arrays import *
+from primserve.native.operations._gemms import *
 from primserve.native.operations._layers import *
 from primserve.native.operations._movement import *
-from primserve.native.operations._products import *
 from primserve.native.operations._recurrent import *

@@ -7,7 +7,7 @@ from typing import Any
 from primserve.native.library import call, ffi, lib
 from primserve.native.memory import MemoryDesc
 
-Extents = Sequence[int]
+Sizes = Sequence[int]
 
 INFERENCE: int = lib.ps_forward_inference
 ZEROS: int = lib.ps_padding_zero

@@ -7,7 +7,7 @@ from primserve.native.attributes import Attributes, PostOp
 from primserve.native.engine import Engine
 from primserve.native.library import PrimitiveError, constant, lib
 from primserve.native.memory import MemoryDesc
-from primserve.native.operations._describe import INFERENCE, ZEROS, Extents, describe
+from primserve.native.operations._describe import INFERENCE, ZEROS, Sizes, describe
 from primserve.native.primitive import Primitive
 
 __all__ = [
@@ -99,11 +99,11 @@ def pooling(
     algorithm: str,
     src: MemoryDesc,
     dst: MemoryDesc,
-    kernel: Extents,
-    strides: Extents,
-    dilations: Extents,
-    pads_begin: Extents,
-    pads_end: Extents,
+    kernel: Sizes,
+    strides: Sizes,
+    dilations: Sizes,
+    pads_begin: Sizes,
+    pads_end: Sizes,
     workspace: MemoryDesc | None = None,
     attributes: Attributes | None = None,
 ) -> Primitive:
@@ -123,11 +123,11 @@ def pooling_backward(
     algorithm: str,
     diff_dst: MemoryDesc,
     diff_src: MemoryDesc,
-    kernel: Extents,
-    strides: Extents,
-    dilations: Extents,
-    pads_begin: Extents,
-    pads_end: Extents,
+    kernel: Sizes,
+    strides: Sizes,
+    dilations: Sizes,
+    pads_begin: Sizes,
+    pads_end: Sizes,
     workspace: MemoryDesc | None = None,
 ) -> Primitive:
     """A maximum reads the `workspace` that `pooling` wrote."""

@@ -57,7 +57,7 @@ def scaled_sum(
 def shuffle(
     engine: Engine, *, src: MemoryDesc, dst: MemoryDesc, axis: int, group_size: int
 ) -> Primitive:
-    """Transposes the axis, seen as [extent / group_size, group_size]. dst has src's layout."""
+    """Transposes the axis, seen as [size / group_size, group_size]. dst has src's layout."""
     init = lib.ps_shuffle_forward_desc_init
     return Primitive.best(engine, describe("shuffle", init, INFERENCE, src, axis, group_size))
 

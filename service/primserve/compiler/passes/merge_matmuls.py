@@ -44,13 +44,15 @@ def _merged(layers: list[Tensor]) -> list[Tensor]:
     return [apply(Slice(-1, *bounds), whole) for bounds in pairwise(accumulate(widths, initial=0))]
 
 
-def merge_products(graph: Graph) -> None:
+def merge_matmuls(graph: Graph) -> None:
     tensors, uses = graph.tensors(), graph.uses()
     # A product whose reader could ride on it gains more from that.
-    carriers = {source for tensor in tensors if tensor.op.as_post_op() for source in tensor.inputs}
+    post_op_targets = {
+        source for tensor in tensors if tensor.op.as_post_op() for source in tensor.inputs
+    }
     siblings: defaultdict[tuple[Tensor, str], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        if isinstance(tensor.op, MatMul) and tensor not in carriers:
+        if isinstance(tensor.op, MatMul) and tensor not in post_op_targets:
             x, weights, *bias = tensor.inputs
             values, *scales = _stored(weights)
             # Weights that layers share would be stored once for each merge.

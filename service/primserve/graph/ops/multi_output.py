@@ -10,7 +10,7 @@ from primserve.graph.tensor import Tensor, apply
 from primserve.graph.view import View
 
 
-class Several(Op):
+class MultiOutputOp(Op):
     """In the graph each result is a `Result` of its own, so passes need not know of the others."""
 
     def expand(self, check: Checks, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -30,7 +30,7 @@ class Several(Op):
 
 @dataclass(frozen=True)
 class Result(Op):
-    base: Several
+    base: MultiOutputOp
     index: int
 
     arity = (1, 8)

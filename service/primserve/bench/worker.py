@@ -1,4 +1,4 @@
-"""One engine in a process of its own: contestant.py ENGINE MODEL THREADS FPMATH IN.npz OUT.npz
+"""One engine in a process of its own: worker.py ENGINE MODEL THREADS FPMATH IN.npz OUT.npz
 
 It is run as a script, so that a peer's process holds nothing of primserve. It answers on standard
 output with lines of JSON: first its load figures, then latencies for each duration that it reads.

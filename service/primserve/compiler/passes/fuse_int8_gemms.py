@@ -1,4 +1,4 @@
-"""Makes an int8 primitive of each product whose two operands come from a Dequantize."""
+"""Makes an int8 primitive of each gemm whose two operands come from a Dequantize."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ from primserve.graph.ops.binary import Multiply, Subtract
 from primserve.graph.ops.cast import TypeCast, wrapped
 from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.fused import Quantized, unwrapped
-from primserve.graph.ops.layout import Broadcast, reshape, with_extent
+from primserve.graph.ops.layout import Broadcast, reshape, with_size
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.quantization import DEQUANTIZER, as_f32, parameter_roles
 from primserve.graph.tensor import Tensor, apply, constant
@@ -33,7 +33,7 @@ def _signed(weights: Tensor, zeros: list[Tensor]) -> tuple[Tensor, Tensor | None
     ), None if zero.is_constant and not zero.value.any() else zero
 
 
-class _Product:
+class _Int8Gemm:
     """A MatMul or a Convolution, perhaps wrapped, with its operands taken apart."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -73,9 +73,9 @@ class _Product:
         is_grouped = isinstance(self.base, Convolution) and self.base.groups > 1
         count = self.weights.shape[self.weights_axis] if is_grouped else 1
         ones = apply(
-            Broadcast(with_extent(self.weights.shape, self.weights_axis, count)), constant(1, "s8")
+            Broadcast(with_size(self.weights.shape, self.weights_axis, count)), constant(1, "s8")
         )
-        shape = with_extent(y.shape, self.result_axis, count)
+        shape = with_size(y.shape, self.result_axis, count)
         totals = self._sums(self.base, dtype, ones, [], constant(1, "f32"), shape)
         factor = apply(Multiply(), self.zeros, self.scales)
         factor = apply(TypeCast(dtype), factor if self.is_matmul else self._per_column(factor))
@@ -91,7 +91,7 @@ class _Product:
     def _sums(
         self, op: Op, dtype: str, weights: Tensor, rest: list[Tensor], scales: Tensor, shape: Shape
     ) -> Tensor:
-        rows = with_extent(shape, self.result_axis, 1)
+        rows = with_size(shape, self.result_axis, 1)
         given = [apply(Broadcast(rows), t) if t.rank else t for t in self.x_parameters]
         named = dict(
             zip(parameter_roles("src", len(given)), given, strict=True), weights_scales=scales
@@ -101,8 +101,8 @@ class _Product:
         return Tensor(Quantized(op, tuple(named)), inputs, dtype, shape, self.tensor.name)
 
 
-def fuse_int8_products(graph: Graph) -> None:
-    bare: dict[Tensor, _Product] = {}
+def fuse_int8_gemms(graph: Graph) -> None:
+    bare: dict[Tensor, _Int8Gemm] = {}
 
     def rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
         if tensor.op == TypeCast("s32") and tensor.inputs[0] in bare:
@@ -116,15 +116,15 @@ def fuse_int8_products(graph: Graph) -> None:
             raise UnsupportedError(
                 f"{sums.op} {tensor.name!r}: these zero points are not supported with s32 sums"
             )
-        is_product = isinstance(unwrapped(tensor.op), MatMul | Convolution)
-        if not is_product or any(each.op != DEQUANTIZER for each in tensor.inputs[:2]):
+        is_gemm = isinstance(unwrapped(tensor.op), MatMul | Convolution)
+        if not is_gemm or any(each.op != DEQUANTIZER for each in tensor.inputs[:2]):
             return None
-        product = _Product(tensor)
-        if not product.suits():
+        gemm = _Int8Gemm(tensor)
+        if not gemm.suits():
             return None
-        fused = product.fused("f32")
+        fused = gemm.fused("f32")
         if has_unit_scales(tensor):
-            bare[fused] = product
+            bare[fused] = gemm
         return fused
 
     graph.rewrite(rule)

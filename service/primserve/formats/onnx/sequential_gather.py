@@ -49,7 +49,7 @@ def _steps(tensor: Tensor, depth: int = _DEEPEST) -> _Steps | None:
 def gather(table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     steps = _steps(indices) if axis == 0 else None
     if steps:
-        counted = tuple(extent if i in steps else 1 for i, extent in enumerate(indices.shape))
+        counted = tuple(size if i in steps else 1 for i, size in enumerate(indices.shape))
         row_major = {i: stride for i, stride in enumerate(dense_strides(counted)) if stride != 0}
         if steps == row_major and table.shape[:1] == (dims.product(counted),):
             entries = reshape(table, counted + table.shape[1:])

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primserve.bench import contestant
+from primserve.bench import worker
 from primserve.errors import Error
 from primserve.native import Array
 from primserve.tensors.numpy_files import write_npz
@@ -65,7 +65,7 @@ def difference(outputs: Sequence[Array], expected: Sequence[Array]) -> float:
 
 
 def installed_peers() -> list[str]:
-    return [name for name in contestant.LOADERS if name != "primserve" and find_spec(name)]
+    return [name for name in worker.LOADERS if name != "primserve" and find_spec(name)]
 
 
 def _answer(process: "subprocess.Popen[str]", engine: str) -> Any:
@@ -77,7 +77,7 @@ def _answer(process: "subprocess.Popen[str]", engine: str) -> Any:
     return json.loads(line)
 
 
-def race(
+def compare_engines(
     path: Path,
     inputs: Mapping[str, Array],
     entries: Sequence[Entry],
@@ -92,7 +92,7 @@ def race(
         running = []
         for engine, threads, file, fpmath in entries:
             arguments = (
-                contestant.__file__,
+                worker.__file__,
                 engine,
                 file or path,
                 threads,

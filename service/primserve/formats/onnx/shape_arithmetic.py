@@ -26,11 +26,11 @@ _SMALL_SIZE = 16
 
 
 class _Ratio(NamedTuple):
-    extents: Array
+    numerators: Array
     denominator: int = 1
 
     def over(self, denominator: int) -> Array:
-        return np.asarray(self.extents * (denominator // self.denominator), object)
+        return np.asarray(self.numerators * (denominator // self.denominator), object)
 
 
 class _NotOfShapesError(Exception):
@@ -90,26 +90,26 @@ class _Evaluator:
                 raise _NotOfShapesError
             return a
         if isinstance(op, Floor | Ceil):
-            return _Ratio((a.extents + (common - 1) * isinstance(op, Ceil)) // common)
+            return _Ratio((a.numerators + (common - 1) * isinstance(op, Ceil)) // common)
         if isinstance(op, Concat | Slice | StaticReshape | Broadcast):
             return _Ratio(op.fold(*values), common)
         if isinstance(op, Gather) and tensor.inputs[1].is_constant:
-            return _Ratio(op.fold(a.extents, tensor.inputs[1].value), a.denominator)
+            return _Ratio(op.fold(a.numerators, tensor.inputs[1].value), a.denominator)
         # f32 holds a third only roughly. Rounding it is safe, but computing with it is not.
         if common.bit_count() != 1 or isinstance(op, Gather):
             raise _NotOfShapesError
         if isinstance(op, Add | Subtract):
             return _Ratio(op.fold(*values), common)
         if isinstance(op, Multiply):
-            return _Ratio(a.extents * b.extents, a.denominator * b.denominator)
+            return _Ratio(a.numerators * b.numerators, a.denominator * b.denominator)
         if isinstance(op, Divide) and tensor.dtype == "f32" and (tensor.inputs[1].scalar or 0) > 0:
-            scaled = np.asarray(a.extents * b.denominator, object)
+            scaled = np.asarray(a.numerators * b.denominator, object)
             return _Ratio(
-                scaled.reshape(dims.static(tensor.shape)), a.denominator * b.extents.item()
+                scaled.reshape(dims.static(tensor.shape)), a.denominator * b.numerators.item()
             )
         if isinstance(op, Equal):
             return _Ratio(np.frompyfunc(self._equal, 2, 1)(*values))
-        if op.fold and op.folds_extents and tensor.dtype != "f32":
+        if op.fold and op.folds_symbolic and tensor.dtype != "f32":
             return _Ratio(op.fold(*values))
         raise _NotOfShapesError
 
@@ -127,7 +127,7 @@ class _Evaluator:
         return False
 
 
-def as_extents(
+def as_symbolic(
     check: Checks, tensor: Tensor, *, truncate: bool = False, assume: bool = False
 ) -> Tensor | None:
     """The same values as a known s64 tensor, if they are whole and depend on shapes alone.
@@ -137,11 +137,11 @@ def as_extents(
     """
     evaluator = _Evaluator(assume)
     try:
-        extents, denominator = evaluator.ratio(tensor)
+        numerators, denominator = evaluator.ratio(tensor)
     except _NotOfShapesError:
         return None
     if denominator != 1 and not truncate:
         return None
     check.deferred += evaluator.check.deferred
     divide = np.frompyfunc(dims.divide_toward_zero, 2, 1)
-    return constant(np.asarray(divide(extents, denominator), object))
+    return constant(np.asarray(divide(numerators, denominator), object))

@@ -7,7 +7,7 @@ from primserve.native.attributes import Attributes, PostOps
 from primserve.native.engine import Engine
 from primserve.native.library import constant, create, lib
 from primserve.native.memory import MemoryDesc
-from primserve.native.operations._describe import INFERENCE, ZEROS, Extents, describe
+from primserve.native.operations._describe import INFERENCE, ZEROS, Sizes, describe
 from primserve.native.primitive import Primitive
 
 __all__ = [
@@ -31,7 +31,7 @@ def _windowed(
     direction: str,
     algorithm: str,
     tensors: Sequence[MemoryDesc | None],
-    window: Sequence[Extents],
+    window: Sequence[Sizes],
 ) -> Any:
     init = getattr(lib, f"ps_dilated_{kind}_{direction}_desc_init")
     forward = [INFERENCE] if direction == "forward" else []
@@ -45,10 +45,10 @@ def convolution(
     weights: MemoryDesc,
     dst: MemoryDesc,
     bias: MemoryDesc | None = None,
-    strides: Extents,
-    dilations: Extents,
-    pads_begin: Extents,
-    pads_end: Extents,
+    strides: Sizes,
+    dilations: Sizes,
+    pads_begin: Sizes,
+    pads_end: Sizes,
     post_ops: PostOps = (),
     attributes: Attributes | None = None,
     algorithm: str = "convolution_auto",
@@ -64,10 +64,10 @@ def convolution_backward_data(
     diff_src: MemoryDesc,
     weights: MemoryDesc,
     diff_dst: MemoryDesc,
-    strides: Extents,
-    dilations: Extents,
-    pads_begin: Extents,
-    pads_end: Extents,
+    strides: Sizes,
+    dilations: Sizes,
+    pads_begin: Sizes,
+    pads_end: Sizes,
     algorithm: str = "convolution_auto",
 ) -> Primitive:
     tensors, window = (diff_src, weights, diff_dst), (strides, dilations, pads_begin, pads_end)
@@ -82,10 +82,10 @@ def convolution_backward_weights(
     diff_weights: MemoryDesc,
     diff_dst: MemoryDesc,
     diff_bias: MemoryDesc | None = None,
-    strides: Extents,
-    dilations: Extents,
-    pads_begin: Extents,
-    pads_end: Extents,
+    strides: Sizes,
+    dilations: Sizes,
+    pads_begin: Sizes,
+    pads_end: Sizes,
     algorithm: str = "convolution_auto",
 ) -> Primitive:
     tensors, window = (
@@ -103,10 +103,10 @@ def deconvolution(
     weights: MemoryDesc,
     dst: MemoryDesc,
     bias: MemoryDesc | None = None,
-    strides: Extents,
-    dilations: Extents,
-    pads_begin: Extents,
-    pads_end: Extents,
+    strides: Sizes,
+    dilations: Sizes,
+    pads_begin: Sizes,
+    pads_end: Sizes,
     post_ops: PostOps = (),
     attributes: Attributes | None = None,
     algorithm: str = "deconvolution_direct",
@@ -123,10 +123,10 @@ def deconvolution_backward_data(
     diff_src: MemoryDesc,
     weights: MemoryDesc,
     diff_dst: MemoryDesc,
-    strides: Extents,
-    dilations: Extents,
-    pads_begin: Extents,
-    pads_end: Extents,
+    strides: Sizes,
+    dilations: Sizes,
+    pads_begin: Sizes,
+    pads_end: Sizes,
     algorithm: str = "deconvolution_direct",
 ) -> Primitive:
     tensors, window = (diff_src, weights, diff_dst), (strides, dilations, pads_begin, pads_end)
@@ -141,10 +141,10 @@ def deconvolution_backward_weights(
     diff_weights: MemoryDesc,
     diff_dst: MemoryDesc,
     diff_bias: MemoryDesc | None = None,
-    strides: Extents,
-    dilations: Extents,
-    pads_begin: Extents,
-    pads_end: Extents,
+    strides: Sizes,
+    dilations: Sizes,
+    pads_begin: Sizes,
+    pads_end: Sizes,
     algorithm: str = "deconvolution_direct",
 ) -> Primitive:
     tensors, window = (

@@ -1,0 +1,49 @@
+"""Works out which parts of each tensor can reach an output."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from primserve.graph.graph import Graph
+from primserve.graph.ops.indexing import Slice
+from primserve.graph.tensor import Tensor
+
+# A fixed stretch of indices, or an attention mask, which stands for the keys that it lets through.
+IndexSet = range | Tensor
+
+
+class Liveness(NamedTuple):
+    """Along `axis`, only the indices that one of the index_sets names are needed."""
+
+    axis: int
+    index_sets: frozenset[IndexSet]
+
+
+# For each input of an op; None is the whole tensor.
+InputLiveness = list[Liveness | None]
+
+
+def propagate(tensor: Tensor, live: Liveness | None) -> InputLiveness:
+    """What an op needs of its inputs, given what is needed of it."""
+    op = tensor.op
+    axes = op.follow(tensor, live.axis) if live else None
+    if live and axes is not None:
+        return [None if axis is None else Liveness(axis, live.index_sets) for axis in axes]
+    if isinstance(op, Slice) and isinstance(op.start, int) and isinstance(op.stop, int):
+        return [Liveness(op.axis, frozenset([range(op.start, op.stop)]))]
+    return [None] * len(tensor.inputs)
+
+
+def find_liveness(
+    graph: Graph,
+    rule: Callable[[Tensor, Liveness | None], InputLiveness] = propagate,
+    of_outputs: Mapping[Tensor, Liveness] | None = None,
+) -> dict[Tensor, Liveness]:
+    """The tensors that are needed only in part."""
+    found = {tensor: (of_outputs or {}).get(tensor) for tensor in graph.outputs.values()}
+    for tensor in reversed(graph.tensors()):
+        for source, live in zip(tensor.inputs, rule(tensor, found[tensor]), strict=True):
+            earlier = found.get(source, live)
+            found[source] = None
+            if live and earlier and live.axis == earlier.axis:
+                found[source] = Liveness(live.axis, live.index_sets | earlier.index_sets)
+    return {tensor: live for tensor, live in found.items() if live}
