@@ -44,7 +44,7 @@ ODD_VALUES = (
 def load_and_run(path):
     with contextlib.suppress(primserve.Error):
         model = primserve.load(path)
-        # Allocating more would test the machine.
+        # Skip runs that would only test how much memory the machine has.
         if model.memory_needed(model.sample_shapes()) < 2**26 and all(
             np.prod(s, dtype=float) < 2**24 for s in model.sample_shapes().values()
         ):
@@ -104,7 +104,7 @@ def odd_tensor(data, name):
 
 
 def damage_attribute(proto, node, data):
-    """One that the node has, or another that its operator may have."""
+    """Changes, adds or removes an attribute."""
     known = onnx.defs.get_schema(node.op_type).attributes if onnx.defs.has(node.op_type) else ()
     name = data.draw(st.sampled_from(sorted({"axes", *known, *(a.name for a in node.attribute)})))
     kept = [each for each in node.attribute if each.name != name]
@@ -129,7 +129,11 @@ def damage_type(proto, node, data):
 
 
 def damage_value(proto, node, data):
+<<<<<<< Updated upstream
     """An input of the node, or one more, becomes another constant."""
+=======
+    """Replaces an input of the node by a random constant, or appends one."""
+>>>>>>> Stashed changes
     name, at = f"odd{len(proto.graph.initializer)}", data.draw(st.integers(0, len(node.input)))
     proto.graph.initializer.append(odd_tensor(data, name))
     node.input[:] = [*node.input[:at], name, *node.input[at + 1 :]]

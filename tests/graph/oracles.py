@@ -54,7 +54,7 @@ class Dice:
         return [self.pick(1, size) for size in shape[self.random.integers(len(shape) + 1) :]]
 
     def data_format(self):
-        """Its name, and the way from channels first to it."""
+        """Returns a data format's name, and the conversion to it from channels first."""
         return self.pick(("NCX", lambda t: t), ("NXC", lambda t: t.movedim(1, -1)))
 
 
@@ -288,7 +288,11 @@ def _convolution(name, dice):
 @oracle("MaxPool", "MaxPoolBackward", "AvgPool", "AvgPoolBackward")
 def _pooling(name, dice):
     window = Window(dice, dilated="Max" in name)
+<<<<<<< Updated upstream
     # Whole numbers make ties, which the first must win.
+=======
+    # Whole numbers produce ties, where the first maximum must be chosen.
+>>>>>>> Stashed changes
     x = dice.rounded(dice.tensor([2, dice.pick(1, 3, 19), *window.sizes]).round())
     attrs, pads, arranged = window.attrs | {"kernel": window.kernel}, window.pads(), window.arranged
     overlaps = all(map(int.__ge__, window.kernel, window.strides))

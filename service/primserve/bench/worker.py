@@ -54,7 +54,7 @@ LOADERS: dict[str, Callable[..., Run]] = {
 
 
 def latencies(run: Callable[[], object], seconds: float) -> list[float]:
-    """At least three, after a run that refills the caches."""
+    """Times `run` for about `seconds`, and at least three times, after one warm-up run."""
     run()
     times: list[float] = []
     deadline = time.perf_counter() + seconds

@@ -9,7 +9,7 @@ from primserve.graph.tensor import Extents, Tensor
 
 
 def _batch_axis(tensor: Tensor, batch: Expr, axes: dict[Tensor, int | None]) -> int | None:
-    """The axis whose outermost factor is the batch. Raises ValueError if rows may mix."""
+    """Finds the axis along which the batch varies slowest. Raises ValueError if rows may mix."""
     op, name = tensor.op, batch.text
     given = [axes[each] for each in tensor.inputs]
     own = [axis for axis, size in enumerate(tensor.shape) if name in dims.free_dimensions(size)]

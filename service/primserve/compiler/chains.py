@@ -1,6 +1,7 @@
-"""Joins neighbouring layers whose tensors would overflow the cache into one primitive.
+"""Fuses neighbouring layers whose tensors would overflow the cache into a depth-first chain.
 
-It works on bands of rows: a MobileNet block, or a first convolution and its pooling.
+A chain runs all its layers on one block of image rows before it starts the next block. Examples are
+a MobileNet block, and a first convolution with its pooling.
 """
 
 from collections import Counter
@@ -10,13 +11,13 @@ from primserve.graph.lowering import Call
 from primserve.graph.view import Buffer
 from primserve.native import operations
 
-# For one image: what no longer fits the L2 caches of two threads.
+# An intermediate tensor of this many bytes per image no longer fits the L2 caches of two threads.
 _LARGE_TENSOR = 1024 * 1024
 
-# Every band reads all the weights again, so they must stay in L2.
+# Every block of rows reads all the weights again, so they must stay in L2.
 _SMALL_WEIGHTS = 128 * 1024
 
-# With more, the rows in flight outgrow the cache themselves.
+# With more stages, the intermediate rows themselves outgrow the cache.
 _MOST_STAGES = 3
 
 

@@ -1,4 +1,4 @@
-"""Writes results where they are wanted next, which spares a pass through memory."""
+"""Writes each result directly where its consumer needs it, which saves a pass through memory."""
 
 from collections import Counter
 from dataclasses import replace
@@ -26,7 +26,7 @@ def _can_overwrite_residual(call: Call, last_use: dict[Buffer, Call]) -> bool:
 
 
 def add_in_place(calls: list[Call]) -> list[Call]:
-    """A result takes the place of the residual that is added to it."""
+    """Accumulates a result into the buffer of the residual that is added to it."""
     last_use = {view.buffer: call for call in calls for view in call.arguments.values()}
     moved: dict[Buffer, Buffer] = {}
     rewritten = []
@@ -44,7 +44,7 @@ def add_in_place(calls: list[Call]) -> list[Call]:
 
 
 def _parts(concat: Call) -> list[tuple[View, View]]:
-    """Each input of a concatenation along channels that lie last, with its place in the result."""
+    """For a channels-last concatenation along channels, pairs each input with its output slice."""
     if concat.operation is not operations.concat or concat.parameters["axis"] != 1:
         return []
     whole = concat.arguments["dst"]

@@ -1,4 +1,4 @@
-"""Where things go: constants in one block, and intermediate tensors in one arena."""
+"""Memory planning: constants go in one block, and intermediate tensors in one arena."""
 
 import math
 from bisect import bisect_left
@@ -30,7 +30,8 @@ def store_constants(buffers: Sequence[Buffer], engine: Engine) -> tuple[Array, d
         starts[buffer], end = end, end + _aligned(dims.evaluate(buffer.size, {}))
     ledger.check(end, "the model")
     block, written = native.allocate(end), Charge()
-    # Pages count only once written, so taking the largest first hides its unpacked copy.
+    # Pages become resident only when written. Packing the largest weights first keeps the peak low,
+    # because their unpacked copy exists while the block is still mostly untouched.
     for buffer in sorted(buffers, key=lambda each: -dims.evaluate(each.size, {})):
         assert buffer.make
         assert buffer.desc
@@ -69,7 +70,7 @@ class ArenaPlanner:
         last_step = {buffer: step for step, buffers in enumerate(used) for buffer in buffers}
         self.slots = {buffer: slot for slot, buffer in enumerate(last_step)}
         self._sizes = [buffer.size for buffer in self.slots]
-        # A slot's first appearance takes its memory, and its second gives it back.
+        # The first event of a slot allocates its memory, and the second frees it.
         self._events: list[int] = []
         taken: set[Buffer] = set()
         for step, buffers in enumerate(used):
@@ -81,7 +82,8 @@ class ArenaPlanner:
     def plan(self, evaluate: Callable[[Dim], int]) -> tuple[list[int], int]:
         """Returns each slot's offset, and the arena's size.
 
-        The lowest gap that fits keeps the arena's busy end in the cache.
+        Each buffer takes the lowest gap that fits, so the same addresses are reused and stay
+        cached.
         """
         aligned = {size: _aligned(evaluate(size)) for size in set(self._sizes)}
         offsets = [-1] * len(self._sizes)

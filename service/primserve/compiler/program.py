@@ -26,7 +26,11 @@ CALL_PASSES = [join_chains, concat_in_place, add_in_place]
 
 
 class PrimitiveSpec(NamedTuple):
+<<<<<<< Updated upstream
     """How to make a primitive. Layers that look alike share one."""
+=======
+    """Describes a primitive, with symbolic sizes. Identical layers share one spec."""
+>>>>>>> Stashed changes
 
     operation: Callable[..., Primitive]
     layouts: tuple[tuple[str, Layout | MemoryDesc], ...]
@@ -78,7 +82,7 @@ def _stages(calls: list[Call]) -> list[Call]:
 
 
 class Program:
-    """Holds no reference to the graph, and so none to the model's file."""
+    """Keeps no reference to the graph, so the model's file can be closed once it is compiled."""
 
     def __init__(self, graph: Graph, engine: Engine) -> None:
         self.engine = engine
@@ -89,7 +93,7 @@ class Program:
         for rewrite in CALL_PASSES:
             calls = rewrite(calls)
 
-        # The types of the products' weights.
+        # The data types of the weights of the matmuls and convolutions.
         self.weight_types = {
             call.arguments["weights"].dtype
             for call in _stages(calls)

@@ -53,7 +53,7 @@ def _opening(path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _reader(path: Path, document: Any) -> Any:
-    """Each is imported on first use, since its libraries take a while to load."""
+    """Imports the reader's module on first use, since its libraries take a while to load."""
     if path.suffix.lower() == ".onnx":
         return import_module("primserve.formats.onnx")
     is_onednn = isinstance(document, dict) and "graph" in document and "ops" not in document

@@ -15,7 +15,7 @@ from primserve.native import FLOATS
 
 
 class Declared(NamedTuple):
-    """What a file says of a result. None is unknown."""
+    """The type and shape that a file declares for a result. None means unknown."""
 
     dtype: str | None = None
     shape: Sequence[int | None] | None = None
@@ -70,7 +70,10 @@ def build(
     outputs: Sequence[str],
     unused: Collection[str] = (),
 ) -> dict[str, Tensor]:
-    """Adds each op's results to `tensors`, and returns the outputs. `unused` names are taken."""
+    """Adds each op's results to `tensors`, and returns the outputs.
+
+    `unused` lists weights that no op reads. A result may not reuse their names.
+    """
     ends = [name for each in statements if isinstance(each.op, End) for name in each.wiring.inputs]
     outputs = [*outputs, *ends]
     # For each tensor that cannot be computed, the Wildcard to blame.

@@ -1,4 +1,4 @@
-"""JSON as people save it."""
+"""Parses JSON in any encoding that editors save, with messages that name common mistakes."""
 
 import json
 from typing import Any

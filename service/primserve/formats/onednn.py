@@ -14,7 +14,7 @@ from primserve.graph.graph import Graph, blame, model_input
 from primserve.graph.ops.markers import Wildcard
 from primserve.graph.tensor import Tensor
 
-# What the previews before oneDNN 3.0 called things.
+# The names that previews before oneDNN 3.0 used.
 _OLD_KINDS = {"BackpropFilters": "BackwardWeights", "Backprop": "Backward"}
 _OLD_ATTRIBUTES = {
     "filter_format": "weights_format",
@@ -23,7 +23,7 @@ _OLD_ATTRIBUTES = {
     "output_shape": "dst_shape",
 }
 
-# A shape of just this has an unknown rank too.
+# oneDNN's marker of an unknown size. A shape of only this value has an unknown rank too.
 _UNKNOWN = -(2**63)
 
 
@@ -75,7 +75,7 @@ def list_ops(path: Path, document: Any) -> list[tuple[str, bool]]:
 
 
 def _attributes(spec: _Op) -> dict[str, Any]:
-    """Without the surplus entries that oneDNN writes, and never reads."""
+    """Returns the op's attributes, without the surplus list entries that oneDNN writes."""
     found = {_OLD_ATTRIBUTES.get(name, name): a.value for name, a in (spec.attrs or {}).items()}
     shape, axis = spec.inputs[0].shape if spec.inputs else [], found.get("axis", 1)
     lengths = {"output_padding": len(shape) - 2}
@@ -97,7 +97,7 @@ def _statement(spec: _Op) -> Statement:
         if any(each.name == "dtype" for each in fields(op)):
             attributes["dtype"] = dtype
         if op.shape_attribute and shape and None not in shape:
-            # An input that holds the shape has no values in the file, and has to agree with this.
+            # The file has no values for a shape input, so use the result's declared shape.
             inputs = inputs[: op.arity[0]]
             attributes[op.shape_attribute] = attributes.get(op.shape_attribute) or shape
         # A Wildcard keeps whatever attributes its framework gave it.
@@ -107,7 +107,7 @@ def _statement(spec: _Op) -> Statement:
 
 
 def _input(name: str, uses: list[Declared]) -> Tensor:
-    """Each use repeats a tensor's record, and some may know more than others."""
+    """Merges the records of an input. Each use repeats the record, with more or less detail."""
     dtypes = {each.dtype for each in uses if each.dtype}
     shapes = [each.shape for each in uses if each.shape is not None]
     if not dtypes or not shapes:
@@ -120,9 +120,9 @@ def _input(name: str, uses: list[Declared]) -> Tensor:
 
 
 def _outputs(file: _File) -> list[str]:
-    """The port lists may be stale. So the outputs are what no op reads."""
+    """The outputs are the tensors that no op reads, because the file's port lists may be stale."""
     read = {each.id for op in file.graph for each in op.inputs}
-    # A graph that marks its outputs may leave a Wildcard's results hanging.
+    # A graph that marks its outputs with End may leave a Wildcard's results unused.
     has_ends = any(op.op == "End" for op in file.graph)
     return [
         str(each.id)

@@ -45,7 +45,7 @@ def dependency_order(
 
 
 def contributing(ordered: Sequence[Wiring], outputs: Sequence[str]) -> set[str]:
-    """The tensors that the outputs depend on, if only for a shape."""
+    """Returns the tensors that the outputs depend on, even if only through their shapes."""
     names = set(outputs)
     for op in reversed(ordered):
         if not names.isdisjoint(op.outputs):

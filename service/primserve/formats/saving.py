@@ -45,7 +45,7 @@ def _ops(graph: Graph, tensors: list[Tensor], names: dict[Tensor, str]) -> list[
         entry = {"op": str(op), "inputs": [names[each] for each in inputs], "outputs": outputs}
         ops.append(entry | ({"attrs": attrs} if (attrs := op_attributes(op)) else {}))
 
-    # The results of one op, by their index. A repeat of that op starts another set.
+    # The results of each multi-output op, by index. A duplicate of the op starts another set.
     siblings: defaultdict[tuple[Op, tuple[Tensor, ...]], list[dict[int, str]]] = defaultdict(list)
     for tensor in tensors:
         if isinstance(op := tensor.op, Result):
@@ -70,7 +70,11 @@ def _ops(graph: Graph, tensors: list[Tensor], names: dict[Tensor, str]) -> list[
 
 
 def _constraints(graph: Graph, tensors: list[Tensor]) -> list[dict[str, Any]]:
+<<<<<<< Updated upstream
     """Those that the saved ops will not make again when they are read."""
+=======
+    """Returns the constraints that reading the saved ops would not derive again."""
+>>>>>>> Stashed changes
     check = Checks()
     for tensor in tensors:
         if tensor.inputs:

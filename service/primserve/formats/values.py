@@ -19,7 +19,7 @@ def _as_number(value: Any, is_float: bool) -> Any:
 
 
 def in_numpy_type(array: Array) -> Array:
-    """bf16 as f32, which holds it exactly. NumPy's files and JSON writers know only the latter."""
+    """Converts bf16 to f32, which is exact, because .npy and JSON writers do not know bf16."""
     return array.astype(np.float32) if array.dtype == DTYPES["bf16"] else array
 
 

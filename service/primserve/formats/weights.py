@@ -1,4 +1,7 @@
-"""Reads a safetensors file. That library's own reader maps it, and so dies if it is cut short."""
+"""Reads a safetensors file.
+
+The safetensors library maps the file, so it would crash the process if the file were truncated.
+"""
 
 from collections.abc import Set
 from pathlib import Path

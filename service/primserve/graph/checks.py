@@ -1,4 +1,4 @@
-"""What an op demands of its inputs: settled now if possible, and otherwise for each input shape."""
+"""Shape constraints: checked at load if the sizes are fixed, and otherwise for each new shape."""
 
 from collections.abc import Mapping
 from itertools import zip_longest
@@ -15,7 +15,11 @@ class _Shaped(Protocol):
 
 
 class ShapeConstraint(NamedTuple):
+<<<<<<< Updated upstream
     """`value` is one of `allowed`, or at least `least`."""
+=======
+    """Requires that `value` is one of `allowed`, or if that is empty, at least `least`."""
+>>>>>>> Stashed changes
 
     what: str
     value: Dim
@@ -76,7 +80,7 @@ class Checks:
         return result
 
     def stretches(self, shape: Shape, target: Shape) -> None:
-        """`shape` broadcasts to `target` without enlarging it."""
+        """Checks that `shape` broadcasts to `target` without enlarging it."""
         if shape == target or not shape:
             return
         what = f"broadcasting {list(shape)} to {list(target)}"

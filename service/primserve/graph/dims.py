@@ -19,7 +19,11 @@ from weakref import WeakValueDictionary
 
 from primserve.errors import ModelError, UnsupportedError, suggestion
 
+<<<<<<< Updated upstream
 # A bound on the work that one size can cause. Those of real models take a line or two.
+=======
+# Limits the length of an expression, and so the work that it can cause. Real ones are short.
+>>>>>>> Stashed changes
 _LONGEST_TEXT = 4000
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
@@ -37,7 +41,7 @@ class _Atom:
     arguments: tuple["Dim", ...] = field(default=(), compare=False)
 
     def __repr__(self) -> str:
-        """Tells a free dimension that is named "min(a, b)" from the function."""
+        """Distinguishes a free dimension named "min(a, b)" from a call of that function."""
         return f"{self.function}{self.text!r}"
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
@@ -53,7 +57,7 @@ _Monomial = tuple[_Atom, ...]
 
 
 class Expr:
-    """A `Dim` that is not a plain integer. Equal ones are one object, for speed."""
+    """A `Dim` that is not a plain integer. Equal expressions are interned, so they compare fast."""
 
     __slots__ = ("__weakref__", "terms", "text")
     terms: dict[_Monomial, int]
@@ -131,7 +135,7 @@ def _multiply(a: Dim, b: Dim) -> Dim:
 
 
 def _arguments(dim: Dim, *functions: str) -> tuple[Dim, ...]:
-    """What `dim` is one of these functions of; or else just itself."""
+    """Returns the arguments if `dim` is a call of one of these functions, or else `(dim,)`."""
     match list(_terms(dim).items()):
         case [((atom,), 1)] if atom.function in functions:
             return atom.arguments
@@ -139,7 +143,7 @@ def _arguments(dim: Dim, *functions: str) -> tuple[Dim, ...]:
 
 
 def _call(function: str, a: Dim, b: Dim) -> Dim:
-    """A function in which neither order nor repetition matters."""
+    """Builds a call of a commutative, idempotent function, with its arguments sorted."""
     arguments = tuple(sorted({*_arguments(a, function), *_arguments(b, function)}, key=str))
     text = f"{function}({', '.join(map(str, arguments))})"
     return Expr({(_Atom(text, function, arguments),): 1})
@@ -198,7 +202,7 @@ def is_nonnegative(dim: Dim) -> bool:
 
 
 def is_at_least(a: Dim, b: Dim) -> bool:
-    """Whether that is certain."""
+    """Whether `a >= b` is proved for all sizes. False means unknown."""
     return is_nonnegative(a - b) or a in _arguments(b, "min") or b in _arguments(a, "max")
 
 
@@ -211,7 +215,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 
 def divide_toward_zero(a: Dim, b: Dim) -> Dim:
-    """As integer tensors divide: unlike `//`, it rounds a negative quotient up."""
+    """Divides as integer tensors do. Unlike `//`, it rounds a negative quotient up."""
     if b == 0:
         return 0
     if a // b * b == a:
@@ -227,7 +231,8 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return a
     if a == 1 or isinstance(b, int):
         return b
-    # `min(sequence, 512)` comes of a slice that was meant to have the length `sequence`.
+    # `min(sequence, 512)` comes from a slice that is meant to have the length `sequence`. The
+    # caller checks on each run that it does.
     if isinstance(a, int) or a in _arguments(b, "min", "max"):
         return a
     return b if b in _arguments(a, "min", "max") else _call("broadcast", a, b)
@@ -253,7 +258,11 @@ def free_dimensions(value: object) -> set[str]:
 
 
 def static(shape: Iterable[Dim]) -> tuple[int, ...]:
+<<<<<<< Updated upstream
     """The sizes of a shape that must not depend on the free dimensions."""
+=======
+    """Returns the sizes as integers, and refuses any that depends on the free dimensions."""
+>>>>>>> Stashed changes
     sizes = tuple(shape)
     fixed = tuple(size for size in sizes if isinstance(size, int))
     if fixed != sizes:
@@ -263,7 +272,10 @@ def static(shape: Iterable[Dim]) -> tuple[int, ...]:
 
 @lru_cache(1024)
 def estimate(dim: Dim, size: int = 1 << 20) -> int:
-    """The value when every free dimension has one size. It guides choices, and sizes nothing."""
+    """Evaluates `dim` with every free dimension set to `size`.
+
+    Use it only to choose between alternatives that are all correct, and never as a proof.
+    """
     return evaluate(dim, defaultdict(lambda: size))
 
 
@@ -281,7 +293,7 @@ def is_plain_name(name: str) -> bool:
 
 
 def quoted(dim: Dim) -> Dim:
-    """The same, with quotes round each name that is not plain."""
+    """Returns the expression with quotes around each name that is not plain."""
 
     def factor_of(atom: _Atom) -> Dim:
         if atom.function:

@@ -22,7 +22,7 @@ def model_input(name: str, dtype: str, shape: Iterable[int | str]) -> Tensor:
 
 @contextmanager
 def blame(culprit: str) -> Iterator[None]:
-    """Puts the culprit at the start of any message about the model."""
+    """Prefixes the message of any ModelError raised within with `culprit`."""
     try:
         yield
     except ModelError as error:
@@ -44,7 +44,11 @@ class Graph:
     inputs: list[Tensor]
     outputs: dict[str, Tensor]
     name: str = ""
+<<<<<<< Updated upstream
     # An op may be folded away, or give only its shape, but what it requires stands.
+=======
+    # The constraints of ops that were folded away, or that contribute only their shape.
+>>>>>>> Stashed changes
     constraints: dict[ShapeConstraint, str] = field(default_factory=dict)
 
     def tensors(self) -> list[Tensor]:
@@ -63,7 +67,11 @@ class Graph:
         return ordered
 
     def all_constraints(self) -> dict[ShapeConstraint, str]:
+<<<<<<< Updated upstream
         """What the ops demand of the free dimensions, each with the first tensor that does."""
+=======
+        """Returns every shape constraint, each with the name of the first tensor that needs it."""
+>>>>>>> Stashed changes
         found = {each.condition: (each, name) for each, name in self.constraints.items()}
         for tensor in self.tensors():
             for each in tensor.constraints:
@@ -77,7 +85,7 @@ class Graph:
         return counts
 
     def rewrite(self, rule: Callable[[Tensor, Counter[Tensor]], Tensor | None]) -> None:
-        """Offers `rule` each tensor and the counts of uses. What it returns replaces the tensor."""
+        """Calls `rule` with each tensor and the use counts. Its result, if any, replaces it."""
         uses = self.uses()
         replaced: dict[Tensor, Tensor] = {}
         for tensor in self.tensors():

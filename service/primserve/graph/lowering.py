@@ -1,4 +1,4 @@
-"""What an op's `lower` works with: views of its inputs, and a list of primitive calls to add to."""
+"""The state of lowering: where each tensor lies in memory, and the primitive calls so far."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -22,9 +22,13 @@ class Call:
     parameters: dict[str, Hashable]
     post_ops: tuple[PostOp, ...] = ()
     flops: Dim = 0
-    # Whether the primitive can add to what `dst` holds, at no cost.
+    # Whether the primitive can accumulate into `dst` at no cost.
     accumulates: bool = False
+<<<<<<< Updated upstream
     # Whether it can be a stage of a chain, and lose nothing by that.
+=======
+    # Whether it runs as fast as a stage of a depth-first chain as it does alone.
+>>>>>>> Stashed changes
     chainable: bool = False
     stages: tuple["Call", ...] = ()
 
@@ -46,7 +50,7 @@ class Lowering:
         self.engine = engine
         self.calls: list[Call] = []
         self.views: dict[Tensor, View] = {}
-        # The results of each op that has several, by the op and its inputs.
+        # The results of each multi-output op that was lowered, by the op and its inputs.
         self.siblings: dict[Hashable, Sequence[View]] = {}
         self._copies: dict[Hashable, View] = {}
 
@@ -59,7 +63,7 @@ class Lowering:
         return View(buffer, like.dtype, like.shape, dense_strides(like.shape, order))
 
     def call(self, source: Tensor, operation: Callable[..., Primitive], **named: Any) -> View:
-        """Among `named` are the arguments' views, facts for the `Call`, and the parameters."""
+        """Adds a call. `named` holds views, fields of `Call`, and the primitive's parameters."""
         arguments = {name: each for name, each in named.items() if isinstance(each, View)}
         facts = {name: named.pop(name) for name in _FACTS if name in named}
         parameters = {name: each for name, each in named.items() if name not in arguments}
@@ -67,7 +71,7 @@ class Lowering:
         return self.calls[-1].result
 
     def call_alike(self, result: Tensor, operation: Callable[..., Primitive], **named: Any) -> View:
-        """For a primitive whose one input and result share a dense layout, in any order."""
+        """Adds a call of a primitive whose input and result have the same dense layout."""
         order = self.view(result.inputs[0]).order
         src, dst = self.dense(result.inputs[0], order), self.empty(result, order)
         return self.call(result, operation, src=src, dst=dst, **named)
@@ -76,7 +80,7 @@ class Lowering:
         return self.call(source, operations.reorder, src=src, dst=dst)
 
     def dense(self, tensor: Tensor, order: Order | None = None) -> View:
-        """The tensor without gaps in the given order, copied there if need be."""
+        """Returns a dense view with the axes in `order`, and copies the tensor if necessary."""
         strides = dense_strides(tensor.shape, order)
         if not tensor.is_constant and self.views[tensor].strides == strides:
             return self.views[tensor]
@@ -93,7 +97,7 @@ class Lowering:
         return self._copies[tensor, strides]
 
     def contiguous(self, tensor: Tensor, axis: int, order: Order | None = None) -> View:
-        """The tensor with neighbours along one axis adjacent. If they are not, dense in `order`."""
+        """Returns a view with stride 1 along `axis`. Any copy it needs is dense in `order`."""
         view = self.view(tensor)
         suits = view.strides[axis] == 1 or view.shape[axis] == 1
         return view if suits else self.dense(tensor, order)
@@ -114,7 +118,11 @@ class Lowering:
         return view or replace(self.dense(tensor), shape=shape, strides=dense_strides(shape))
 
     def per_shape(self, result: Tensor, arguments: Shape, make: Callable[..., Array]) -> View:
+<<<<<<< Updated upstream
         """A tensor that depends on sizes alone, made from their values when a plan is."""
+=======
+        """Returns a view whose values depend only on sizes, and are computed once for each plan."""
+>>>>>>> Stashed changes
         view = self.empty(result)
         return replace(view, buffer=Buffer("per_shape", view.buffer.size, make, arguments))
 

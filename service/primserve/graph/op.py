@@ -1,4 +1,4 @@
-"""What it takes to define an op. Each is one class, which holds all that is known of it."""
+"""The base class of ops. Each op is one class that holds everything known about it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 REGISTRY: dict[str, type[Op]] = {}
 
-# For each input of an op: the axis that goes with one of the result's, or None if it has none.
+# For each input of an op, the axis that corresponds to an axis of the result, or None.
 InputAxes = list[int | None]
 
 
@@ -41,7 +41,7 @@ class Op:
     Any other op defines `expand`, which builds it from canonical ops. Passes see only those.
     """
 
-    # The least and the most inputs.
+    # The minimum and maximum number of inputs.
     arity: ClassVar[tuple[int, int]] = (1, 1)
     # Computes the result from constant inputs. Without it, the op runs with every request.
     fold: ClassVar[Callable[..., Array] | None] = None
@@ -71,22 +71,27 @@ class Op:
         raise NotImplementedError
 
     def as_post_op(self) -> PostOp | None:
-        """The form in which the op can ride on the primitive that makes its first input."""
+        """The post-op that fuses this op into the producer of its first input, if any."""
         return None
 
     def post_op_axis(self, result: Tensor) -> int | None:
-        """If the op takes post-ops: the axis along which their operands may vary alone."""
+        """The axis of per-channel post-op operands, or None if the op takes no post-ops."""
         return None
 
     def follow(self, result: Tensor, axis: int) -> InputAxes | None:
-        """Index i of the result along `axis` needs only index i of these axes of the inputs.
+        """Maps an axis of the result to the corresponding axis of each input.
 
-        None if the op mixes indices along that axis.
+        Index i of the result along `axis` must depend only on index i along those axes. Returns
+        None if the op mixes indices along `axis`.
         """
         return None
 
     def resized(self, axis: int, size: Dim) -> Op:
+<<<<<<< Updated upstream
         """The op for inputs whose followed axes were cut to `size`."""
+=======
+        """Returns the op for inputs whose axes, as given by `follow`, were sliced to `size`."""
+>>>>>>> Stashed changes
         return self
 
 

@@ -28,7 +28,11 @@ SMALL = 4096
 # A weight is recomputed from its file each time it is read, unless that takes more folds than this.
 _MOST_DEFERRED_FOLDS = 32
 
+<<<<<<< Updated upstream
 # The library's sizes are C ints, even once they are padded to whole blocks.
+=======
+# The library's sizes are C ints, and must still fit after padding to whole blocks.
+>>>>>>> Stashed changes
 _TOO_LONG = 2**31 - 64
 
 
@@ -150,7 +154,7 @@ def _fold(op: Op, inputs: Sequence[Tensor], result: TensorType) -> Tensor | None
     if any(isinstance(attribute, Expr) for attribute in vars(op).values()):
         return None
     size = dims.product(result.shape)
-    # What would outgrow its inputs is cheaper to compute than to store.
+    # Do not fold an op whose result is much larger than its inputs, such as a broadcast.
     if isinstance(size, Expr) or size > SMALL + sum(dims.estimate(t.size) for t in inputs):
         return None
 
@@ -192,7 +196,11 @@ def apply_all(op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 
 def with_constraints(check: Checks, tensor: Tensor) -> Tensor:
+<<<<<<< Updated upstream
     """Hangs on a tensor the checks that only a run's shapes can settle."""
+=======
+    """Attaches the constraints that `check` deferred to a tensor, to be checked for each shape."""
+>>>>>>> Stashed changes
     if check.deferred:
         tensor.constraints = (*tensor.constraints, *check.deferred)
     return tensor
@@ -203,7 +211,7 @@ def apply(op: Op, *inputs: Tensor) -> Tensor:
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
-    """Refuses a type that we lack."""
+    """Returns the NumPy type for one of our type names, and refuses any other name."""
     if dtype not in DTYPES:
         raise UnsupportedError(f"type {dtype} is not supported; use one of {', '.join(DTYPES)}")
     return DTYPES[dtype]

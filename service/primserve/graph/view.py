@@ -17,7 +17,11 @@ def channels_last(rank: int) -> Order:
 
 
 def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
+<<<<<<< Updated upstream
     """Row-major by default. An axis of size 1 has stride 0, like any other that repeats."""
+=======
+    """Row-major by default. An axis of size 1 gets stride 0, like a broadcast axis."""
+>>>>>>> Stashed changes
     strides: list[Dim] = [0] * len(shape)
     step: Dim = 1
     for axis in reversed(order or range(len(shape))):
@@ -59,7 +63,7 @@ class View:
 
     @property
     def order(self) -> Order:
-        """The order of the axes in memory. Those that repeat keep their logical places."""
+        """The order of the axes in memory. Broadcast axes keep their logical positions."""
         moving = [axis for axis, stride in enumerate(self.strides) if stride != 0]
         ranked = iter(sorted(moving, key=lambda axis: -dims.estimate(self.strides[axis])))
         return [next(ranked) if axis in moving else axis for axis in range(len(self.shape))]
@@ -74,7 +78,11 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
     def with_rank(self, rank: int) -> Self:
+<<<<<<< Updated upstream
         """With leading axes of size 1."""
+=======
+        """Adds leading axes of size 1."""
+>>>>>>> Stashed changes
         missing = rank - len(self.shape)
         return replace(
             self, shape=(1,) * missing + self.shape, strides=(0,) * missing + self.strides
@@ -87,7 +95,7 @@ class View:
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
 
     def reshaped(self, shape: Shape) -> Self | None:
-        """The same elements in row-major order, if strides can express that."""
+        """Reshapes without a copy, or returns None if strides cannot express the new shape."""
         if self.is_dense():
             return replace(self, shape=shape, strides=dense_strides(shape))
         runs: list[tuple[Dim, Dim]] = []  # the size and stride of each evenly spaced stretch

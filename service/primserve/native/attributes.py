@@ -1,4 +1,4 @@
-"""What a primitive does to its results before it stores them."""
+"""Attributes of a primitive: scales, post-ops, rounding and quantisation."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The CPU engine, and what the library says of itself."""
+"""The CPU engine, and the library's version and list of primitives."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple

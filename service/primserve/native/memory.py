@@ -1,4 +1,4 @@
-"""Memory descriptors, and memory fit for kernels."""
+"""Memory descriptors, and aligned allocation."""
 
 import contextlib
 import mmap
@@ -44,7 +44,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def allocate(size: int) -> Array:
-    """Page-aligned bytes that go back to the system with the array. Large ones use huge pages."""
+    """Allocates page-aligned bytes that are unmapped with the array. Large ones use huge pages."""
     slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
     try:
         region = mmap.mmap(-1, max(size + slack, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -138,7 +138,7 @@ class MemoryDesc:
         return hash(self._bytes())
 
     def _bytes(self) -> bytes:
-        """Without the name of a format that says no more than the strides do."""
+        """The descriptor's bytes, without the format tag if the strides determine the layout."""
         copy = ffi.new(_DESC_TYPE, self.pointer[0])
         if copy.format in _SIMPLE_FORMATS:
             copy.format = lib.ps_blocked

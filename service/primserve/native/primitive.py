@@ -122,7 +122,7 @@ class Primitive:
         return [self._query("const_ps_primitive_desc_t", f"{side}_pd", i) for i in range(count)]
 
     def _clearable(self, name: str, tensor: Array | Memory) -> Array | Memory:
-        """A copy, of a read-only input whose padding the library will clear."""
+        """Copies a read-only input if the library is going to clear its padding."""
         if not isinstance(tensor, np.ndarray) or tensor.flags.writeable:
             return tensor
         is_input = self._memory_desc(name) not in self._outputs

@@ -1,4 +1,4 @@
-"""Makes an int8 graph of an f32 one."""
+"""Quantises an f32 graph to int8."""
 
 from primserve.quantization.search import Outcome, quantize
 

@@ -18,10 +18,10 @@ from primserve.graph.ops.quantization import DEQUANTIZER, QuantizeByRange, quant
 from primserve.graph.tensor import SMALL, Tensor, apply, apply_all, constant
 from primserve.native import Array
 
-# The least and the most that calibration saw of each tensor.
+# The minimum and maximum that calibration saw in each tensor.
 Ranges = Mapping[Tensor, tuple[float, float]]
 
-# Fewer weights than this save less than it costs to quantise their input.
+# With fewer weights, quantising a layer's input costs more time than int8 saves.
 _LEAST_WEIGHTS = 128
 
 
@@ -34,13 +34,17 @@ def _could_be_int8(tensor: Tensor, is_static: bool) -> bool:
         # An embedding. A small table may hold positions or other exact values.
         table = _weights_of(tensor)
         return table.dtype == "f32" and table.rank > 1 and dims.estimate(table.size) > SMALL
+<<<<<<< Updated upstream
     # A convolution has no rows, so its scale must be a fixed one.
+=======
+    # Dynamic quantisation has a scale for each row, which a convolution cannot apply.
+>>>>>>> Stashed changes
     is_gemm = isinstance(tensor.op, (MatMul, Convolution) if is_static else MatMul)
     return is_gemm and dims.estimate(_weights_of(tensor).size) >= _LEAST_WEIGHTS
 
 
 def layers(graph: Graph, is_static: bool) -> list[Tensor]:
-    """Those that could be int8."""
+    """Returns the layers that could run in int8."""
     return [
         each
         for each in graph.tensors()
@@ -61,9 +65,13 @@ def _before_activation(tensor: Tensor) -> Tensor:
 
 
 def _stored_as_int8(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
+<<<<<<< Updated upstream
     """The tensors that all their readers get rounded: what passes between int8 convolutions.
+=======
+    """Returns the tensors that pass between int8 convolutions, and are int8 for all their readers.
+>>>>>>> Stashed changes
 
-    A transformer's residual stream has outliers, so a MatMul rounds only its own copy.
+    A transformer's residual stream has outliers, so a MatMul quantises only its own copy.
     """
     convolutions = {each for each in chosen if isinstance(each.op, Convolution)}
     found = {each.inputs[0] for each in convolutions}
@@ -77,20 +85,21 @@ def _stored_as_int8(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
 
 
 def _pair_sums(weights: Array, axis: int) -> Array:
-    """Of the neighbours along the axis that the byte tile multiplies in one instruction."""
+    """Returns |sum| of each pair of weights that the int8 kernel multiplies in one instruction."""
     pairs = np.add.reduceat(weights, range(0, weights.shape[axis], 2), axis, np.float64)
     return np.abs(pairs)
 
 
 def rounded_weights(layer: Tensor) -> Tensor:
-    """Symmetric, with a scale for each output channel, or for each entry of a table."""
+    """Quantises weights symmetrically, with a scale for each output channel or table entry."""
     weights, op = _weights_of(layer), layer.op
     axis = op.axis if isinstance(op, Gather) else weights.rank - 1 if isinstance(op, MatMul) else 0
     others = tuple(each for each in range(weights.rank) if each != axis)
     values = weights.value  # each read loads them again
     reach = np.abs(values).max(others, keepdims=True)
     if not isinstance(op, Gather):
-        # For half a bit of precision, no pair rounds past 128 and needs a second round in the tile.
+        # Scale so that no pair of weights sums to more than 128. That costs half a bit, and saves
+        # the kernel the second pass that it needs where 16-bit sums could overflow.
         pairs = _pair_sums(values, axis - 1 if isinstance(op, MatMul) else 1)
         reach = np.maximum(reach, pairs.max(others, keepdims=True))
     steps = reach / np.float32(127)
@@ -112,7 +121,11 @@ def _rounded(x: Tensor, span: tuple[float, float] | None) -> Tensor:
 def rewritten(
     graph: Graph, weights: Mapping[Tensor, Tensor], ranges: Ranges | None = None
 ) -> Graph:
+<<<<<<< Updated upstream
     """A copy, in which these layers have these weights. Without ranges, each row finds its own."""
+=======
+    """Copies the graph with these layers quantised, dynamically if there are no ranges."""
+>>>>>>> Stashed changes
     shared = _stored_as_int8(graph, weights) if ranges else set()
     copies = {each: each for each in graph.inputs}
 

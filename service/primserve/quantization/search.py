@@ -27,10 +27,10 @@ from primserve.runtime import Model
 
 Samples = Sequence[Mapping[str, Array]]
 
-# Yields the items, and shows how far the described work has come.
+# Iterates over the items, and shows the progress under the given description.
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]
 
-# Ranking the layers runs the model once for each, and a few samples rank them as many would.
+# Ranking the layers runs the model once for each, and a few samples are enough to rank them.
 _RANKING_SAMPLES = 4
 
 
@@ -38,7 +38,7 @@ _RANKING_SAMPLES = 4
 class Outcome:
     graph: Graph
     quantized: list[str]
-    # Each with the difference that it alone would make.
+    # The layers left in f32, each with the difference that quantising it alone would make.
     kept: dict[str, float]
     difference: float
 
@@ -48,9 +48,9 @@ def _run(graph: Graph, samples: Iterable[Mapping[str, Array]]) -> list[dict[str,
 
 
 def _difference(found: Samples, expected: Samples) -> float:
-    """The length of the error over the length of the output, for the worst output.
+    """The relative L2 error of the worst output.
 
-    For outputs that are no floats, it is the share of values that differ.
+    For an output that is not float, it is the share of values that differ.
     """
     shares = [0.0]
     for name, first in expected[0].items():

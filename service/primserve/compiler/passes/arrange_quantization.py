@@ -1,4 +1,4 @@
-"""Brings each Dequantize up to the op that can take it over, with all the scales that it has."""
+"""Moves each Dequantize, with all its scales, next to the op that can fuse it."""
 
 from collections import Counter
 
@@ -17,12 +17,16 @@ from primserve.graph.tensor import Tensor, apply, constant
 
 
 def is_per_tensor(tensor: Tensor) -> bool:
-    """For a Quantize or a Dequantize."""
+    """Whether a Quantize or Dequantize has a single scale and zero point."""
     return not any(each.rank for each in tensor.inputs[1:])
 
 
 def has_unit_scales(gemm: Tensor) -> bool:
+<<<<<<< Updated upstream
     """Whether it is a gemm of bare integers."""
+=======
+    """Whether this is a matmul or convolution of unscaled integers, as in MatMulInteger."""
+>>>>>>> Stashed changes
     op, inputs = gemm.op, gemm.inputs
     if isinstance(op, OnLiveRows):
         op, inputs = op.base, inputs[:-1]
@@ -31,7 +35,7 @@ def has_unit_scales(gemm: Tensor) -> bool:
 
 
 def _unsigned(tensor: Tensor) -> Tensor | None:
-    """The kernels read u8 in place."""
+    """Turns s8 activations into u8, which the kernels can read without a copy."""
     q, scales, *zeros = tensor.inputs
     if q.op != quantizer("s8") or not all(each.is_constant for each in (*zeros, *q.inputs[2:])):
         return None
@@ -72,7 +76,11 @@ def _without_round_trip(tensor: Tensor) -> Tensor | None:
 
 
 def _with_scales_inside(tensor: Tensor) -> Tensor | None:
+<<<<<<< Updated upstream
     """ONNX's dynamic form scales the integer sums afterwards."""
+=======
+    """Moves scales that ONNX's dynamic quantisation applies after the GEMM into its operands."""
+>>>>>>> Stashed changes
     sums = (TypeCast("f32"), (TypeCast("s32"), "gemm"))
     for found in matches(tensor, (Multiply, sums, (Multiply, "own", "theirs"))):
         gemm, own, theirs = found["gemm"], found["own"], found["theirs"]
@@ -97,7 +105,7 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
         if has_unit_scales(found["sums"]):
             return reshape(apply(op, found["sums"]), tensor.shape)
     if op == DEQUANTIZER:
-        # A scalar is wanted by its value.
+        # Fold a constant scalar now, because later passes look at its value.
         if tensor.size == 1 and tensor.inputs[0].is_constant:
             return DEQUANTIZER.decomposed(*tensor.inputs)
         return _unsigned(tensor)
@@ -112,7 +120,7 @@ def _drop_needless(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     if not isinstance(tensor.op, DynamicQuantize):
         return None
     x, scales, *zeros = tensor.inputs
-    # Without a zero point, u8 saturates where a ReLU would.
+    # Quantising to u8 without a zero point clamps at 0, so a ReLU before it is redundant.
     if isinstance(x.op, ReLU) and tensor.dtype == "u8" and not zeros and (scales.scalar or 0) > 0:
         return apply(tensor.op, *x.inputs, scales) if uses[x] == 1 else None
     return _without_round_trip(tensor) if x.op == DEQUANTIZER else None

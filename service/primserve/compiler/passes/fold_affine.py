@@ -38,7 +38,7 @@ def _absorb(layer: Tensor, operand: Tensor, is_scale: bool) -> Tensor | None:
         return None
     x, *parameters = layer.inputs
     vector = _per_channel(operand, layer, 1 if isinstance(op, Convolution) else -1)
-    # A shift leaves the weights alone, so they may be quantised, or an input.
+    # A shift changes only the bias, so the weights need not be constant.
     if vector is None or not all(each.is_constant for each in parameters[not is_scale :]):
         return None
     zeros = constant(np.zeros(vector.value.shape), "f32")

@@ -1,4 +1,8 @@
+<<<<<<< Updated upstream
 """Makes an int8 primitive of each gemm whose two operands come from a Dequantize."""
+=======
+"""Turns each matmul or convolution whose two operands are dequantised into an int8 primitive."""
+>>>>>>> Stashed changes
 
 from collections import Counter
 
@@ -34,7 +38,11 @@ def _signed(weights: Tensor, zeros: list[Tensor]) -> tuple[Tensor, Tensor | None
 
 
 class _Int8Gemm:
+<<<<<<< Updated upstream
     """A MatMul or a Convolution, perhaps wrapped, with its operands taken apart."""
+=======
+    """A MatMul or a Convolution, perhaps wrapped, with its Dequantize operands unpacked."""
+>>>>>>> Stashed changes
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.base = tensor, unwrapped(tensor.op)
@@ -46,7 +54,7 @@ class _Int8Gemm:
         self.result_axis = tensor.rank - 1 if self.is_matmul else 1
 
     def suits(self) -> bool:
-        """A parameter that varies along the sum cannot be applied after it."""
+        """Scales and zero points are applied after the sum, so they must not vary along K."""
         by_rows = all(
             not t.rank or (self.is_matmul and t.shape[-1] == 1) for t in self.x_parameters
         )
@@ -62,14 +70,15 @@ class _Int8Gemm:
         return not parameter.rank or parameter.size == parameter.shape[self.weights_axis]
 
     def fused(self, dtype: str) -> Tensor:
-        """As s32, it is the sums without any scale."""
+        """Builds the int8 op. With dtype s32, it gives the integer sums without any scale."""
         op, (_, _, *rest) = self.tensor.op, self.tensor.inputs
         y = self._sums(
             op, dtype, self.weights, rest, self._per_column(self.scales), self.tensor.shape
         )
         if not self.zeros:
             return y
-        # The library's weights have no zero point. Its share is a multiple of the sum of x alone.
+        # The library has no zero point for weights. Compensate by subtracting the zero point times
+        # the sum of x, which is a GEMM with weights of 1.
         is_grouped = isinstance(self.base, Convolution) and self.base.groups > 1
         count = self.weights.shape[self.weights_axis] if is_grouped else 1
         ones = apply(

@@ -1,4 +1,4 @@
-"""Lets activations and residual additions ride on the primitive before them."""
+"""Fuses activations and residual additions into the preceding primitive, as post-ops."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Where only a slice of a tensor is read, such as the first token, computes only that slice."""
+"""Computes only the slice of a tensor that is read, such as a classifier's first token."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Makes one product of those that share an input, such as queries, keys and values."""
+"""Merges matmuls that share an input, such as those of queries, keys and values, into one."""
 
 from collections import defaultdict
 from itertools import accumulate, pairwise
@@ -16,7 +16,7 @@ from primserve.graph.tensor import Tensor, apply, constant
 
 
 def _stored(weights: Tensor) -> tuple[Tensor, ...]:
-    """Floats, or else bytes and a scale for each column or for all."""
+    """Returns int8 weights with their per-column or single scale, or else the weights as given."""
     is_scaled = weights.op == DEQUANTIZER and len(weights.inputs) == 2
     return weights.inputs if is_scaled and weights.inputs[1].shape[:1] in ((), (1,)) else (weights,)
 
@@ -46,7 +46,11 @@ def _merged(layers: list[Tensor]) -> list[Tensor]:
 
 def merge_matmuls(graph: Graph) -> None:
     tensors, uses = graph.tensors(), graph.uses()
+<<<<<<< Updated upstream
     # A product whose reader could ride on it gains more from that.
+=======
+    # A matmul that can take its consumer as a post-op gains more from that than from merging.
+>>>>>>> Stashed changes
     post_op_targets = {
         source for tensor in tensors if tensor.op.as_post_op() for source in tensor.inputs
     }
@@ -55,7 +59,7 @@ def merge_matmuls(graph: Graph) -> None:
         if isinstance(tensor.op, MatMul) and tensor not in post_op_targets:
             x, weights, *bias = tensor.inputs
             values, *scales = _stored(weights)
-            # Weights that layers share would be stored once for each merge.
+            # Skip weights that layers share, because each merge would store another copy.
             if (
                 weights.rank == 2
                 and uses[weights] == uses[values] == 1

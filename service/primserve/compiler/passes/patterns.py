@@ -15,7 +15,7 @@ Captures = dict[str, Tensor]
 
 
 def near(value: float | None, expected: float) -> bool:
-    """Equal but for rounding to f32, once or twice."""
+    """Whether the values are equal, apart from one or two roundings to f32."""
     return value is not None and math.isclose(value, expected, rel_tol=1e-6)
 
 
@@ -49,7 +49,7 @@ def _all_match(
 
 
 def factors(tensor: Tensor, depth: int = 2) -> tuple[float, list[Tensor]]:
-    """A product as one number times some tensors, however it was bracketed."""
+    """Splits nested multiplications into one scalar factor and a list of tensors."""
     if (value := tensor.scalar) is not None:
         return value, []
     if depth and isinstance(tensor.op, Multiply):
@@ -62,7 +62,7 @@ def factors(tensor: Tensor, depth: int = 2) -> tuple[float, list[Tensor]]:
 
 
 def scaled(tensor: Tensor) -> tuple[float, Tensor]:
-    """Takes the scalar factors off a tensor."""
+    """Returns the product of a tensor's scalar factors, and the tensor without them."""
     total = 1.0
     while True:
         number, tensors = factors(tensor, 1)

@@ -1,4 +1,4 @@
-"""Computes nothing twice, and reshapes nothing twice."""
+"""Eliminates common subexpressions, and collapses chains of reshapes."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -9,7 +9,8 @@ from primserve.graph.graph import Graph
 from primserve.graph.ops.layout import StaticReshape, StaticTranspose, move_axis, reshape
 from primserve.graph.tensor import Input, Tensor
 
-# Exporters repeat scalars and short lists. Comparing weights would mean reading them.
+# Only constants this short are deduplicated. Exporters repeat scalars and short lists, and
+# comparing weights would mean reading them.
 _LONGEST_COMPARED = 16
 
 
@@ -20,7 +21,7 @@ def _identity(tensor: Tensor) -> Hashable:
 
 
 def _without_detour(tensor: Tensor) -> Tensor:
-    """For a reshape: a shorter way from the same source."""
+    """Returns a shorter equivalent of a reshape, or the reshape itself."""
     (inner,) = tensor.inputs
     if isinstance(inner.op, StaticReshape):
         return reshape(inner.inputs[0], tensor.shape)

@@ -15,10 +15,11 @@ from primserve.graph.tensor import Tensor, apply, constant
 
 
 def _flattened(table: Tensor, coordinates: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The table with its leading axes merged, and their coordinates as indices into that."""
+    """Merges the table's leading axes, and turns their coordinates into indices of that axis."""
     leading, offsets = table.shape[: len(coordinates)], []
     for axis, indices in enumerate(coordinates):
-        # Looking an index up, and not multiplying it, checks its range and wraps a negative one.
+        # Gather each offset instead of multiplying, because that also checks the index's range and
+        # wraps a negative one.
         starts = multiply(apply(Range(leading[axis])), dims.product(leading[axis + 1 :]))
         offsets.append(gather(starts, indices))
     rows = reshape(table, (dims.product(leading), *table.shape[len(leading) :]))

@@ -1,4 +1,4 @@
-"""The converter for Einsum: a pair of operands at a time, each as one batched matrix product."""
+"""The converter for Einsum, which contracts two operands at a time with a batched matmul."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.reduction import ReduceSum
 from primserve.graph.tensor import Tensor, apply
 
-# The axes that an ellipsis stands for, which line up at their right end.
+# Labels for the axes of an ellipsis, which are aligned at the right as in broadcasting.
 _UNNAMED = "ΑΒΓΔΕΖΗΘΙΚΛΜ"
 
 
@@ -41,7 +41,7 @@ class _Term(NamedTuple):
 
 
 def _term(text: str, tensor: Tensor) -> _Term:
-    """With the diagonal taken where a label repeats."""
+    """Labels the axes of an operand, and takes the diagonal where a label repeats."""
     unnamed = tensor.rank - len(text.replace("...", ""))
     labels = text.replace("...", _UNNAMED[len(_UNNAMED) - max(unnamed, 0) :])
     if len(labels) != tensor.rank:

@@ -77,7 +77,7 @@ def _fields(file: OpenFile, start: int, end: int) -> Iterator[_Field]:
 def _split(
     file: OpenFile, charge: Charge, start: int, end: int, number: int
 ) -> tuple[bytes, list[_Field]]:
-    """A message without one of its fields, and where that field's occurrences lie."""
+    """Returns a message's bytes without one field, and the positions of that field."""
     taken = [field for field in _fields(file, start, end) if field.number == number]
     kept = zip([start, *(f.end for f in taken)], [*(f.start for f in taken), end], strict=True)
     charge.grow(_PARSED_PER_BYTE * (end - start - sum(f.end - f.start for f in taken)))
@@ -149,7 +149,7 @@ class OnnxFile:
             return self._file.tensor(dtype, shape, raw.payload, raw.end - raw.payload)
         check_shape(Checks(), shape)
         listed = {"f32": proto.float_data, "s64": proto.int64_data}.get(dtype, proto.int32_data)
-        # Narrow floats are listed as their bits.
+        # f16 and bf16 values are stored as their bit patterns.
         bits = np.dtype(np.uint16) if dtype in ("f16", "bf16") else DTYPES[dtype]
         data = proto.raw_data or np.array(listed).astype(bits).tobytes()
         if len(data) != size:

@@ -29,7 +29,7 @@ from primserve.native import FLOATS
 
 _STANDARD = ("", "ai.onnx")
 
-# Before this, broadcasting worked another way.
+# Earlier opsets have other broadcasting rules.
 _OLDEST_OPSET = 7
 # The converters were checked against ONNX's schemas up to this. A later one may change a meaning.
 _NEWEST_OPSET = 29
@@ -95,7 +95,7 @@ def _opset(model: messages.ModelProto) -> int:
 
 
 def _sources(file: OnnxFile) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """The inputs; and those with the initializers, by name."""
+    """Returns the inputs, and a dictionary of all inputs and initializers by name."""
     identifiers: dict[str, str] = {}
     infos = (info for info in file.model.graph.input if info.name not in file.initializers)
     inputs = [_input(info, identifiers) for info in infos]

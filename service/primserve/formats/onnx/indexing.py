@@ -74,7 +74,7 @@ def _triangle(node: Node) -> Tensor:
 
 
 def _blocks(node: Node) -> tuple[int, list[int]]:
-    """The block size, and the order in which the channel and the two block axes make a depth."""
+    """Returns the block size, and the order of the channel and block axes within the depth."""
     size, mode = node.attribute("blocksize", 0), node.choice("mode", "DCR", "CRD")
     if size < 1:
         raise ModelError(f"expected a positive blocksize, got {size}")
@@ -122,7 +122,8 @@ def _top_k(node: Node) -> tuple[Tensor, ...]:
 def _arg_extreme(largest: bool, node: Node) -> Tensor:
     x, from_the_end = node[0], node.flag("select_last_index")
     axis = Checks().axis(node.attribute("axis", 0), x.rank)
-    # NaN counts as the largest value, and here it has to win the search for the smallest too.
+    # ArgMin must return the first NaN too, but TopK ranks NaN highest, so negate and take the
+    # largest.
     if not largest and x.dtype == "f32":
         x, largest = multiply(x, -1), True
     _, at = apply_all(TopK(1, axis, largest), reversed_along(x, axis) if from_the_end else x)

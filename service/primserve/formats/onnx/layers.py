@@ -1,4 +1,4 @@
-"""Converters for matrix products, softmax, normalisations and dropout."""
+"""Converters for matmuls, softmax, normalisations and dropout."""
 
 from primserve.errors import UnsupportedError
 from primserve.formats.onnx.file import dtype_of

@@ -1,4 +1,4 @@
-"""Converters for quantised operators. Each is a float one between Dequantize and Quantize."""
+"""Converters for quantised operators. Each becomes Dequantize, a float operator and Quantize."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ _MICROSOFT = "com.microsoft."
 
 
 def _parameters(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int) -> list[Tensor]:
-    """Shaped to broadcast to x. A vector runs along the axis."""
+    """Shapes a scale and a zero point to broadcast to x. A vector runs along `axis`."""
     found = []
     for each in filter(None, (scale or constant(1, "f32"), zero)):
         is_vector = each.rank == 1 and each.size != 1
@@ -86,7 +86,7 @@ def _in_floats(operator: str, node: Node, *inputs: Tensor | None) -> Tensor:
 
 
 def _operand(node: Node, first: int, axis: int = 1) -> Tensor:
-    """A tensor that its scale and its zero point follow."""
+    """Dequantises input `first` by the scale and the zero point in the next two inputs."""
     return _dequantized(node[first], node[first + 1], node.optional(first + 2), axis)
 
 
@@ -95,7 +95,7 @@ def _result(node: Node, y: Tensor, first: int) -> Tensor:
 
 
 def _bias(node: Node, index: int) -> Tensor | None:
-    """It counts in units of the product."""
+    """Dequantises an s32 bias, whose scale is the input's scale times that of the weights."""
     bias = node.optional(index)
     return bias and multiply(as_f32(bias), multiply(node[1], node[4]))
 

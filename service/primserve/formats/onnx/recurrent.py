@@ -18,7 +18,11 @@ from primserve.graph.tensor import Tensor, apply, apply_all, constant
 
 _ACTIVATIONS: dict[str, Any] = {"tanh": "tanh", "relu": "relu", "sigmoid": "logistic"}
 
+<<<<<<< Updated upstream
 # Shuts or opens a gate, whatever else it is given.
+=======
+# An input this large saturates a gate, whatever the other inputs are.
+>>>>>>> Stashed changes
 _SATURATING_INPUT = 1e30
 
 
@@ -38,21 +42,22 @@ def _op(node: Node, kind: type[Recurrent]) -> Recurrent:
 
 
 def _by_gate(op: Recurrent, stacked: Tensor) -> Tensor:
-    """[D, G H, ...] as [D, G, H, ...], with the gates in our order."""
+    """Reshapes [D, G H, ...] to [D, G, H, ...], with the gates in our order."""
     directions, rows, *rest = stacked.shape
     gates = reshape(stacked, (directions, op.gates, rows // op.gates, *rest))
     return apply(Gather(1), gates, constant([0, 2, 3, 1])) if isinstance(op, LSTM) else gates
 
 
 def _bias(op: Recurrent, both: Tensor) -> Tensor:
-    """ONNX has one for the input, and one for the state."""
+    """Adds ONNX's two biases, that of the input and that of the state."""
     half = both.shape[1] // 2
     first, second = (
         _by_gate(op, apply(Slice(1, *part), both)) for part in ((0, half), (half, None))
     )
     if op.biases() == op.gates:
         return add(first, second)
-    # The state's bias for the new gate lies inside the reset, so it stays apart.
+    # With linear_before_reset, the state's bias of the new gate is multiplied by the reset gate, so
+    # it stays separate.
     outside = apply(Slice(1, 0, 2), add(first, second))
     return apply(Concat(1), outside, apply(Slice(1, 2), first), apply(Slice(1, 2), second))
 
@@ -60,7 +65,10 @@ def _bias(op: Recurrent, both: Tensor) -> Tensor:
 def _one_way_to_lengths(
     op: Recurrent, lengths: Tensor, x: Tensor, weights: Tensor, *rest: Tensor
 ) -> list[Tensor]:
-    """Runs all the steps forward, with each sequence's own reversed first if need be."""
+    """Runs one direction over sequences of different lengths.
+
+    All steps run forward. For the reverse direction, each sequence is reversed within its length.
+    """
     rows, step = apply(Range(x.shape[1])), reshape(apply(Range(x.shape[0])), (x.shape[0], 1))
     live, last = less(step, lengths), subtract(lengths, 1)
     order = where(live, subtract(last, step), step)
@@ -71,7 +79,12 @@ def _one_way_to_lengths(
     flags = reshape(live, (*live.shape, 1))
     x = where(flags, in_run_order(x), 0)
     if isinstance(op, LSTM):
+<<<<<<< Updated upstream
         # One more input tells the cell to keep c as it is: it shuts gate 0 and opens gate 1.
+=======
+        # An extra input freezes c after a sequence's end: it closes the input gate, and opens the
+        # forget gate.
+>>>>>>> Stashed changes
         x = apply(Concat(2), x, where(flags, 0, _SATURATING_INPUT))
         keep = constant(np.reshape([-1, 1, 0, 0], (4, 1)), "f32")
         weights = apply(Concat(1), weights, apply(Broadcast((1, 1, *weights.shape[2:])), keep))

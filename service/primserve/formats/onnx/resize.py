@@ -1,4 +1,4 @@
-"""The converter for Resize. What Interpolate cannot do is gathered, one axis at a time."""
+"""The converter for Resize. Modes that Interpolate lacks become gathers, one axis at a time."""
 
 import math
 from collections.abc import Iterator
@@ -81,7 +81,11 @@ class _Positions(NamedTuple):
 
 
 def _source_positions(mapping: str, at: Tensor, axis: _Axis) -> _Positions:
-    """The numerator is s64, and so exact, unless the scale is a float that stands for 0.3 or so."""
+    """Maps output indices to source positions.
+
+    The arithmetic is exact, in s64. Only a given scale that is no simple fraction, such as the f32
+    nearest to 0.3, is computed in f32, as ONNX Runtime does.
+    """
     # ONNX's reference and ONNX Runtime disagree on align_corners with any other scale.
     if mapping == "align_corners" and axis.is_exact:
         intervals = as_tensor(dims.maximum(axis.new - 1, 1), "s64")
@@ -115,8 +119,8 @@ def _nearest(rounding: str, source: _Positions) -> Tensor:
         below = apply(Floor(), at)
         tie = 0.5 + (_TIE_TOLERANCE if rounding == "round_prefer_floor" else -_TIE_TOLERANCE)
         return where(less(tie, subtract(at, below)), add(below, 1), below)
-    # In integers, every rounding is a floor division after adding some halves, less the smallest
-    # step where a tie must go down. A negative quotient rounds up instead, but is clipped to 0.
+    # In integers, each rounding mode adds some halves and rounds down. Subtracting 1 from the
+    # numerator makes a tie go down. A negative quotient rounds up, but is clipped to 0 anyway.
     added = _ROUNDINGS[rounding]
     shift = subtract(
         multiply(denominator, added - halves), int(rounding in ("round_prefer_floor", "ceil"))
@@ -125,7 +129,7 @@ def _nearest(rounding: str, source: _Positions) -> Tensor:
 
 
 def _cubic(distance: Tensor, a: float) -> Tensor:
-    """Keys's kernel."""
+    """Keys's cubic convolution kernel."""
 
     def polynomial(*coefficients: float) -> Tensor:
         first = as_tensor(coefficients[0], "f32")
@@ -248,7 +252,7 @@ def _axes(node: Node) -> list[_Axis]:
 
 
 def _method(node: Node) -> _Method:
-    # These two serve only tf_crop_and_resize. Before opset 11, input 1 holds the scales.
+    # extrapolation_value and the region in input 1 matter only for tf_crop_and_resize.
     node.ignore("extrapolation_value")
     node.optional(1)
     is_old = node.opset < 11

@@ -1,7 +1,7 @@
-"""Sees through a gather whose indices merely count through its table.
+"""Turns a gather whose indices run through its table in order into a reshape.
 
-Exporters write `mask[batch_index, token_index]` that way. As a reshape it costs nothing, and the
-compiler can tell that it keeps the rows of a batch apart.
+Exporters write `mask[batch_index, token_index]` that way. A reshape costs nothing, and lets the
+compiler prove that the rows of a batch stay independent.
 """
 
 from primserve.graph import dims
@@ -12,7 +12,7 @@ from primserve.graph.ops.layout import Broadcast, StaticReshape, reshape
 from primserve.graph.tensor import Tensor, apply
 from primserve.graph.view import dense_strides
 
-# For some axes of an integer tensor, how much it grows with each step. Its first element is 0.
+# Describes an integer tensor that starts at 0: for each axis that it varies along, its increment.
 _Steps = dict[int, Dim]
 
 # Real index arithmetic is a handful of ops deep.
@@ -20,7 +20,7 @@ _DEEPEST = 10
 
 
 def _through(tensor: Tensor, index: int, depth: int) -> _Steps | None:
-    """The steps of one input, on the axes of the result."""
+    """Returns the increments of one input, mapped to the axes of the result."""
     inner = _steps(tensor.inputs[index], depth - 1)
     followed = {axis: tensor.op.follow(tensor, axis) for axis in range(tensor.rank)}
     outer = {axes[index]: axis for axis, axes in followed.items() if axes}

@@ -1,4 +1,4 @@
-"""Sees through shape arithmetic that takes a detour by floats or by s32."""
+"""Evaluates shape arithmetic symbolically, where it passes through floats, s32 or a comparison."""
 
 import math
 from typing import NamedTuple
@@ -21,7 +21,8 @@ from primserve.native import MAX_RANK, Array
 _MOST_OPS, _MOST_VALUES = 64, 2 * MAX_RANK
 # Up to these magnitudes, a type holds every integer.
 _EXACT_UP_TO = {"f32": 2**24, "s32": 2**31 - 1}
-# A value that is too large even at this input size is no size at all, but a hash or the like.
+# A value that overflows its type even when every free dimension is this small is not a size, but a
+# hash or the like. It is computed at run time.
 _SMALL_SIZE = 16
 
 
@@ -95,7 +96,12 @@ class _Evaluator:
             return _Ratio(op.fold(*values), common)
         if isinstance(op, Gather) and tensor.inputs[1].is_constant:
             return _Ratio(op.fold(a.numerators, tensor.inputs[1].value), a.denominator)
+<<<<<<< Updated upstream
         # f32 holds a third only roughly. Rounding it is safe, but computing with it is not.
+=======
+        # A fraction such as 1/3 is inexact in f32. Rounding it is safe, but further arithmetic is
+        # not.
+>>>>>>> Stashed changes
         if common.bit_count() != 1 or isinstance(op, Gather):
             raise _NotOfShapesError
         if isinstance(op, Add | Subtract):

@@ -148,7 +148,8 @@ def _bound(check: Checks, index: Dim, size: Dim, shift: int) -> Dim:
     if_short, if_long = dims.estimate(index, size=1), dims.estimate(index)
     if if_long <= 0 and (if_long < 0) != (if_short < 0):  # such as 512 - length, or -padding
         return exact
-    # The usual sign gives a length that later ops can compare. The other sign is then an error.
+    # Assume the sign that the index has for long inputs, which gives a simple length that later ops
+    # can compare. A run in which the other sign would change the result is refused.
     usual = from_end if if_long < 0 else from_front
     check.equal(f"the position of index {index}, whose sign must not change", exact, usual)
     return usual

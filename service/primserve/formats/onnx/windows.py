@@ -75,7 +75,11 @@ def _pool(node: Node, op: Pool) -> Tensor:
     x = node.ranked(0, 3, 5)
     x = apply(DEQUANTIZER, x, one) if x.dtype in INT8_TYPES else x
     if node.flag("ceil_mode") and op.auto_pad in ("None", "VALID"):
+<<<<<<< Updated upstream
         # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
+=======
+        # Round up by adding padding. Unlike our own `ceil`, ONNX starts no window beyond the input.
+>>>>>>> Stashed changes
         op = op.explicit(Checks(), x, op.kernel)
         axes = zip(op.pads_end, op.strides, op.spans(op.kernel), strict=True)
         ends = tuple(dims.minimum(end + step, span) - 1 for end, step, span in axes)
@@ -84,7 +88,7 @@ def _pool(node: Node, op: Pool) -> Tensor:
                 raise UnsupportedError(
                     "libraries disagree on ceil_mode with count_include_pad here"
                 )
-            # Cells that rounding adds never count, though those of the padding do.
+            # The average counts the given padding, but not the cells that rounding up adds.
             given = tuple(map(dims.minimum, op.pads_end, ends))
             for axis, pads in enumerate(zip(op.pads_begin, given, strict=True), start=2):
                 x = apply(Pad(axis, *pads), x, constant(0, "f32"))

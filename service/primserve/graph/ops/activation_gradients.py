@@ -13,7 +13,7 @@ from primserve.native import PostOp, operations
 
 
 class Gradient(Op):
-    """Its two inputs and its result have one shape."""
+    """The base of gradients whose two inputs and result all have one shape."""
 
     arity = (2, 2)
 
@@ -153,7 +153,7 @@ class SoftPlusBackward(EltwiseGradient):
 @register
 class SqrtBackward(FromEitherSide):
     def forward(self) -> PostOp:
-        # From x, the library's square root has the gradient 0 where there is none.
+        # The library's sqrt gradient from x is 0 where it is undefined, so use that of pow.
         return (
             PostOp("eltwise_sqrt_use_dst_for_bwd")
             if self.use_dst

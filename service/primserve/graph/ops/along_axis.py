@@ -1,4 +1,4 @@
-"""What the ops share that work along one axis, and treat its lines alike."""
+"""The base class of ops that work along one axis, independently for each index of the others."""
 
 from dataclasses import dataclass, replace
 

@@ -54,7 +54,7 @@ class Binary(Op):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         views = [to.view(tensor).with_rank(result.rank) for tensor in result.inputs]
-        # The result takes the order of the largest input, so that no layout changes.
+        # The result takes the axis order of the largest input, which avoids a transposition.
         largest = min(views, key=lambda view: (view.strides.count(0), view.buffer.kind != "arena"))
         sources = dict(zip(self.roles, views, strict=True))
         dst = to.empty(result, largest.order)

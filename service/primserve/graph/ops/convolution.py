@@ -18,7 +18,7 @@ from primserve.native import MemoryDesc, operations
 
 @dataclass(frozen=True, kw_only=True)
 class Filtered(Window):
-    """The canonical forms have their weights' taps last: OIX, or IOX for a transpose."""
+    """The base of convolutions. Canonical weights have the kernel axes last: OIX, or IOX."""
 
     groups: int = 1
     weights_format: str
@@ -47,7 +47,7 @@ class Filtered(Window):
         return TensorType("f32", (x.shape[0], outputs, *self.output_sizes(check, x, tuple(kernel))))
 
     def grouped(self, shape: Shape) -> Shape:
-        """The library gives groups an axis."""
+        """Returns the weights' shape with a leading axis for the groups, as the library needs."""
         return (self.groups, shape[0] // self.groups, *shape[1:]) if self.groups > 1 else shape
 
 
@@ -74,7 +74,7 @@ class Convolution(Filtered):
         weights = self.taps_last(check, weights, x.rank)
         op = replace(self.explicit(check, x, weights.shape[2:]), weights_format="OIX")
         if isinstance(pad := x.op, Pad) and pad.axis >= 2 and x.inputs[1].scalar == 0:
-            # Zeros around the input are the convolution's own padding.
+            # Fuse a preceding zero Pad into the convolution's own padding.
             at = pad.axis - 2
             begin = with_size(op.pads_begin, at, op.pads_begin[at] + pad.begin)
             end = with_size(op.pads_end, at, op.pads_end[at] + pad.end)
@@ -105,12 +105,12 @@ class Convolution(Filtered):
         return weights.shape[2:] == (3, 3) and self.strides == (1, 1) and weights.shape[1] != 1
 
     def reads_bf16(self, weights: Tensor) -> bool:
-        """Only the tile does. Winograd gains more, and depthwise weights are few."""
+        """Only the GEMM path reads bf16. Winograd gains more, and depthwise weights are small."""
         is_depthwise = self.groups > 1 and weights.shape[1] == 1
         return not is_depthwise and not self._may_use_winograd(weights)
 
     def _packed_layout(self, to: Lowering, src: str, weights: Tensor) -> MemoryDesc:
-        """It depends on the weights alone, so one output pixel will do to ask for it."""
+        """Queries the packed layout with one output pixel, since it depends only on the weights."""
         outputs, inputs, *kernel = dims.static(weights.shape)
         ones, zeros = [1] * len(kernel), [0] * len(kernel)
         primitive = operations.convolution(
@@ -151,7 +151,8 @@ class ConvTranspose(Filtered):
         check.equal("the length of output_padding", len(extras), len(kernel))
         for axis, (extra, step) in enumerate(zip(extras, op.strides, strict=True)):
             check.at_least("output_padding", extra, 0)
-            # The library adds less than a stride. Whole ones are the work of zeros after x.
+            # The library's output padding must be less than a stride. For each whole stride, append
+            # a zero to x.
             if isinstance(extra, int) and extra >= step:
                 x = apply(Pad(2 + axis, 0, extra // step), x, constant(0, "f32"))
                 extras[axis] = extra % step
@@ -208,7 +209,7 @@ class ConvTranspose(Filtered):
         )
 
     def _packed_layout(self, to: Lowering, weights: Tensor) -> MemoryDesc:
-        """It does not depend on the image, so one pixel will do to ask for it."""
+        """Queries the packed layout with one input pixel, since it depends only on the weights."""
         rank = len(self.strides)
         outputs, inputs, *kernel = dims.static(weights.shape[-rank - 2 :])
         spans, zeros = dims.static(self.spans(tuple(kernel))), (0,) * rank

@@ -15,7 +15,7 @@ from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import operations
 
-# A transpose's weights, as those of the convolution that leads back from its result.
+# For each weights format of ConvTranspose, that of the convolution that is its gradient.
 _UNTRANSPOSED: dict[str, Literal["XIO", "OIX"]] = {"XOI": "XIO", "IOX": "OIX"}
 
 
@@ -32,7 +32,7 @@ class ConvolutionBackwardData(Filtered):
     shape_attribute = "dst_shape"
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
-        """What no window reached is the transpose's output padding."""
+        """Inputs that no window reached become the transposed convolution's output padding."""
         dy, x = self.channels_first(check, inputs[0]), self.stated_input(check, inputs[2:])
         weights = self.taps_last(check, inputs[1], x.rank)
         op = self.explicit(check, x, weights.shape[2:])

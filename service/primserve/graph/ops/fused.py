@@ -1,4 +1,4 @@
-"""Ops that give another's primitive more to do, or less. Only the compiler makes these."""
+"""Ops that add post-ops, row flags or quantisation to another op. Only the compiler makes them."""
 
 from dataclasses import dataclass, replace
 
@@ -42,7 +42,7 @@ class Wrapper(Op):
 
 @dataclass(frozen=True)
 class Fused(Wrapper):
-    """`base` with post-ops riding on it."""
+    """`base` with post-ops fused into it."""
 
     post_ops: tuple[PostOp, ...]
 
@@ -54,7 +54,7 @@ class Fused(Wrapper):
 
 
 class OnLiveRows(Wrapper):
-    """`base` on the rows that its last input flags. The others may hold anything."""
+    """`base`, computed only for the rows that its last input flags. Other rows are undefined."""
 
     def roles(self) -> list[str]:
         return ["live_rows"]
@@ -62,7 +62,7 @@ class OnLiveRows(Wrapper):
 
 @dataclass(frozen=True)
 class Quantized(Wrapper):
-    """`base` with bytes for some of its arguments. Its last inputs are their `parameters`."""
+    """`base` with int8 arguments. Its last inputs are their scales and zero points."""
 
     parameters: tuple[str, ...]
 

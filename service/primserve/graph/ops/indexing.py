@@ -109,7 +109,7 @@ class Gather(Op):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         table, indices = result.inputs
-        # With a list of indices the axes stay as they are, and so may their order in memory.
+        # One-dimensional indices leave the axes as they are, so the memory order can stay too.
         order = to.view(table).order if indices.rank == 1 else range(table.rank)
         result_order = order if indices.rank == 1 else range(result.rank)
         dst = to.empty(result, result_order)

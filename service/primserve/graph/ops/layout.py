@@ -27,9 +27,14 @@ def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
 
 
 def _refuse_late_zeros(check: Checks, old: Shape, new: Shape) -> None:
+<<<<<<< Updated upstream
     """A size that only a run makes 0 would keep the old one too, but is taken as it stands.
+=======
+    """Refuses a run in which a computed size is 0, and would by ONNX's rule copy the old size.
+>>>>>>> Stashed changes
 
-    That is harmless if no axis would then be empty, since no such shape could fit.
+    We take a computed size literally. Such a run is allowed only if the two readings agree, or if
+    copying would give a shape without an empty axis, which could not be valid.
     """
     pairs = [*zip_longest(old[: len(new)], new, fillvalue=0)]
     for axis, (was, size) in enumerate(pairs[: len(old)]):
@@ -170,7 +175,11 @@ def follow_broadcast(result: Tensor, axis: int, inputs: Sequence[Tensor]) -> Inp
 
 
 def _broadcast_stride(stride: Dim, size: Dim, wanted: Dim) -> Dim:
+<<<<<<< Updated upstream
     """0 where the size is 1, which a free one may be for some inputs only."""
+=======
+    """Returns a stride that is 0 where the size is 1, even if it is 1 in some runs only."""
+>>>>>>> Stashed changes
     if 1 in (size, wanted):
         return 0
     return stride if size == wanted else stride * dims.minimum(dims.maximum(size - 1, 0), 1)

@@ -1,4 +1,4 @@
-"""Ops whose one primitive has several results."""
+"""Ops whose primitive has more than one output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,11 @@ from primserve.graph.view import View
 
 
 class MultiOutputOp(Op):
+<<<<<<< Updated upstream
     """In the graph each result is a `Result` of its own, so passes need not know of the others."""
+=======
+    """Each output is a separate `Result` tensor, so passes need not know about the others."""
+>>>>>>> Stashed changes
 
     def expand(self, check: Checks, *inputs: Tensor) -> tuple[Tensor, ...]:
         count = len(self.infer_all(check, *inputs))
@@ -21,7 +25,7 @@ class MultiOutputOp(Op):
         raise NotImplementedError
 
     def lower_all(self, to: Lowering, source: Tensor, *results: TensorType) -> Sequence[View]:
-        """`source` is any one of the results."""
+        """Emits the primitive once, and returns a view of each output. `source` is any of them."""
         raise NotImplementedError
 
     def follow_result(self, index: int, result: Tensor, axis: int) -> InputAxes | None:

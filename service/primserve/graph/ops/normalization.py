@@ -52,7 +52,7 @@ class BatchNormInference(Op):
 
 
 def _statistics(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
-    """x less its mean, the mean, and the biased variance.
+    """Returns x minus its mean, the mean, and the biased variance.
 
     A mean in f32 has a rounding error that can exceed the spread of the values. The mean of the
     differences measures that error, so a second pass removes it.

@@ -18,7 +18,7 @@ from primserve.native import operations
 def _types(
     check: Checks, inputs: Sequence[Tensor], statistics: Shape, affine: Shape
 ) -> list[TensorType]:
-    """Of (x, dy, mean, variance) and perhaps gamma: dx, and with gamma also dgamma and dbeta."""
+    """Checks (x, dy, mean, variance[, gamma]), and returns the types of (dx[, dgamma, dbeta])."""
     x, dy, mean, variance, *gamma = inputs
     check_dtype("f32", *inputs)
     check.same_shape(dy, x)
@@ -32,7 +32,7 @@ def _types(
 def _arguments(
     to: Lowering, source: Tensor, results: Sequence[TensorType], order: Order | None
 ) -> dict[str, View]:
-    """The results come first."""
+    """Returns the primitive's arguments, with its results first."""
     x, dy, *vectors = source.inputs
     views = [to.empty(results[0], order), *map(to.empty, results[1:])]
     return {

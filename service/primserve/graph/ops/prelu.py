@@ -1,4 +1,4 @@
-"""The rectifier with learned slopes."""
+"""Parametric ReLU and its gradient."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -30,7 +30,7 @@ def as_f32(x: Tensor) -> Tensor:
 
 
 def parameter_roles(tensor: str, count: int) -> tuple[str, ...]:
-    """Of the library's arguments for a tensor's scales, and its zero points if there are two."""
+    """Names the library's arguments for a tensor's scales, and if `count` is 2, its zero points."""
     return (f"{tensor}_scales", f"{tensor}_zero_points")[:count]
 
 
@@ -91,7 +91,7 @@ class DynamicQuantize(Scaled):
         check_dtype("f32", x)
         check.that(self.dtype in INT8_TYPES, f"expected a dtype of s8 or u8, got {self.dtype}")
         scales, *zeros = self.shaped(check, self.dtype, *inputs)
-        # Ties go to the even side, so only an odd zero point makes the order matter.
+        # Ties round to even, so adding the zero point before or after differs only if it is odd.
         is_even = all(each.is_constant and not (each.value % 2).any() for each in zeros)
         if not (self.round_first or is_even) or any(each.dtype != self.dtype for each in zeros):
             return self.decomposed(x, scales, *zeros)

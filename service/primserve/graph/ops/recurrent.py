@@ -104,7 +104,7 @@ def _state(states: View, index: int) -> View:
 def _packed_layouts(
     to: Lowering, weights: Tensor, recurrent: Tensor, y: TensorType, parameters: dict[str, Any]
 ) -> list[MemoryDesc]:
-    """They do not depend on the steps or the batch, so one of each will do to ask for them."""
+    """Queries the packed layouts with one time step and one sequence, as they depend on neither."""
     primitive = operations.rnn(
         to.engine,
         src_layer=MemoryDesc.named("f32", dims.static((1, 1, weights.shape[1]))),

@@ -55,7 +55,7 @@ class Reduce(Op):
     def lower(self, to: Lowering, result: Tensor) -> View:
         (x,) = result.inputs
         order = to.view(x).order
-        # The kernel wants the reduced axes side by side in memory.
+        # The kernel needs the reduced axes to be adjacent in memory.
         marks = "".join("r" if axis in self.axes else " " for axis in order if x.shape[axis] != 1)
         if len(marks.split()) > 1:
             order = sorted(order, key=lambda axis: axis in self.axes)

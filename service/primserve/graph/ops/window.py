@@ -1,4 +1,4 @@
-"""What convolutions and poolings share. Their canonical forms are NCX, with every list given."""
+"""The base of convolutions and poolings. Their canonical forms are NCX, with no defaults left."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -100,7 +100,11 @@ class Window(Op):
         return [0, *[None] * (len(result.inputs) - 1)] if axis == 0 else None
 
     def is_chainable(self, kernel: Shape) -> bool:
+<<<<<<< Updated upstream
         """Each band of an image must reach some of its input."""
+=======
+        """Whether each block of output rows probably reads some input. The library verifies it."""
+>>>>>>> Stashed changes
         pads = (self.pads_begin[0], self.pads_end[0])
         return len(kernel) == 2 and max(map(dims.estimate, pads)) < dims.estimate(
             self.spans(kernel)[0]
@@ -121,5 +125,5 @@ class Window(Op):
 
 
 def image(to: Lowering, tensor: Tensor) -> View:
-    """With its channels side by side, as the kernels want them."""
+    """Returns a view with contiguous channels, as the convolution and pooling kernels need."""
     return to.contiguous(tensor, 1, channels_last(tensor.rank))

@@ -1,4 +1,4 @@
-"""Operations that come down to matrix products."""
+"""Operations built on GEMM: convolution, inner product, matmul and attention."""
 
 from collections.abc import Sequence
 from typing import Any

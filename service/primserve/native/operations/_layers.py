@@ -107,9 +107,9 @@ def pooling(
     workspace: MemoryDesc | None = None,
     attributes: Attributes | None = None,
 ) -> Primitive:
-    """With a `workspace`, a maximum notes each winner's row-major position in its window.
+    """With a `workspace`, max pooling records each maximum's row-major position in its window.
 
-    It has the shape of `dst`, always with channels last, in u8 up to 255 taps and else in s32.
+    The workspace has the shape of `dst` with channels last, in u8 up to 255 taps and else in s32.
     """
     init, kind = lib.ps_dilated_pooling_forward_desc_init, _forward(workspace is not None)
     window = (strides, kernel, dilations, pads_begin, pads_end)
@@ -130,7 +130,7 @@ def pooling_backward(
     pads_end: Sizes,
     workspace: MemoryDesc | None = None,
 ) -> Primitive:
-    """A maximum reads the `workspace` that `pooling` wrote."""
+    """Max pooling reads the `workspace` that `pooling` wrote."""
     init = lib.ps_dilated_pooling_backward_desc_init
     window = (strides, kernel, dilations, pads_begin, pads_end)
     desc = describe("pooling", init, constant(algorithm), diff_src, diff_dst, *window, ZEROS)
