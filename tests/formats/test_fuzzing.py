@@ -129,11 +129,7 @@ def damage_type(proto, node, data):
 
 
 def damage_value(proto, node, data):
-<<<<<<< Updated upstream
-    """An input of the node, or one more, becomes another constant."""
-=======
     """Replaces an input of the node by a random constant, or appends one."""
->>>>>>> Stashed changes
     name, at = f"odd{len(proto.graph.initializer)}", data.draw(st.integers(0, len(node.input)))
     proto.graph.initializer.append(odd_tensor(data, name))
     node.input[:] = [*node.input[:at], name, *node.input[at + 1 :]]

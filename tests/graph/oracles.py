@@ -288,11 +288,7 @@ def _convolution(name, dice):
 @oracle("MaxPool", "MaxPoolBackward", "AvgPool", "AvgPoolBackward")
 def _pooling(name, dice):
     window = Window(dice, dilated="Max" in name)
-<<<<<<< Updated upstream
-    # Whole numbers make ties, which the first must win.
-=======
     # Whole numbers produce ties, where the first maximum must be chosen.
->>>>>>> Stashed changes
     x = dice.rounded(dice.tensor([2, dice.pick(1, 3, 19), *window.sizes]).round())
     attrs, pads, arranged = window.attrs | {"kernel": window.kernel}, window.pads(), window.arranged
     overlaps = all(map(int.__ge__, window.kernel, window.strides))

@@ -11,11 +11,7 @@ __all__ = ["Program", "batching_obstacle", "compile_graph"]
 
 
 def compile_graph(graph: Graph, engine: Engine, skip_padding: bool, bf16: bool) -> Program:
-<<<<<<< Updated upstream
-    """Does all the work that does not depend on the input shapes. The graph is used up."""
-=======
     """Does all the work that does not depend on the input shapes. Modifies the graph in place."""
->>>>>>> Stashed changes
     graph.constraints = graph.all_constraints()  # since passes remove ops
     optimise(graph, skip_padding)
     if bf16:

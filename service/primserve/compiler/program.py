@@ -26,11 +26,7 @@ CALL_PASSES = [join_chains, concat_in_place, add_in_place]
 
 
 class PrimitiveSpec(NamedTuple):
-<<<<<<< Updated upstream
-    """How to make a primitive. Layers that look alike share one."""
-=======
     """Describes a primitive, with symbolic sizes. Identical layers share one spec."""
->>>>>>> Stashed changes
 
     operation: Callable[..., Primitive]
     layouts: tuple[tuple[str, Layout | MemoryDesc], ...]

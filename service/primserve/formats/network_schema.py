@@ -34,11 +34,7 @@ def _dtype(spelling: str) -> str:
 
 
 def _size(value: Any) -> Any:
-<<<<<<< Updated upstream
-    """Digits in a string are a number that was quoted, not a free dimension."""
-=======
     """Validates one size of an input. A string of digits is a quoted number, not a name."""
->>>>>>> Stashed changes
     if isinstance(value, bool) or not isinstance(value, int | float | str) or value == "":
         raise ValueError("expected an integer, or the name of a free dimension")
     if isinstance(value, str) and not value.lstrip("-").isdecimal():

@@ -70,11 +70,7 @@ def _ops(graph: Graph, tensors: list[Tensor], names: dict[Tensor, str]) -> list[
 
 
 def _constraints(graph: Graph, tensors: list[Tensor]) -> list[dict[str, Any]]:
-<<<<<<< Updated upstream
-    """Those that the saved ops will not make again when they are read."""
-=======
     """Returns the constraints that reading the saved ops would not derive again."""
->>>>>>> Stashed changes
     check = Checks()
     for tensor in tensors:
         if tensor.inputs:

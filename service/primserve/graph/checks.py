@@ -15,11 +15,7 @@ class _Shaped(Protocol):
 
 
 class ShapeConstraint(NamedTuple):
-<<<<<<< Updated upstream
-    """`value` is one of `allowed`, or at least `least`."""
-=======
     """Requires that `value` is one of `allowed`, or if that is empty, at least `least`."""
->>>>>>> Stashed changes
 
     what: str
     value: Dim

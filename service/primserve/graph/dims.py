@@ -19,11 +19,7 @@ from weakref import WeakValueDictionary
 
 from primserve.errors import ModelError, UnsupportedError, suggestion
 
-<<<<<<< Updated upstream
-# A bound on the work that one size can cause. Those of real models take a line or two.
-=======
 # Limits the length of an expression, and so the work that it can cause. Real ones are short.
->>>>>>> Stashed changes
 _LONGEST_TEXT = 4000
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
@@ -258,11 +254,7 @@ def free_dimensions(value: object) -> set[str]:
 
 
 def static(shape: Iterable[Dim]) -> tuple[int, ...]:
-<<<<<<< Updated upstream
-    """The sizes of a shape that must not depend on the free dimensions."""
-=======
     """Returns the sizes as integers, and refuses any that depends on the free dimensions."""
->>>>>>> Stashed changes
     sizes = tuple(shape)
     fixed = tuple(size for size in sizes if isinstance(size, int))
     if fixed != sizes:

@@ -44,11 +44,7 @@ class Graph:
     inputs: list[Tensor]
     outputs: dict[str, Tensor]
     name: str = ""
-<<<<<<< Updated upstream
-    # An op may be folded away, or give only its shape, but what it requires stands.
-=======
     # The constraints of ops that were folded away, or that contribute only their shape.
->>>>>>> Stashed changes
     constraints: dict[ShapeConstraint, str] = field(default_factory=dict)
 
     def tensors(self) -> list[Tensor]:
@@ -67,11 +63,7 @@ class Graph:
         return ordered
 
     def all_constraints(self) -> dict[ShapeConstraint, str]:
-<<<<<<< Updated upstream
-        """What the ops demand of the free dimensions, each with the first tensor that does."""
-=======
         """Returns every shape constraint, each with the name of the first tensor that needs it."""
->>>>>>> Stashed changes
         found = {each.condition: (each, name) for each, name in self.constraints.items()}
         for tensor in self.tensors():
             for each in tensor.constraints:

@@ -24,11 +24,7 @@ class Call:
     flops: Dim = 0
     # Whether the primitive can accumulate into `dst` at no cost.
     accumulates: bool = False
-<<<<<<< Updated upstream
-    # Whether it can be a stage of a chain, and lose nothing by that.
-=======
     # Whether it runs as fast as a stage of a depth-first chain as it does alone.
->>>>>>> Stashed changes
     chainable: bool = False
     stages: tuple["Call", ...] = ()
 
@@ -118,11 +114,7 @@ class Lowering:
         return view or replace(self.dense(tensor), shape=shape, strides=dense_strides(shape))
 
     def per_shape(self, result: Tensor, arguments: Shape, make: Callable[..., Array]) -> View:
-<<<<<<< Updated upstream
-        """A tensor that depends on sizes alone, made from their values when a plan is."""
-=======
         """Returns a view whose values depend only on sizes, and are computed once for each plan."""
->>>>>>> Stashed changes
         view = self.empty(result)
         return replace(view, buffer=Buffer("per_shape", view.buffer.size, make, arguments))
 

@@ -87,11 +87,7 @@ class Op:
         return None
 
     def resized(self, axis: int, size: Dim) -> Op:
-<<<<<<< Updated upstream
-        """The op for inputs whose followed axes were cut to `size`."""
-=======
         """Returns the op for inputs whose axes, as given by `follow`, were sliced to `size`."""
->>>>>>> Stashed changes
         return self
 
 

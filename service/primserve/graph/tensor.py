@@ -28,11 +28,7 @@ SMALL = 4096
 # A weight is recomputed from its file each time it is read, unless that takes more folds than this.
 _MOST_DEFERRED_FOLDS = 32
 
-<<<<<<< Updated upstream
-# The library's sizes are C ints, even once they are padded to whole blocks.
-=======
 # The library's sizes are C ints, and must still fit after padding to whole blocks.
->>>>>>> Stashed changes
 _TOO_LONG = 2**31 - 64
 
 
@@ -196,11 +192,7 @@ def apply_all(op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 
 def with_constraints(check: Checks, tensor: Tensor) -> Tensor:
-<<<<<<< Updated upstream
-    """Hangs on a tensor the checks that only a run's shapes can settle."""
-=======
     """Attaches the constraints that `check` deferred to a tensor, to be checked for each shape."""
->>>>>>> Stashed changes
     if check.deferred:
         tensor.constraints = (*tensor.constraints, *check.deferred)
     return tensor

@@ -17,11 +17,7 @@ def channels_last(rank: int) -> Order:
 
 
 def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
-<<<<<<< Updated upstream
-    """Row-major by default. An axis of size 1 has stride 0, like any other that repeats."""
-=======
     """Row-major by default. An axis of size 1 gets stride 0, like a broadcast axis."""
->>>>>>> Stashed changes
     strides: list[Dim] = [0] * len(shape)
     step: Dim = 1
     for axis in reversed(order or range(len(shape))):
@@ -78,11 +74,7 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
     def with_rank(self, rank: int) -> Self:
-<<<<<<< Updated upstream
-        """With leading axes of size 1."""
-=======
         """Adds leading axes of size 1."""
->>>>>>> Stashed changes
         missing = rank - len(self.shape)
         return replace(
             self, shape=(1,) * missing + self.shape, strides=(0,) * missing + self.strides

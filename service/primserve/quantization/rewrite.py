@@ -34,11 +34,7 @@ def _could_be_int8(tensor: Tensor, is_static: bool) -> bool:
         # An embedding. A small table may hold positions or other exact values.
         table = _weights_of(tensor)
         return table.dtype == "f32" and table.rank > 1 and dims.estimate(table.size) > SMALL
-<<<<<<< Updated upstream
-    # A convolution has no rows, so its scale must be a fixed one.
-=======
     # Dynamic quantisation has a scale for each row, which a convolution cannot apply.
->>>>>>> Stashed changes
     is_gemm = isinstance(tensor.op, (MatMul, Convolution) if is_static else MatMul)
     return is_gemm and dims.estimate(_weights_of(tensor).size) >= _LEAST_WEIGHTS
 
@@ -65,11 +61,7 @@ def _before_activation(tensor: Tensor) -> Tensor:
 
 
 def _stored_as_int8(graph: Graph, chosen: Collection[Tensor]) -> set[Tensor]:
-<<<<<<< Updated upstream
-    """The tensors that all their readers get rounded: what passes between int8 convolutions.
-=======
     """Returns the tensors that pass between int8 convolutions, and are int8 for all their readers.
->>>>>>> Stashed changes
 
     A transformer's residual stream has outliers, so a MatMul quantises only its own copy.
     """
@@ -121,11 +113,7 @@ def _rounded(x: Tensor, span: tuple[float, float] | None) -> Tensor:
 def rewritten(
     graph: Graph, weights: Mapping[Tensor, Tensor], ranges: Ranges | None = None
 ) -> Graph:
-<<<<<<< Updated upstream
-    """A copy, in which these layers have these weights. Without ranges, each row finds its own."""
-=======
     """Copies the graph with these layers quantised, dynamically if there are no ranges."""
->>>>>>> Stashed changes
     shared = _stored_as_int8(graph, weights) if ranges else set()
     copies = {each: each for each in graph.inputs}
 

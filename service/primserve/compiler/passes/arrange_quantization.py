@@ -22,11 +22,7 @@ def is_per_tensor(tensor: Tensor) -> bool:
 
 
 def has_unit_scales(gemm: Tensor) -> bool:
-<<<<<<< Updated upstream
-    """Whether it is a gemm of bare integers."""
-=======
     """Whether this is a matmul or convolution of unscaled integers, as in MatMulInteger."""
->>>>>>> Stashed changes
     op, inputs = gemm.op, gemm.inputs
     if isinstance(op, OnLiveRows):
         op, inputs = op.base, inputs[:-1]
@@ -76,11 +72,7 @@ def _without_round_trip(tensor: Tensor) -> Tensor | None:
 
 
 def _with_scales_inside(tensor: Tensor) -> Tensor | None:
-<<<<<<< Updated upstream
-    """ONNX's dynamic form scales the integer sums afterwards."""
-=======
     """Moves scales that ONNX's dynamic quantisation applies after the GEMM into its operands."""
->>>>>>> Stashed changes
     sums = (TypeCast("f32"), (TypeCast("s32"), "gemm"))
     for found in matches(tensor, (Multiply, sums, (Multiply, "own", "theirs"))):
         gemm, own, theirs = found["gemm"], found["own"], found["theirs"]

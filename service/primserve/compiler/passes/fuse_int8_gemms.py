@@ -1,8 +1,4 @@
-<<<<<<< Updated upstream
-"""Makes an int8 primitive of each gemm whose two operands come from a Dequantize."""
-=======
 """Turns each matmul or convolution whose two operands are dequantised into an int8 primitive."""
->>>>>>> Stashed changes
 
 from collections import Counter
 
@@ -38,11 +34,7 @@ def _signed(weights: Tensor, zeros: list[Tensor]) -> tuple[Tensor, Tensor | None
 
 
 class _Int8Gemm:
-<<<<<<< Updated upstream
-    """A MatMul or a Convolution, perhaps wrapped, with its operands taken apart."""
-=======
     """A MatMul or a Convolution, perhaps wrapped, with its Dequantize operands unpacked."""
->>>>>>> Stashed changes
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.base = tensor, unwrapped(tensor.op)

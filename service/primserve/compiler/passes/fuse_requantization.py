@@ -56,11 +56,7 @@ def _fuse(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
         return _writing_int8(tensor, uses)
     if isinstance(base, Arithmetic):
         return _reading_int8(tensor, ("src", "src_1"))
-<<<<<<< Updated upstream
-    # A negative scale would make the largest byte the smallest value.
-=======
     # With a negative scale, the largest integer would stand for the smallest value.
->>>>>>> Stashed changes
     if type(base) in (AvgPool, MaxPool) and tensor.inputs[0].op == DEQUANTIZER:
         return (
             _reading_int8(tensor, ("src",))
@@ -71,14 +67,10 @@ def _fuse(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
 
 
 def _decompose(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
-<<<<<<< Updated upstream
-    """Constants then fold. And only the reference converts by more than one scale."""
-=======
     """Replaces a Quantize or Dequantize by plain arithmetic, where that is faster.
 
     Constants then fold, and per-channel scales avoid the slow reference implementation.
     """
->>>>>>> Stashed changes
     if isinstance(tensor.op, DynamicQuantize | DynamicDequantize) and (
         tensor.inputs[0].is_constant or not is_per_tensor(tensor)
     ):

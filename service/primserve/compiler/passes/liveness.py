@@ -1,8 +1,4 @@
-<<<<<<< Updated upstream
-"""Works out which parts of each tensor can reach an output."""
-=======
 """Liveness analysis: finds which indices of each tensor can affect an output."""
->>>>>>> Stashed changes
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -11,39 +7,23 @@ from primserve.graph.graph import Graph
 from primserve.graph.ops.indexing import Slice
 from primserve.graph.tensor import Tensor
 
-<<<<<<< Updated upstream
-# A fixed stretch of indices, or an attention mask, which stands for the keys that it lets through.
-=======
 # Either a fixed range of indices, or an attention mask that stands for its unmasked keys.
->>>>>>> Stashed changes
 IndexSet = range | Tensor
 
 
 class Liveness(NamedTuple):
-<<<<<<< Updated upstream
-    """Along `axis`, only the indices that one of the index_sets names are needed."""
-=======
     """Along `axis`, only the indices in the union of `index_sets` are needed."""
->>>>>>> Stashed changes
 
     axis: int
     index_sets: frozenset[IndexSet]
 
 
-<<<<<<< Updated upstream
-# For each input of an op; None is the whole tensor.
-=======
 # One entry for each input of an op. None means that the whole input is needed.
->>>>>>> Stashed changes
 InputLiveness = list[Liveness | None]
 
 
 def propagate(tensor: Tensor, live: Liveness | None) -> InputLiveness:
-<<<<<<< Updated upstream
-    """What an op needs of its inputs, given what is needed of it."""
-=======
     """Derives the liveness of an op's inputs from that of its result."""
->>>>>>> Stashed changes
     op = tensor.op
     axes = op.follow(tensor, live.axis) if live else None
     if live and axes is not None:
@@ -58,11 +38,7 @@ def find_liveness(
     rule: Callable[[Tensor, Liveness | None], InputLiveness] = propagate,
     of_outputs: Mapping[Tensor, Liveness] | None = None,
 ) -> dict[Tensor, Liveness]:
-<<<<<<< Updated upstream
-    """The tensors that are needed only in part."""
-=======
     """Returns the liveness of each tensor that is needed only in part."""
->>>>>>> Stashed changes
     found = {tensor: (of_outputs or {}).get(tensor) for tensor in graph.outputs.values()}
     for tensor in reversed(graph.tensors()):
         for source, live in zip(tensor.inputs, rule(tensor, found[tensor]), strict=True):

@@ -46,11 +46,7 @@ def _merged(layers: list[Tensor]) -> list[Tensor]:
 
 def merge_matmuls(graph: Graph) -> None:
     tensors, uses = graph.tensors(), graph.uses()
-<<<<<<< Updated upstream
-    # A product whose reader could ride on it gains more from that.
-=======
     # A matmul that can take its consumer as a post-op gains more from that than from merging.
->>>>>>> Stashed changes
     post_op_targets = {
         source for tensor in tensors if tensor.op.as_post_op() for source in tensor.inputs
     }

@@ -79,11 +79,7 @@ class _Flags:
         self._of_sets = cache(self._union)
 
     def along(self, live: Liveness, shape: Shape) -> Tensor:
-<<<<<<< Updated upstream
-        """The flags of a live, shaped to broadcast to a tensor."""
-=======
         """Returns the flags of the live rows, shaped to broadcast to a tensor."""
->>>>>>> Stashed changes
         flags = self._of_sets(live.index_sets, shape[live.axis])
         return reshape(flags, [e if axis in (0, live.axis) else 1 for axis, e in enumerate(shape)])
 

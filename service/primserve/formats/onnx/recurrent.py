@@ -18,11 +18,7 @@ from primserve.graph.tensor import Tensor, apply, apply_all, constant
 
 _ACTIVATIONS: dict[str, Any] = {"tanh": "tanh", "relu": "relu", "sigmoid": "logistic"}
 
-<<<<<<< Updated upstream
-# Shuts or opens a gate, whatever else it is given.
-=======
 # An input this large saturates a gate, whatever the other inputs are.
->>>>>>> Stashed changes
 _SATURATING_INPUT = 1e30
 
 
@@ -79,12 +75,8 @@ def _one_way_to_lengths(
     flags = reshape(live, (*live.shape, 1))
     x = where(flags, in_run_order(x), 0)
     if isinstance(op, LSTM):
-<<<<<<< Updated upstream
-        # One more input tells the cell to keep c as it is: it shuts gate 0 and opens gate 1.
-=======
         # An extra input freezes c after a sequence's end: it closes the input gate, and opens the
         # forget gate.
->>>>>>> Stashed changes
         x = apply(Concat(2), x, where(flags, 0, _SATURATING_INPUT))
         keep = constant(np.reshape([-1, 1, 0, 0], (4, 1)), "f32")
         weights = apply(Concat(1), weights, apply(Broadcast((1, 1, *weights.shape[2:])), keep))

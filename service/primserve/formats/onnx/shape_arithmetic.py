@@ -96,12 +96,8 @@ class _Evaluator:
             return _Ratio(op.fold(*values), common)
         if isinstance(op, Gather) and tensor.inputs[1].is_constant:
             return _Ratio(op.fold(a.numerators, tensor.inputs[1].value), a.denominator)
-<<<<<<< Updated upstream
-        # f32 holds a third only roughly. Rounding it is safe, but computing with it is not.
-=======
         # A fraction such as 1/3 is inexact in f32. Rounding it is safe, but further arithmetic is
         # not.
->>>>>>> Stashed changes
         if common.bit_count() != 1 or isinstance(op, Gather):
             raise _NotOfShapesError
         if isinstance(op, Add | Subtract):

@@ -75,11 +75,7 @@ def _pool(node: Node, op: Pool) -> Tensor:
     x = node.ranked(0, 3, 5)
     x = apply(DEQUANTIZER, x, one) if x.dtype in INT8_TYPES else x
     if node.flag("ceil_mode") and op.auto_pad in ("None", "VALID"):
-<<<<<<< Updated upstream
-        # Rounds up by padding, but unlike our own `ceil` starts no window beyond the input.
-=======
         # Round up by adding padding. Unlike our own `ceil`, ONNX starts no window beyond the input.
->>>>>>> Stashed changes
         op = op.explicit(Checks(), x, op.kernel)
         axes = zip(op.pads_end, op.strides, op.spans(op.kernel), strict=True)
         ends = tuple(dims.minimum(end + step, span) - 1 for end, step, span in axes)

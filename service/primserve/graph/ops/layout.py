@@ -27,11 +27,7 @@ def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
 
 
 def _refuse_late_zeros(check: Checks, old: Shape, new: Shape) -> None:
-<<<<<<< Updated upstream
-    """A size that only a run makes 0 would keep the old one too, but is taken as it stands.
-=======
     """Refuses a run in which a computed size is 0, and would by ONNX's rule copy the old size.
->>>>>>> Stashed changes
 
     We take a computed size literally. Such a run is allowed only if the two readings agree, or if
     copying would give a shape without an empty axis, which could not be valid.
@@ -175,11 +171,7 @@ def follow_broadcast(result: Tensor, axis: int, inputs: Sequence[Tensor]) -> Inp
 
 
 def _broadcast_stride(stride: Dim, size: Dim, wanted: Dim) -> Dim:
-<<<<<<< Updated upstream
-    """0 where the size is 1, which a free one may be for some inputs only."""
-=======
     """Returns a stride that is 0 where the size is 1, even if it is 1 in some runs only."""
->>>>>>> Stashed changes
     if 1 in (size, wanted):
         return 0
     return stride if size == wanted else stride * dims.minimum(dims.maximum(size - 1, 0), 1)

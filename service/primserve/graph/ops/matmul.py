@@ -82,11 +82,7 @@ class MatMul(Op):
 
 
 def _packed_layout(to: Lowering, src: str, weights: str, shape: tuple[int, ...]) -> MemoryDesc:
-<<<<<<< Updated upstream
-    """It does not depend on the number of rows, so one row will do to ask for it."""
-=======
     """Queries the packed layout with one row, since it does not depend on M."""
->>>>>>> Stashed changes
     *batch, k, n = shape
     primitive = operations.matmul(
         to.engine,

@@ -11,11 +11,7 @@ from primserve.graph.view import View
 
 
 class MultiOutputOp(Op):
-<<<<<<< Updated upstream
-    """In the graph each result is a `Result` of its own, so passes need not know of the others."""
-=======
     """Each output is a separate `Result` tensor, so passes need not know about the others."""
->>>>>>> Stashed changes
 
     def expand(self, check: Checks, *inputs: Tensor) -> tuple[Tensor, ...]:
         count = len(self.infer_all(check, *inputs))

@@ -38,11 +38,7 @@ class Pool(Window):
         return self.apply_canonical(op.rounded(check, x), x)
 
     def rounded(self, check: Checks, x: Tensor | TensorType) -> Self:
-<<<<<<< Updated upstream
-        """Written out, with padding in place of rounding up."""
-=======
         """Returns the explicit window, with end padding in place of `rounding_type="ceil"`."""
->>>>>>> Stashed changes
         op = self.explicit(check, x, self.kernel)
         if self.rounding_type == "floor":
             return op

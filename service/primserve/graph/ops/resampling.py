@@ -15,20 +15,12 @@ from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import operations
 
-<<<<<<< Updated upstream
-# Times a fraction with a denominator up to this, any real size is still exact in f32.
-=======
 # A scale with a denominator up to this, times any realistic size, is exact in f32.
->>>>>>> Stashed changes
 FINEST_FRACTION = 256
 
 
 def scaled_size(size: Dim, scale: float) -> Dim:
-<<<<<<< Updated upstream
-    """Their product in f32, rounded down."""
-=======
     """Returns size times scale, computed in f32 and rounded down."""
->>>>>>> Stashed changes
     numerator, denominator = float(np.float32(scale)).as_integer_ratio()
     if denominator <= FINEST_FRACTION:
         return size * numerator // denominator

@@ -100,11 +100,7 @@ class Window(Op):
         return [0, *[None] * (len(result.inputs) - 1)] if axis == 0 else None
 
     def is_chainable(self, kernel: Shape) -> bool:
-<<<<<<< Updated upstream
-        """Each band of an image must reach some of its input."""
-=======
         """Whether each block of output rows probably reads some input. The library verifies it."""
->>>>>>> Stashed changes
         pads = (self.pads_begin[0], self.pads_end[0])
         return len(kernel) == 2 and max(map(dims.estimate, pads)) < dims.estimate(
             self.spans(kernel)[0]
