@@ -119,6 +119,12 @@ def _as_s64(integers: Array) -> Array:
     return np.asarray((integers + 2**63) % 2**64 - 2**63, np.int64)
 
 
+def _converted(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A value too large for a float type becomes infinity without a warning, as at run time."""
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
 def deferred_constant(
     dtype: str, shape: Shape, load: Callable[[], Array], folds: int = 0
 ) -> Tensor:
@@ -138,8 +144,7 @@ def constant(value: Any, dtype: str | None = None) -> Tensor:
             return Tensor(Extents(values, array.shape), (), "s64", array.shape)
         array = _as_s64(array)
     if dtype:
-        with np.errstate(over="ignore"):
-            array = array.astype(DTYPES[dtype], copy=False)
+        array = _converted(array, DTYPES[dtype])
     return deferred_constant(dtype_name(array.dtype), array.shape, lambda: array)
 
 
@@ -164,7 +169,7 @@ def _fold(op: Op, inputs: Sequence[Tensor], result: TensorType) -> Tensor | None
     constants = [tensor.op for tensor in inputs if isinstance(tensor.op, Constant)]
     if len(constants) == len(inputs):
         folds = 1 + sum(each.folds for each in constants)
-        return deferred_constant(*result, lambda: compute().astype(dtype, copy=False), folds)
+        return deferred_constant(*result, lambda: _converted(compute(), dtype), folds)
     if op.folds_symbolic and result.dtype in ("s64", "boolean") and size <= SMALL:
         with contextlib.suppress(TypeError):  # the answer depends on the sizes' values
             return constant(compute(), result.dtype)

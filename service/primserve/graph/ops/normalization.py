@@ -24,6 +24,10 @@ from primserve.graph.tensor import Tensor, apply, apply_all, check_dtype, consta
 from primserve.graph.view import View, channels_last
 from primserve.native import operations
 
+# Scaling x before subtracting the mean saves a step, but adds a rounding error in proportion to
+# mean * scale. Up to this value, that error is below 1e-5.
+_SMALL_MEAN = 64
+
 
 @register
 @dataclass(frozen=True)
@@ -36,10 +40,7 @@ class BatchNormInference(Op):
     arity = (5, 5)
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
-        """The mean is subtracted first: scaling x before that would magnify a large mean's error.
-
-        With constant parameters, all three steps fold into a convolution before them.
-        """
+        """Scales and shifts, which fold into a convolution before them."""
         x, *vectors = inputs
         check_dtype("f32", *inputs)
         gamma, beta, mean, variance = (
@@ -47,6 +48,9 @@ class BatchNormInference(Op):
         )
         deviation = apply(Sqrt(), apply(Add(), variance, constant(self.epsilon, "f32")))
         scale = apply(Divide(), gamma, deviation)
+        offset = apply(Multiply(), mean, scale)
+        if offset.is_constant and (abs(offset.value) <= _SMALL_MEAN).all():
+            return apply(Add(), apply(Multiply(), x, scale), apply(Subtract(), beta, offset))
         centred = apply(Add(), x, apply(Multiply(), mean, constant(-1, "f32")))
         return apply(Add(), apply(Multiply(), centred, scale), beta)
 
