@@ -43,6 +43,8 @@ class Tier(IntEnum):
     WORKSPACES = 0
     PLANS = 1
     MODELS = 2
+    # Requests whose clients have stalled, which fail.
+    CLIENTS = 3
 
 
 class Evictable(Protocol):

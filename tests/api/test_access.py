@@ -9,7 +9,7 @@ import tritonclient.grpc
 import trustme
 from tritonclient.utils import InferenceServerException
 
-from primserve.serving.access import Access
+from primserve.api.access import Access
 from primserve.serving.errors import RequestError
 from primserve.serving.settings import Settings
 from tests.harness import Server, network, onnx_times, refusal, save, times

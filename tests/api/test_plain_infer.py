@@ -50,7 +50,7 @@ def test_json_as_windows_saves_it(server, encoding):
     ],
 )
 def test_values_come_back_exactly(server, model, values):
-    for length in (0, 5000):
+    for length in (0, 10_000):
         reply = post(server, model, json.dumps({"inputs": {"x": values}}).rjust(length))
         assert reply.json() == {"outputs": {"y": values}}
 
@@ -96,7 +96,7 @@ def test_an_empty_batch_gives_an_empty_answer(server):
     ],
 )
 def test_bad_inputs_are_named(server, model, inputs, cause):
-    for length in (0, 5000):  # a long text has another parser
+    for length in (0, 10_000):  # a long text has another parser
         assert cause in refusal(
             post(server, model, json.dumps({"inputs": inputs}).rjust(length)), 400
         )
@@ -122,7 +122,7 @@ def test_bad_inputs_are_named(server, model, inputs, cause):
 def test_bad_bodies_are_explained(server, body, cause):
     assert cause in refusal(post(server, "double", body), 400)
     if body.startswith(b"{"):  # a long text has another parser
-        assert cause in refusal(post(server, "double", body.rjust(5000)), 400)
+        assert cause in refusal(post(server, "double", body.rjust(10_000)), 400)
 
 
 @pytest.mark.parametrize("dtype", ["<f4", ">f4", "<f8", "<i2"])

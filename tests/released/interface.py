@@ -5,13 +5,13 @@ What a caller must give shares a line with its name, and each optional thing has
 So a compatible change only ever adds lines.
 """
 
-import asyncio
 import dataclasses
 import inspect
 import json
 import re
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import cffi
 import typer
@@ -20,15 +20,14 @@ import primserve
 import primserve.formats.onnx
 from native.declare import declarations
 from primserve import native
-from primserve.api.grpc.calls import CALLS
-from primserve.api.http.app import make_app
+from primserve.api import create_app
+from primserve.api.grpc.messages import METHODS
 from primserve.cli import app
 from primserve.formats.network_schema import Network
 from primserve.formats.onnx.node import CONVERTERS
 from primserve.graph.op import REGISTRY
+from primserve.ledger import ledger
 from primserve.native.library import lib
-from primserve.serving.core import Core
-from primserve.serving.settings import Settings
 
 RECORD = Path(__file__).with_name("interface.txt")
 ROOT = Path(__file__).parents[2]
@@ -142,14 +141,10 @@ def commands():
         yield " ".join([name, *required])
 
 
-async def _application():
-    return make_app(Core([], Settings(), on_loopback=True))
-
-
 def routes():
-    application = asyncio.run(_application())
-    document = application.openapi()
-    yield from ("GET /", f"GET {application.docs_url}", f"GET {application.openapi_url}")
+    with patch.object(ledger, "budget", ledger.budget):  # which a server sets for its process
+        document = create_app().openapi()
+    yield from ("GET /", "GET /docs", "GET /openapi.json")
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
             yield (route := f"{method.upper()} {path}")
@@ -159,7 +154,7 @@ def routes():
             reply = re.search(r"schemas/(\w+)", json.dumps(operation["responses"].get("200")))
             fields = document["components"]["schemas"][reply[1]]["properties"] if reply else ()
             yield from (f"{route} gives {field}" for field in fields)
-    yield from (f"gRPC {call}" for call in CALLS)
+    yield from (f"gRPC {call}" for _, call in METHODS)
 
 
 def network_format():

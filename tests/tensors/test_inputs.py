@@ -4,24 +4,30 @@ import numpy as np
 import pytest
 
 from primserve import InputError
+from primserve.ledger import Charge
 from primserve.native import DTYPES
-from primserve.tensors.inputs import as_input
-from primserve.tensors.json_tensors import read_object
+from primserve.tensors import inputs
+from primserve.tensors.json_reader import SHORT_TEXT, read_object
 
 
-@pytest.mark.parametrize("length", [1, 3000], ids=["short text", "long text"])
+def as_input(value, dtype):
+    return inputs.as_input(value, dtype, Charge())
+
+
+@pytest.mark.parametrize("length", [1, 5000], ids=["short text", "long text"])
 def test_a_large_integer_beside_a_float_stays_exact(length):
     body = json.dumps({"inputs": {"x": [2.0, 2**60 + 1] + [7] * length}}).encode()
-    given = read_object(body, 32)["inputs"]["x"]
+    given = read_object(body, 32, Charge())["inputs"]["x"]
     assert as_input(given, "s64").tolist() == [2, 2**60 + 1] + [7] * length
 
 
 def given(values, length):
-    """A long text has another parser."""
-    return read_object(json.dumps({"inputs": {"x": values}}).rjust(length).encode(), 32)["inputs"]
+    """A long text has another parser, and so has a long array in it."""
+    text = json.dumps({"inputs": {"x": values}}).replace("[", "[" + " " * length, 1)
+    return read_object(text.encode(), 32, Charge())["inputs"]
 
 
-@pytest.mark.parametrize("length", [0, 5000])
+@pytest.mark.parametrize("length", [0, SHORT_TEXT])
 @pytest.mark.parametrize("neighbours", [[], [1], [1.0], [-1]])
 @pytest.mark.parametrize("dtype", ["s64", "s32", "s16", "s8", "u8"])
 def test_an_integer_beyond_its_type_is_refused(dtype, neighbours, length):
@@ -34,7 +40,7 @@ def test_an_integer_beyond_its_type_is_refused(dtype, neighbours, length):
     assert as_input(given(ends, length)["x"], dtype).tolist() == ends
 
 
-@pytest.mark.parametrize("length", [0, 5000])
+@pytest.mark.parametrize("length", [0, SHORT_TEXT])
 @pytest.mark.parametrize("neighbour", [1, 0.5, "Infinity"])
 @pytest.mark.parametrize("number", [-(2**63) - 1, 2**64 + 1, 10**20])
 def test_an_integer_beyond_64_bits_is_rounded_for_f32(number, neighbour, length):

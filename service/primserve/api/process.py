@@ -1,13 +1,13 @@
 """The server as a process: its sockets, its start and its end."""
 
-import asyncio
 import gc
 import ipaddress
+import resource
 import signal
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,33 +18,39 @@ import uvicorn
 import uvloop
 
 import primserve
-from primserve.api.http.connection import Connection
-from primserve.api.http.front import Front
-from primserve.api.http.transport import Turns
+from primserve.api import tracing
+from primserve.api.access import Access
+from primserve.api.http.app import make_app
+from primserve.api.http.connection import Connection, Turns
+from primserve.api.service import Service, model_paths
 from primserve.errors import Error
 from primserve.serving import logs
 from primserve.serving.core import Core
 from primserve.serving.settings import Settings
 
-# Small models are ready by the time the port answers. Large ones load behind a live server.
-_HEAD_START_SECONDS = 2
-
 # How long a model's thread may wait for the interpreter. Python's 5 ms would exceed many runs.
 _SWITCH_SECONDS = 0.0005
+
+# Python's 700 are fewer than a batch of requests holds, so each batch would set off a collection.
+_OBJECTS_PER_COLLECTION = 10_000
 
 # libuv accepts one connection per listening descriptor in each round of the loop. With just one, a
 # probe that connects behind a burst would wait for as many busy rounds as the burst has clients.
 _ACCEPTS_PER_ROUND = 32
 
+# macOS refuses a higher limit on open files, though it calls its hard one infinite.
+_MOST_FILES = 10_240
+
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, core: Core) -> None:
-        settings = core.settings
+    def __init__(self, service: Service, most_connections: int) -> None:
+        settings = service.settings
+        connection = partial(Connection, Turns(), most_connections, settings.request_timeout)
         config = uvicorn.Config(
-            Front(core),
-            http=cast(type[Connection], partial(Connection, Turns())),
+            make_app(service),
+            http=cast(type[Connection], connection),
             ws="none",
-            lifespan="off",
+            lifespan="off",  # the models must outlast the gRPC server too
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -60,7 +66,7 @@ class _HttpServer(uvicorn.Server):
         except OSError as error:
             raise Error(f"cannot use --tls-cert and --tls-key: {error}") from error
         super().__init__(config)
-        self._core = core
+        self._core = service.core
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's own, it does not raise the signal again, so the exit status is 0."""
@@ -83,12 +89,20 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _grpc(core: Core, host: str) -> AbstractAsyncContextManager[int]:
+def _raise_file_limit() -> int:
+    """Gives the new limit. The usual soft one of 1,024 exists only for programs that use select."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return limit
+
+
+def _grpc(service: Service, host: str, most_connections: int) -> AbstractAsyncContextManager[int]:
     if find_spec("grpc") is None:
         raise Error("--grpc-port needs the `grpc` extra: pip install 'primserve[grpc]'")
     from primserve.api.grpc.server import serving
 
-    return serving(core, host)
+    return serving(service, host, most_connections)
 
 
 async def _serve(paths: Sequence[Path], settings: Settings) -> None:
@@ -96,18 +110,21 @@ async def _serve(paths: Sequence[Path], settings: Settings) -> None:
         listener = stack.enter_context(_bind(settings.host, settings.port))
         address, port = listener.getsockname()[:2]
         host = f"[{address}]" if ":" in address else address
-        core = Core(paths, settings, ipaddress.ip_address(address).is_loopback)
-        http = _HttpServer(core)
+        core = Core(paths, settings)
+        access = Access(settings, ipaddress.ip_address(address).is_loopback)
+        service = Service(core, access, tracing.configure())
+        # Half of the files go to HTTP, a quarter to gRPC, and the rest to models and uploads.
+        most_connections = min(settings.max_connections, _raise_file_limit() // 2)
+        http = _HttpServer(service, most_connections)
         stack.enter_context(http.capture_signals())
         gc.freeze()  # so that no collection stops the loop to walk through all that was imported
 
-        await core.start()
         stack.push_async_callback(core.close)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(core.started(), _HEAD_START_SECONDS)
+        await service.start()
         addresses = {"url": f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"}
         if settings.grpc_port is not None:
-            addresses["grpc"] = f"{host}:{await stack.enter_async_context(_grpc(core, host))}"
+            grpc = _grpc(service, host, (most_connections + 1) // 2)
+            addresses["grpc"] = f"{host}:{await stack.enter_async_context(grpc)}"
         listener.listen(http.config.backlog)
         logs.log(
             f"primserve {primserve.__version__} is listening",
@@ -120,19 +137,17 @@ async def _serve(paths: Sequence[Path], settings: Settings) -> None:
     logs.log("stopped")
 
 
-def prepare(paths: Sequence[Path]) -> list[Path]:
-    """Sets the interpreter up for serving, and gives the paths as `Core` needs them."""
-    for path in paths:
-        if not path.exists():
-            raise Error(f"{path} does not exist; expected a model, or a folder of models")
+def prepare() -> None:
+    """Sets the interpreter up for serving."""
     logs.configure()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    # Not `resolve`: a link may be moved to another model, or lead into another container.
-    return [path.absolute() for path in paths]
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 def serve(paths: Sequence[Path], settings: Settings) -> None:
     """Returns once a signal has stopped the server, and its open requests are answered."""
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise Error("--tls-cert and --tls-key go together")
-    uvloop.run(_serve(prepare(paths), settings))
+    found = model_paths(paths)
+    prepare()
+    uvloop.run(_serve(found, settings))

@@ -5,19 +5,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import primserve
+from primserve.api.access import Headers
+from primserve.api.service import Service
 from primserve.errors import InputError
 from primserve.runtime import TensorInfo
-from primserve.serving.access import Headers
 from primserve.serving.core import Core
 from primserve.serving.repository import Entry
 from primserve.serving.served import ServedModel
 from primserve.serving.signature import DATATYPES
 from primserve.serving.statistics import MAX_BATCH_SIZE, Tally
 from primserve.serving.uploads import Upload
+from primserve.tensors.json_reader import FILE_PREFIX
 
 Document = dict[str, Any]
-
-FILE_PREFIX = "file:"
 
 _EXTENSIONS = [
     "binary_tensor_data",
@@ -139,22 +139,22 @@ def _write(upload: Upload, files: Mapping[str, bytes]) -> None:
             file.write(content)
 
 
-async def load_model(core: Core, headers: Headers, name: str, parameters: Document) -> Entry:
+async def load_model(service: Service, headers: Headers, name: str, parameters: Document) -> Entry:
     """Any files stand in for the model's folder, and a `config` for its config.pbtxt."""
-    core.access.check_load(headers)
+    service.access.check_load(headers)
     files = {key: value for key, value in parameters.items() if key.startswith(FILE_PREFIX)}
     if not isinstance(config := parameters.get("config") or None, str | None):
         raise InputError("parameter 'config': expected a string that holds JSON")
     if files or config:
-        core.access.check_change(headers)
+        service.access.check_change(headers)
     if not files:
-        return await core.repository.load(name, config)
-    async with core.repository.stage_override(name) as upload:
+        return await service.core.repository.load(name, config)
+    async with service.core.repository.stage_override(name) as upload:
         await asyncio.to_thread(_write, upload, files)
-        return await core.repository.override(upload, config)
+        return await service.core.repository.override(upload, config)
 
 
-async def unload_model(core: Core, headers: Headers, name: str) -> Entry:
-    core.access.check_change(headers)
-    await core.repository.refresh()
-    return await core.repository.unload(name)
+async def unload_model(service: Service, headers: Headers, name: str) -> Entry:
+    service.access.check_change(headers)
+    await service.core.repository.refresh()
+    return await service.core.repository.unload(name)

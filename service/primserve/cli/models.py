@@ -37,16 +37,16 @@ def run(
     fpmath: Fpmath = "f32",
 ) -> None:
     """Run a model once."""
-    from primserve.tensors import json_tensors
+    from primserve.tensors.json_writer import write_whole
 
     model = primserve.load(path, threads, fpmath=fpmath)
     results = model.run(read_inputs(inputs, model))
     if output and output.suffix.lower() == ".npz":
         output.write_bytes(write_npz(results))
     elif output:
-        output.write_bytes(json_tensors.write({"outputs": results}) + b"\n")
+        output.write_bytes(write_whole({"outputs": results}) + b"\n")
     else:
-        typer.echo(json_tensors.write({"outputs": results}))
+        typer.echo(write_whole({"outputs": results}))
 
 
 def import_model(path: ModelPath, output: OutputFolder, force: Force = False) -> None:

@@ -8,10 +8,11 @@ import typer
 
 from primserve.cli import hub
 from primserve.errors import Error, InputError
+from primserve.ledger import Charge
 from primserve.native import FLOATS, Array, dtype_name
 from primserve.runtime import Model
-from primserve.runtime.inputs import input_arrays
 from primserve.serving.settings import FPMATH_HELP
+from primserve.tensors import inputs as tensors
 
 
 def model_path(text: str) -> Path:
@@ -74,8 +75,5 @@ def random_inputs(model: Model, sizes: dict[str, int]) -> dict[str, Array]:
 
 def read_inputs(path: Path, model: Model) -> dict[str, Array]:
     """A file holds what the infer route takes, in any size."""
-    from primserve.api.codecs import plain
-
     expected = {info.name: info for info in model.inputs}
-    given = plain.read_inputs(expected, path.read_bytes(), limits=None)
-    return input_arrays(given, {name: info.dtype for name, info in expected.items()})
+    return tensors.read_inputs(expected, path.read_bytes(), Charge())

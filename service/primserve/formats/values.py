@@ -1,6 +1,9 @@
 """Numbers as users write them, to and from the arrays that kernels read."""
 
 import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,8 @@ from primserve.native import DTYPES, FLOATS, Array
 # JSON has no numbers for these.
 _NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
 
+_Locate = Callable[[int, tuple[int, ...]], Sequence[Any]]
+
 
 def _as_number(value: Any, is_float: bool) -> Any:
     # NumPy has no type for an integer beyond 64 bits, which is how JavaScript writes 1e20.
@@ -18,24 +23,42 @@ def _as_number(value: Any, is_float: bool) -> Any:
     return _NON_FINITE.get(value, value) if isinstance(value, str) else value
 
 
+def _holds_text(value: Any) -> bool:
+    level = [value]
+    while str not in (kinds := set(map(type, level))):
+        if list not in kinds:
+            return False
+        lists = level if len(kinds) == 1 else (each for each in level if type(each) is list)
+        level = [*chain.from_iterable(lists)]
+    return True
+
+
 def in_numpy_type(array: Array) -> Array:
     """Converts bf16 to f32, which is exact, because .npy and JSON writers do not know bf16."""
     return array.astype(np.float32) if array.dtype == DTYPES["bf16"] else array
 
 
-def to_array(value: Any, dtype: str, failure: type[Exception]) -> Array:
-    """An aligned, row-major array of the type. Only floats may lose digits on the way."""
+def to_array(
+    value: Any, dtype: str, failure: type[Exception], locate: _Locate = np.unravel_index
+) -> Array:
+    """An aligned, row-major array of the type. Only floats may lose digits on the way.
+
+    `locate` turns a flat index and a shape into the index that a message shows.
+    """
     try:
-        array = np.asarray(value)
+        # Left to itself, NumPy would make every element as wide as the longest string.
+        array = np.asarray(value, object if type(value) is list and _holds_text(value) else None)
         if array.dtype == np.float64 and dtype == "s64" and not isinstance(value, np.ndarray):
             array = _exact_integers(value, array)
         if array.dtype.kind in "UO":
             numbers = np.frompyfunc(_as_number, 2, 1)(np.asarray(value, object), dtype in FLOATS)
-            array = np.array(np.asarray(numbers).tolist())
+            if _holds_text(listed := np.asarray(numbers, object).tolist()):
+                raise failure(f"expected {dtype} numbers, got text")
+            array = np.array(listed)
     except (ValueError, TypeError):
         raise failure("expected a rectangular array of numbers") from None
     if array.dtype != DTYPES[dtype]:
-        array = _converted(array, dtype, failure)
+        array = _converted(array, dtype, failure, locate)
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 
@@ -49,17 +72,22 @@ def _exact_integers(value: Any, doubles: Array) -> Array:
         return np.asarray(value, object)
 
 
-def _converted(array: Array, dtype: str, failure: type[Exception]) -> Array:
+def _converted(array: Array, dtype: str, failure: type[Exception], locate: _Locate) -> Array:
     array = in_numpy_type(array)
     if array.dtype.kind not in "biuf":
         found = {"U": "text", "S": "bytes", "c": "complex numbers"}.get(array.dtype.kind)
-        strays = (repr(each)[:40] for each in array.flat if not isinstance(each, int | float))
-        found = found or next(strays, "an integer too large for 64 bits")
+        others = (repr(each)[:40] for each in array.flat if not isinstance(each, int | float))
+        found = found or next(others, "an integer too large for 64 bits")
         raise failure(f"expected {dtype} numbers, got {found}")
+    if dtype == "f32":
+        # The usual case, in which the CPU's overflow flag saves three passes over the values.
+        with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+            return array.astype(np.float32, order="C")
     with np.errstate(all="ignore"):
-        converted = array.astype(DTYPES[dtype])
+        converted = array.astype(DTYPES[dtype], order="C")
         lost = np.isinf(converted) & np.isfinite(array) if dtype in FLOATS else converted != array
     if lost.any():
-        index = np.argwhere(lost)[0].tolist()
-        raise failure(f"expected {dtype} values, got {array[*index]} at {index}")
+        first = int(lost.argmax())
+        index = list(map(int, locate(first, array.shape)))
+        raise failure(f"expected {dtype} values, got {array.flat[first]} at {index}")
     return converted

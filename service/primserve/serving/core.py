@@ -4,18 +4,16 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from primserve.ledger import Charge, ledger
+from primserve.ledger import Charge, OverBudgetError, ledger
 from primserve.native import Engine
 from primserve.runtime import Model, StepProfile
 from primserve.runtime.plan import Shapes
 from primserve.serving import memory
-from primserve.serving.access import Access
 from primserve.serving.admission import Budget
 from primserve.serving.batching import Job
 from primserve.serving.errors import RequestError, status_of
@@ -25,10 +23,9 @@ from primserve.serving.served import ServedModel, Tensors
 from primserve.serving.settings import Settings
 
 _Result = TypeVar("_Result")
-_Request = TypeVar("_Request", bound=Request)
 
-# This much takes under a millisecond to decode or encode, which the event loop can spare.
-_INLINE_BYTES = 64 * 1024
+# Less than a request's own objects take, which the number of places in the queue bounds.
+_UNCHARGED_BYTES = 4096
 
 _BYTES = attrgetter("nbytes")
 
@@ -38,24 +35,21 @@ def _size(tensors: Tensors) -> int:
 
 
 class Core:
-    def __init__(self, paths: Sequence[Path], settings: Settings, on_loopback: bool = True) -> None:
+    def __init__(self, paths: Sequence[Path], settings: Settings) -> None:
         self.settings = settings
         budget = settings.memory_budget
         ledger.budget = budget = memory.default_budget() if budget is None else budget
         memory.configure_malloc()
         self.engine = Engine(settings.threads)
-        self.access = Access(settings, on_loopback)
         self.repository = Repository(paths, settings)
         self.scheduler = Scheduler(settings)
         self.queued_requests = Budget(settings.max_queue_requests, "requests")
         # Waiting requests must leave room for the loads and the runs that they wait for.
         self.queued_bytes = Budget(min(settings.max_queue_size, budget // 2), "bytes")
         # The statuses of inference requests that reached no model.
-        self.strays: Counter[int] = Counter()
+        self.unrouted: Counter[int] = Counter()
         self.stopping = False
         self._tasks: list[asyncio.Task[None]] = []
-        self._codec_thread = ThreadPoolExecutor(1, "codec")
-        self._codec_turn = asyncio.Lock()
 
     async def start(self) -> None:
         """Begins to load the models, and returns at once."""
@@ -93,7 +87,7 @@ class Core:
         try:
             return Inference(self, self.repository.find(name, version), version)
         except RequestError as error:
-            self.strays[error.status] += 1
+            self.unrouted[error.status] += 1
             raise
 
     async def profile(
@@ -106,16 +100,6 @@ class Core:
             return await inference.profile(sizes)
         finally:
             inference.leave()
-
-    async def aside(self, work: Callable[..., _Result], *arguments: object) -> _Result:
-        """Runs a long conversion on a thread.
-
-        Parsers hold the interpreter's lock. Handing them one job at a time gives the event loop a
-        whole round between any two, however many are waiting.
-        """
-        async with self._codec_turn:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._codec_thread, work, *arguments)
 
 
 class Inference:
@@ -166,8 +150,13 @@ class Inference:
         if size > self._size:
             budget = self._core.queued_bytes
             budget.take(self.served.name, size - self._size, self._shared, self._size)
+            try:
+                if size > _UNCHARGED_BYTES:
+                    self._charge.resize(size)
+            except OverBudgetError:
+                budget.add(self.served.name, self._size - size)
+                raise
             self._size = size
-            self._charge.resize(size)
 
     async def lease(self) -> ServedModel:
         """Keeps the model resident until the run has ended, and loads it if need be.
@@ -253,25 +242,3 @@ class Inference:
         outcome = statistics.failure if error else statistics.success
         outcome.add(time.perf_counter() - self._arrived)
         statistics.last_request = time.time()
-
-    async def decode(self, decode: Callable[..., _Request], *arguments: object) -> _Request:
-        await self.lease()
-        started = time.perf_counter()
-        if self._size > _INLINE_BYTES:
-            request = await self._core.aside(decode, self.served, *arguments)
-        else:
-            request = decode(self.served, *arguments)
-        self._decoding = time.perf_counter() - started
-        return request
-
-    async def answer(
-        self, request: _Request, encode: Callable[[ServedModel, _Request, Tensors], _Result]
-    ) -> _Result:
-        outputs = await self.run(request)
-        started, size = time.perf_counter(), _size(outputs)
-        if size > _INLINE_BYTES:
-            reply = await self._core.aside(encode, self.served, request, outputs)
-        else:
-            reply = encode(self.served, request, outputs)
-        self.record(self._decoding, time.perf_counter() - started)
-        return reply

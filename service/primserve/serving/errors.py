@@ -1,6 +1,7 @@
 """How failures look from outside. HTTP statuses serve for gRPC too."""
 
 import asyncio
+import traceback
 
 from primserve.errors import Error
 from primserve.ledger import OverBudgetError
@@ -38,3 +39,10 @@ def status_of(error: BaseException) -> int:
 def message_of(error: BaseException) -> str:
     text = str(error) if isinstance(error, Error) else f"internal error: {type(error).__name__}"
     return text[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+
+
+def drop_locals(error: BaseException | None) -> None:
+    """Frees the request that an error's frames hold, which a reference cycle could keep."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

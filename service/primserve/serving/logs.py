@@ -54,7 +54,7 @@ def log_request(
     request_id: str, route: str, status: int, started: float, error: BaseException | None = None
 ) -> None:
     milliseconds = round((time.perf_counter() - started) * 1e3, 3)
-    log("request", error, request_id=request_id, route=route, status=status, ms=milliseconds)
+    log("request", error, request_id=request_id, route=route[:1000], status=status, ms=milliseconds)
 
 
 def choose_request_id(offered: str | None) -> str:

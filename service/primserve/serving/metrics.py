@@ -43,7 +43,7 @@ class _CoreCollector(Collector):
         )
         served = self._core.repository.served()
         counted = {(each.name, each.version): each.statistics.statuses for each in served}
-        for labels, statuses in {**counted, ("", ""): self._core.strays}.items():
+        for labels, statuses in {**counted, ("", ""): self._core.unrouted}.items():
             requests.add_metric(labels, statuses.total())
             for status in statuses.keys() - {200}:
                 errors.add_metric([*labels, str(status)], statuses[status])

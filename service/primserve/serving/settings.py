@@ -36,6 +36,9 @@ class Settings:
     allow_model_changes: bool = _setting(
         False, "Allow uploads and unloads beyond loopback with no admin key."
     )
+    allowed_host: Sequence[str] = _setting(
+        (), "A further Host that a keyless loopback server accepts. Repeatable.", metavar="NAME"
+    )
     tls_cert: Path | None = _setting(None, "A PEM certificate chain.", exists=True, dir_okay=False)
     tls_key: Path | None = _setting(None, "Its PEM private key.", exists=True, dir_okay=False)
 
@@ -44,6 +47,7 @@ class Settings:
         "For models and requests together. Default: most of what the container or machine has.",
         metavar="SIZE",
     )
+    max_connections: int = _setting(4096, "HTTP connections that may be open at once.", min=1)
     max_queue_requests: int = _setting(512, "Requests that may be in the server at once.", min=1)
     max_queue_size: int = _size(256 * MIB, "The bytes that those requests may hold.")
     max_body_size: int = _size(64 * MIB, "One request, before and after decompression.")

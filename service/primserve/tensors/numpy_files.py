@@ -2,47 +2,66 @@
 
 import io
 import math
+import shutil
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
-from tokenize import TokenError
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from primserve.errors import InputError
 from primserve.formats.values import in_numpy_type
-from primserve.native import Array
+from primserve.ledger import Charge, OverBudgetError
+from primserve.native import DTYPES, Array
 
 NPY_MAGIC, NPZ_MAGIC = npy.MAGIC_PREFIX, b"PK"
 
+# zipfile makes an object of about this size for each entry of a directory, and these begin so.
+_ENTRY_BYTES, _ENTRY_MAGIC = 1024, b"PK\1\2"
 
-def read_npy(data: bytes) -> Array:
-    file = io.BytesIO(data)
+# What zipfile reads at a time. A larger read is copied several times.
+_READ_BYTES = 256 * 1024
+# What NumPy writes at a time.
+_NUMPY_WRITE_BYTES = 16 * 2**20
+
+
+def _read_header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     try:
         is_first_version = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(file)
-        if dtype.kind not in "biuf":
-            raise InputError(f"expected a .npy file of numbers, got one of {dtype}")
+        return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
+    except Exception as error:  # a header is Python source, and its parser fails in many ways
+        raise InputError(f"the .npy file is cut off or malformed: {error}") from None
+
+
+def read_npy(data: bytes) -> Array:
+    # NumPy refuses a header of more than 10,000 bytes, but only once it has copied it.
+    shape, fortran_order, dtype = _read_header(file := io.BytesIO(data[: 2**14]))
+    if dtype.kind not in "biuf":
+        raise InputError(f"expected a .npy file of numbers, got one of {dtype}")
+    try:
         expected, found = math.prod(shape) * dtype.itemsize, len(data) - file.tell()
-        if expected != found:
+        if expected != found or min(shape, default=0) < 0:
             raise InputError(
                 f"expected {expected} bytes for a .npy file of shape {list(shape)}, got {found}"
             )
         values = np.frombuffer(data, dtype, offset=file.tell())
         return values.reshape(shape, order="F" if fortran_order else "C")
-    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
-        raise InputError(f"the .npy file is cut off or malformed: {error}") from None
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"the .npy file is malformed: {error}") from None
 
 
-def read_npz(data: bytes, check_size: Callable[[int], None] | None = None) -> dict[str, Array]:
-    """`check_size` is told the unpacked size first, and may refuse it."""
+def read_npz(data: bytes, charge: Charge, max_size: float) -> dict[str, Array]:
+    charge.grow(data.count(_ENTRY_MAGIC) * _ENTRY_BYTES)
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = archive.infolist()
-            if check_size:
-                check_size(sum(member.file_size for member in members))
+            if (size := sum(member.file_size for member in members)) > max_size:
+                limit = f"the limit of {max_size} bytes (--max-body-size)"
+                cause = f"the unpacked .npz file needs {size} bytes, more than {limit}"
+                raise OverBudgetError(cause, permanent=True)
+            charge.grow(size)
             arrays: dict[str, Array] = {}
             for member in members:
                 name = member.filename.removesuffix(".npy")
@@ -52,10 +71,25 @@ def read_npz(data: bytes, check_size: Callable[[int], None] | None = None) -> di
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                     raise InputError("expected a .npz file that is stored or deflated")
                 with archive.open(member) as file:
-                    arrays[name] = read_npy(file.read(member.file_size))
+                    shutil.copyfileobj(file, unpacked := io.BytesIO(), _READ_BYTES)
+                arrays[name] = read_npy(unpacked.getvalue())
             return arrays
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        ValueError,
+        RuntimeError,
+        OverflowError,
+    ) as error:
         raise InputError(f"the .npz file is cut off or malformed: {error}") from None
+
+
+def memory_to_write(array: Array) -> int:
+    """The file, and the copies that NumPy makes on the way."""
+    as_f32 = 4 * array.size if array.dtype == DTYPES["bf16"] else 0
+    size = as_f32 or array.nbytes
+    return size + as_f32 + min(size, _NUMPY_WRITE_BYTES)
 
 
 def write_npy(array: Array) -> bytes:
@@ -66,5 +100,6 @@ def write_npy(array: Array) -> bytes:
 def write_npz(arrays: Mapping[str, Array]) -> bytes:
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name, array in arrays.items():
-            archive.writestr(f"{name}.npy", write_npy(array))
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, in_numpy_type(array))
     return file.getvalue()

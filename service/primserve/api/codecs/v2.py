@@ -1,6 +1,5 @@
 """Inference in the Open Inference Protocol: the part that HTTP and gRPC have in common."""
 
-import heapq
 import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -10,13 +9,22 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictBool, TypeAdapter
 
 from primserve.errors import InputError, suggestion
 from primserve.formats.network_schema import validate
+from primserve.formats.values import in_numpy_type
+from primserve.ledger import Charge
 from primserve.native import DTYPES, FLOATS, Array, dtype_name
 from primserve.serving.scheduler import Request
 from primserve.serving.served import ServedModel, Tensors
 from primserve.serving.signature import DATATYPES
 from primserve.tensors.inputs import as_input, model_inputs
 
+# No model comes near these.
+MOST_TENSORS, MOST_AXES = 1000, 32
+
+# What ranking takes for each score, and what a class's text takes beside its label.
+_RANK_BYTES, _CLASS_BYTES = 24, 256
+
 _Count = Annotated[int, Field(ge=0, lt=2**64, strict=True)]
+_Few = Field(max_length=MOST_TENSORS, fail_fast=True)
 _NullIsEmpty = BeforeValidator(lambda value: {} if value is None else value)
 
 
@@ -42,7 +50,9 @@ class RequestParameters(BaseModel, frozen=True):
 class InputTensor(BaseModel):
     name: str
     datatype: str
-    shape: list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]] = Field(max_length=32)
+    shape: list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]] = Field(
+        max_length=MOST_AXES, fail_fast=True
+    )
     parameters: Annotated[TensorParameters, _NullIsEmpty] = TensorParameters()
     data: Any = Field(default=None, description="The values in row-major order, flat or nested")
 
@@ -55,8 +65,8 @@ class RequestedOutput(BaseModel):
 class InferenceRequest(BaseModel):
     id: str | None = None
     parameters: Annotated[RequestParameters, _NullIsEmpty] = RequestParameters()
-    inputs: list[InputTensor]
-    outputs: list[RequestedOutput] | None = None
+    inputs: Annotated[list[InputTensor], _Few]
+    outputs: Annotated[list[RequestedOutput], _Few] | None = None
 
 
 _REQUEST = TypeAdapter(InferenceRequest)
@@ -73,7 +83,7 @@ def parse(document: dict[str, Any]) -> InferenceRequest:
     return validate(_REQUEST, document)
 
 
-def _array(tensor: InputTensor, dtype: str) -> Array:
+def _array(tensor: InputTensor, dtype: str, charge: Charge) -> Array:
     """`data` is a memoryview if the tensor came as bytes."""
     shape, data, count = tensor.shape, tensor.data, math.prod(tensor.shape)
     if tensor.datatype != DATATYPES[dtype]:
@@ -85,7 +95,7 @@ def _array(tensor: InputTensor, dtype: str) -> Array:
             raise InputError(f"expected {size} bytes for shape {shape}, got {len(data)}")
         # A byte other than 0 or 1 is no boolean, and converting it says so.
         data = np.frombuffer(data, np.uint8 if dtype == "boolean" else DTYPES[dtype])
-    array = as_input(data, dtype)
+    array = as_input(data, dtype, charge)
     if array.size != count or (count and array.ndim > 1 and list(array.shape) != shape):
         raise InputError(f"expected data for shape {shape}, got shape {list(array.shape)}")
     try:
@@ -94,7 +104,7 @@ def _array(tensor: InputTensor, dtype: str) -> Array:
         raise InputError(f"shape {shape} is too large") from None
 
 
-def decode(served: ServedModel, message: InferenceRequest) -> V2Request:
+def decode(served: ServedModel, message: InferenceRequest, charge: Charge) -> V2Request:
     outputs = message.outputs or []
     for tensors in (message.inputs, outputs):
         seen = set()
@@ -109,8 +119,13 @@ def decode(served: ServedModel, message: InferenceRequest) -> V2Request:
             hint = suggestion(output.name, served.outputs)
             hint = hint or f"; its outputs are {', '.join(served.outputs)}"
             raise InputError(f"the model has no output {output.name!r}{hint}")
+    inputs = model_inputs(served.inputs, {t.name: t for t in message.inputs}, charge, _array)
+    for name, array in inputs.items():
+        # Triton has no scalars, so its clients send one as a tensor of one element.
+        if array.shape == (1,) and not served.inputs[name].shape:
+            inputs[name] = array.reshape(())
     return V2Request(
-        model_inputs(served.inputs, {tensor.name: tensor for tensor in message.inputs}, _array),
+        inputs,
         timeout=message.parameters.timeout / 1e6 or math.inf,
         priority=message.parameters.priority or math.inf,
         id=(message.id or "").encode(errors="replace").decode(),
@@ -119,41 +134,52 @@ def decode(served: ServedModel, message: InferenceRequest) -> V2Request:
     )
 
 
-def _classes(served: ServedModel, labels: list[str], scores: Array, count: int) -> Array:
+def _classes(
+    served: ServedModel, labels: list[str], scores: Array, count: int, charge: Charge
+) -> Array:
     """`value:index` or `value:index:label` for the largest values, largest first and NaN last."""
     batch = scores.shape[:1] if served.has_batch_axis else ()
     rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
     count = min(count, rows.shape[1])
     style = "f" if dtype_name(scores.dtype) in FLOATS else "d"
 
-    def describe(value: float, index: int) -> str:
+    def describe(value: Any, index: Any) -> str:
         label = labels[index] if index < len(labels) else ""
-        return f"{value:{style}}:{index}" + (f":{label}" if label else "")
+        return f"{value.item():{style}}:{index}" + (f":{label}" if label else "")
 
-    def best(row: list[float]) -> list[str]:
-        ranked = heapq.nlargest(count, range(len(row)), lambda i: (row[i] == row[i], row[i]))
-        return [describe(row[index], index) for index in ranked]
-
-    return np.array([*map(best, rows.tolist())], object).reshape(*batch, count)
+    if not rows.size:
+        return np.empty((*batch, count), object)
+    longest_label = max(map(len, labels), default=0)
+    charge.grow(rows.size * _RANK_BYTES + len(rows) * count * (_CLASS_BYTES + 4 * longest_label))
+    rows = in_numpy_type(rows)
+    # Inverting reverses the order of integers and booleans, and unlike negating cannot overflow.
+    best = np.argsort(-rows if style == "f" else ~rows, axis=1, kind="stable")[:, :count]
+    values = np.take_along_axis(rows, best, axis=1)
+    texts = map(describe, values.flat, best.flat)
+    return np.fromiter(texts, object, best.size).reshape(*batch, count)
 
 
 def reply(
-    served: ServedModel, request: V2Request, outputs: Tensors
+    served: ServedModel, request: V2Request, outputs: Tensors, charge: Charge
 ) -> tuple[dict[str, Any], list[Array]]:
     """The reply without its data, and the array that goes with each of its outputs."""
-    described, arrays = [], []
+    tensors, arrays = [], []
     for name in request.outputs or outputs:
         array, datatype = outputs[name], DATATYPES[dtype_name(outputs[name].dtype)]
         if request.outputs and (count := request.outputs[name].classification):
-            array, datatype = _classes(served, served.labels[name], array, count), "BYTES"
-        described.append({"name": name, "datatype": datatype, "shape": array.shape})
+            array, datatype = _classes(served, served.labels[name], array, count, charge), "BYTES"
+        tensors.append({"name": name, "datatype": datatype, "shape": array.shape})
         arrays.append(array)
     head = {"model_name": served.name, "model_version": served.version, "id": request.id}
-    return {**head, "outputs": described}, arrays
+    return {**head, "outputs": tensors}, arrays
 
 
-def to_bytes(array: Array) -> bytes:
+def as_bytes(array: Array, charge: Charge) -> memoryview:
+    """Numbers are not copied."""
     if array.dtype != object:
-        return array.tobytes()
-    texts = [text.encode() for text in array.flat]
-    return b"".join(len(text).to_bytes(4, "little") + text for text in texts)
+        return array.ravel().view(np.uint8).data
+    packed = bytearray()
+    for text in map(str.encode, array.flat):
+        packed += len(text).to_bytes(4, "little") + text
+    charge.grow(len(packed))
+    return memoryview(packed)

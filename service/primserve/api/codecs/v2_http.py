@@ -3,15 +3,16 @@
 import math
 from typing import Any
 
+from primserve.api.access import Headers
 from primserve.api.codecs import v2
-from primserve.api.codecs.plain import Reply
+from primserve.api.codecs.replies import Reply, json_text
 from primserve.errors import InputError
+from primserve.ledger import Charge
 from primserve.native import DTYPES
-from primserve.serving.access import Headers
 from primserve.serving.served import ServedModel, Tensors
 from primserve.serving.settings import Settings
 from primserve.serving.signature import DATATYPES
-from primserve.tensors import json_tensors
+from primserve.tensors.json_reader import read_object
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -46,12 +47,15 @@ def _describe_bare_tensor(served: ServedModel, size: int) -> dict[str, Any]:
     return {"inputs": [tensor], "parameters": {"binary_data_output": True}}
 
 
-def decode(served: ServedModel, body: bytes, headers: Headers, settings: Settings) -> v2.V2Request:
+def decode(
+    served: ServedModel, body: bytes, headers: Headers, settings: Settings, charge: Charge
+) -> v2.V2Request:
     start = _json_length(body, headers)
     if body and not start:
         message = v2.parse(_describe_bare_tensor(served, len(body)))
     else:
-        message = v2.parse(json_tensors.read_object(body[:start], settings.max_json_depth))
+        charge.grow(start if start < len(body) else 0)  # for the slice
+        message = v2.parse(read_object(body[:start], settings.max_json_depth, charge))
     end = start
     for tensor in message.inputs:
         if (size := tensor.parameters.binary_data_size) is not None:
@@ -63,23 +67,22 @@ def decode(served: ServedModel, body: bytes, headers: Headers, settings: Setting
         raise InputError(
             f"expected {end - start} bytes of tensors after the JSON, got {len(body) - start}"
         )
-    return v2.decode(served, message)
+    return v2.decode(served, message, charge)
 
 
-def encode(served: ServedModel, request: v2.V2Request, outputs: Tensors) -> Reply:
-    document, arrays = v2.reply(served, request, outputs)
-    binary = []
+def encode(served: ServedModel, request: v2.V2Request, outputs: Tensors, charge: Charge) -> Reply:
+    document, arrays = v2.reply(served, request, outputs, charge)
+    binary, in_json = [], []
     for output, array in zip(document["outputs"], arrays, strict=True):
         wish = request.outputs[output["name"]].binary_data if request.outputs else None
         if request.binary_outputs if wish is None else wish:
-            binary.append(v2.to_bytes(array))
+            binary.append(v2.as_bytes(array, charge))
             output["parameters"] = {"binary_data_size": len(binary[-1])}
         else:
-            output["data"] = array.ravel().tolist() if array.dtype == object else array.ravel()
-    text = json_tensors.write(document)
+            output["data"] = array.ravel()
+            in_json.append(output["data"])
+    text = json_text(document, in_json, charge)
     if not binary:
-        return text, [(b"content-type", b"application/json")]
-    return b"".join([text, *binary]), [
-        (b"content-type", b"application/octet-stream"),
-        (_JSON_LENGTH.encode(), b"%d" % len(text)),
-    ]
+        return Reply([text], [(b"content-type", b"application/json")])
+    length = _JSON_LENGTH.lower().encode(), b"%d" % len(text)
+    return Reply([text, *binary], [(b"content-type", b"application/octet-stream"), length])

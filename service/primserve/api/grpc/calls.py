@@ -1,102 +1,123 @@
-"""The calls that have one request and one reply. Each returns the fields of its reply."""
+"""What each call answers."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from primserve.api import v2_calls
+from primserve.api.access import Headers
 from primserve.api.codecs import v2_grpc
-from primserve.api.grpc.messages import CONFIG_TYPES
+from primserve.api.grpc.messages import INFERENCE
+from primserve.api.service import Service
 from primserve.api.v2_calls import Document
-from primserve.serving.access import Headers
-from primserve.serving.core import Core
+from primserve.ledger import Charge
 from primserve.serving.errors import RequestError
 
 
-class Received(NamedTuple):
-    message: Any
-    size: int
+@dataclass(slots=True)
+class Call:
+    """One request. `data` and `charge` are its own, and then those of its reply."""
+
     metadata: Headers
+    charge: Charge = field(default_factory=Charge)
+    data: bytes = b""
+    size: int = 0
+    message: Any = None
+    id: str = ""
+    # Whether it has got as far as the serving core, which counts it from there on.
+    has_begun: bool = False
+
+    def close(self) -> None:
+        self.data, self.message = b"", None
+        self.charge.release()
 
 
-class Call(NamedTuple):
-    answer: Callable[[Core, Received], Awaitable[Document]]
-    request: str
-    reply: str
-    needs_key: bool = True
+async def infer(service: Service, call: Call, encode: Callable[..., bytes]) -> bytes:
+    """gRPC cancels it when the client leaves or its deadline passes."""
+    call.id, call.has_begun = call.message.id, True
+    with service.core.begin(call.message.model_name, call.message.model_version) as inference:
+        await service.watchdog.make_room_for(inference.hold, call.size)
+        decoded = await service.decode(
+            inference, call.size, call.charge, v2_grpc.decode, call.message
+        )
+        call.message = None  # before the wait for a turn
+        return await service.answer(inference, *decoded, encode, call.charge)
 
 
-async def _live(core: Core, received: Received) -> Document:
+def health(service: Service, name: str) -> str:
+    if name not in ("", INFERENCE):
+        return "SERVICE_UNKNOWN"
+    return "NOT_SERVING" if service.core.why_not_ready() else "SERVING"
+
+
+async def _check(service: Service, call: Call) -> Document:
+    if (status := health(service, call.message.service)) == "SERVICE_UNKNOWN":
+        raise RequestError(404, f"expected the service {INFERENCE!r}, or none")
+    return {"status": status}
+
+
+async def _live(service: Service, call: Call) -> Document:
     return {"value": True}
 
 
-async def _ready(core: Core, received: Received) -> Document:
-    return {"value": core.why_not_ready() is None}
+async def _ready(service: Service, call: Call) -> Document:
+    return {"value": service.core.why_not_ready() is None}
 
 
-async def _server_metadata(core: Core, received: Received) -> Document:
+async def _server_metadata(service: Service, call: Call) -> Document:
     return v2_calls.server_metadata()
 
 
-async def _model_ready(core: Core, received: Received) -> Document:
+async def _model_ready(service: Service, call: Call) -> Document:
     try:
-        core.repository.find(received.message.name, received.message.version)
+        service.core.repository.find(call.message.name, call.message.version)
     except RequestError:
         return {"value": False}
     return {"value": True}
 
 
-async def _model_metadata(core: Core, received: Received) -> Document:
-    return v2_calls.model_metadata(core, received.message.name, received.message.version)
+async def _model_metadata(service: Service, call: Call) -> Document:
+    return v2_calls.model_metadata(service.core, call.message.name, call.message.version)
 
 
-async def _config(core: Core, received: Received) -> Document:
-    config = v2_calls.model_config(core, received.message.name, received.message.version)
-    for tensor in (*config["input"], *config["output"]):
-        tensor["data_type"] = CONFIG_TYPES[tensor["data_type"]]
-    return {"config": config}
+async def _config(service: Service, call: Call) -> Document:
+    return {"config": v2_calls.model_config(service.core, call.message.name, call.message.version)}
 
 
-async def _statistics(core: Core, received: Received) -> Document:
-    return v2_calls.model_statistics(core, received.message.name, received.message.version)
+async def _statistics(service: Service, call: Call) -> Document:
+    return v2_calls.model_statistics(service.core, call.message.name, call.message.version)
 
 
-async def _infer(core: Core, received: Received) -> Document:
-    """gRPC cancels it when the client leaves or its deadline passes."""
-    message = received.message
-    with core.begin(message.model_name, message.model_version) as inference:
-        inference.admit(received.size)
-        request = await inference.decode(v2_grpc.decode, message)
-        return await inference.answer(request, v2_grpc.encode)
+async def _index(service: Service, call: Call) -> Document:
+    return {"models": await v2_calls.repository_index(service.core, call.message.ready)}
 
 
-async def _index(core: Core, received: Received) -> Document:
-    return {"models": await v2_calls.repository_index(core, received.message.ready)}
-
-
-async def _load(core: Core, received: Received) -> Document:
-    name, parameters = received.message.model_name, v2_grpc.parameters(received.message)
-    # A change that has begun is finished, even if its client leaves.
-    await asyncio.shield(v2_calls.load_model(core, received.metadata, name, parameters))
+async def _load(service: Service, call: Call) -> Document:
+    call.charge.grow(call.size)  # the files are copied out of the message
+    parameters = v2_grpc.parameters(call.message)
+    await v2_calls.load_model(service, call.metadata, call.message.model_name, parameters)
     return {}
 
 
-async def _unload(core: Core, received: Received) -> Document:
-    name = received.message.model_name
-    await asyncio.shield(v2_calls.unload_model(core, received.metadata, name))
+async def _unload(service: Service, call: Call) -> Document:
+    await v2_calls.unload_model(service, call.metadata, call.message.model_name)
     return {}
 
 
-CALLS = {
-    "ServerLive": Call(_live, "Empty", "Flag", needs_key=False),
-    "ServerReady": Call(_ready, "Empty", "Flag", needs_key=False),
-    "ServerMetadata": Call(_server_metadata, "Empty", "ServerMetadata"),
-    "ModelReady": Call(_model_ready, "ModelRequest", "Flag"),
-    "ModelMetadata": Call(_model_metadata, "ModelRequest", "ModelMetadata"),
-    "ModelConfig": Call(_config, "ModelRequest", "ConfigResponse"),
-    "ModelStatistics": Call(_statistics, "ModelRequest", "StatisticsResponse"),
-    "ModelInfer": Call(_infer, "InferRequest", "InferResponse"),
-    "RepositoryIndex": Call(_index, "IndexRequest", "IndexResponse"),
-    "RepositoryModelLoad": Call(_load, "LoadRequest", "Empty"),
-    "RepositoryModelUnload": Call(_unload, "LoadRequest", "Empty"),
+# These carry no key.
+PROBES = {"Check", "Watch", "ServerLive", "ServerReady"}
+
+# The calls with one request and one reply, apart from inference. Each gives its reply's fields.
+CALLS: dict[str, Callable[[Service, Call], Awaitable[Document]]] = {
+    "Check": _check,
+    "ServerLive": _live,
+    "ServerReady": _ready,
+    "ServerMetadata": _server_metadata,
+    "ModelReady": _model_ready,
+    "ModelMetadata": _model_metadata,
+    "ModelConfig": _config,
+    "ModelStatistics": _statistics,
+    "RepositoryIndex": _index,
+    "RepositoryModelLoad": _load,
+    "RepositoryModelUnload": _unload,
 }

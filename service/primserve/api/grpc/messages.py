@@ -1,99 +1,96 @@
-"""The protocol's messages, with the field numbers of Triton's, as far as we read or write them.
-
-They are built at import, in a pool of their own. Generated code would tie us to one release of
-protobuf, and would collide with tritonclient's in a program that imports both.
-"""
+"""The messages of the .proto files, and what it takes to parse one."""
 
 from typing import Any
 
-from google.protobuf import message_factory
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
-from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError
 
-# Each field is `name:type`, numbered from 1 unless `=number` moves the count. `*` repeats it.
-# On the wire a map is a repeated pair, and an enum is an integer.
-_MESSAGES = {
-    "Empty": "",
-    "Flag": "value:bool",
-    "ModelRequest": "name:string version:string",
-    "ServerMetadata": "name:string version:string extensions:string*",
-    "TensorMetadata": "name:string datatype:string shape:int64*",
-    "ModelMetadata": "name:string versions:string* platform:string "
-    "inputs:TensorMetadata* outputs:TensorMetadata*",
-    "Parameter": "bool:bool int64:int64 string:string double:double uint64:uint64",
-    "NamedParameter": "key:string value:Parameter",
-    "Contents": "bool:bool* int:int32* int64:int64* uint:uint32* uint64:uint64* "
-    "fp32:float* fp64:double* bytes:bytes*",
-    "Tensor": "name:string datatype:string shape:int64* parameters:NamedParameter* "
-    "contents:Contents",
-    "RequestedOutput": "name:string parameters:NamedParameter*",
-    "InferRequest": "model_name:string model_version:string id:string parameters:NamedParameter* "
-    "inputs:Tensor* outputs:RequestedOutput* raw_input_contents:bytes*",
-    "InferResponse": "model_name:string model_version:string id:string outputs:Tensor*=5 "
-    "raw_output_contents:bytes*",
-    "StreamResponse": "error_message:string infer_response:InferResponse",
-    "InputConfig": "name:string data_type:int32 dims:int64*=4",
-    "OutputConfig": "name:string data_type:int32 dims:int64*",
-    "Config": "name:string platform:string max_batch_size:int32=4 input:InputConfig* "
-    "output:OutputConfig* dynamic_batching:Empty=11 backend:string=17",
-    "ConfigResponse": "config:Config",
-    "Duration": "count:uint64 ns:uint64",
-    "InferStatistics": "success:Duration fail:Duration queue:Duration compute_input:Duration "
-    "compute_infer:Duration compute_output:Duration cache_hit:Duration cache_miss:Duration",
-    "BatchStatistics": "batch_size:uint64 compute_input:Duration compute_infer:Duration "
-    "compute_output:Duration",
-    "ModelStatistics": "name:string version:string last_inference:uint64 inference_count:uint64 "
-    "execution_count:uint64 inference_stats:InferStatistics batch_stats:BatchStatistics*",
-    "StatisticsResponse": "model_stats:ModelStatistics*",
-    "IndexRequest": "ready:bool=2",
-    "IndexEntry": "name:string version:string state:string reason:string",
-    "IndexResponse": "models:IndexEntry*",
-    "LoadParameter": "bool:bool int64:int64 string:string bytes:bytes",
-    "NamedLoadParameter": "key:string value:LoadParameter",
-    "LoadRequest": "model_name:string=2 parameters:NamedLoadParameter*",
+from primserve.errors import InputError
+from primserve.ledger import Charge
+from primserve.serving.protos import messages
+
+MESSAGES = messages(__package__, "inference") | messages(__package__, "health")
+
+INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
+
+# Each method's descriptor, by its service and its name.
+METHODS = {
+    (service.full_name, method.name): method
+    for file in {message.DESCRIPTOR.file for message in MESSAGES.values()}
+    for service in file.services_by_name.values()
+    for method in service.methods
 }
 
-# All the fields of these messages form one `oneof`.
-_UNIONS = ("Parameter", "LoadParameter")
+# A shorter message cannot take much, whatever it holds.
+_SHORT_MESSAGE = 32 * 1024
 
-# Triton's enum DataType.
-CONFIG_TYPES = {
-    "TYPE_BOOL": 1,
-    "TYPE_UINT8": 2,
-    "TYPE_INT8": 6,
-    "TYPE_INT16": 7,
-    "TYPE_INT32": 8,
-    "TYPE_INT64": 9,
-    "TYPE_FP16": 10,
-    "TYPE_FP32": 11,
-    "TYPE_BF16": 14,
-}
+# As for JSON outside its tensors. An empty field takes two bytes to send, and this many to hold.
+_MOST_FIELDS, _MOST_TEXT, _FIELD_BYTES = 100_000, 4 * 2**20, 512
 
+# What a byte of packed numbers may add: a varint becomes 8 bytes, in an array that doubles as it
+# grows and leaves its old copies behind.
+_VARINT_GROWTH = 32
+# Text is decoded, checked, and perhaps quoted in a message.
+_TEXT_GROWTH = 24
 
-def _field(text: str, previous_number: int) -> FieldDescriptorProto:
-    declaration, _, number = text.partition("=")
-    name, kind = declaration.removesuffix("*").split(":")
-    field = FieldDescriptorProto(name=name, number=int(number or previous_number + 1))
-    field.label = field.LABEL_REPEATED if declaration.endswith("*") else field.LABEL_OPTIONAL
-    if kind in _MESSAGES:
-        field.type, field.type_name = field.TYPE_MESSAGE, f".inference.{kind}"
-    else:
-        field.type = FieldDescriptorProto.Type.Value(f"TYPE_{kind.upper()}")
-    return field
+_COPIED_AS_THEY_ARE = (
+    FieldDescriptor.TYPE_BYTES,
+    FieldDescriptor.TYPE_FLOAT,
+    FieldDescriptor.TYPE_DOUBLE,
+)
+_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 
 
-def _build() -> dict[str, Any]:
-    file = FileDescriptorProto(name="inference.proto", package="inference", syntax="proto3")
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for text in fields.split():
-            message.field.append(_field(text, message.field[-1].number if message.field else 0))
-        if name in _UNIONS:
-            message.oneof_decl.add(name="choice")
-            for field in message.field:
-                field.oneof_index = 0
-    classes = message_factory.GetMessages([file], DescriptorPool())
-    return {name.removeprefix("inference."): each for name, each in classes.items()}
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 127) << 7 * index
+        if byte < 128:
+            return value, at + index + 1
+    raise DecodeError
 
 
-MESSAGES = _build()
+def _memory_to_parse(data: bytes, descriptor: Any) -> int:
+    """Walks the fields without their contents, since protobuf's parser has no limit of its own."""
+    size, fields, text = len(data), 0, 0
+    pending = [(0, len(data), descriptor)]
+    while pending:
+        at, end, descriptor = pending.pop()
+        while at < end:
+            if (fields := fields + 1) > _MOST_FIELDS:
+                raise InputError(f"the message has more than {_MOST_FIELDS} fields")
+            tag, at = _varint(data, at)
+            if (wire_type := tag & 7) in _FIXED_SIZES:
+                at += _FIXED_SIZES[wire_type]
+                continue
+            if wire_type not in (_VARINT, _DELIMITED):
+                raise DecodeError
+            length, at = _varint(data, at)
+            if wire_type == _VARINT:
+                continue
+            if at + length > end or tag >= 2**32:
+                raise DecodeError
+            field = descriptor.fields_by_number.get(tag >> 3)
+            if field and field.message_type:
+                pending.append((at, at + length, field.message_type))
+            elif field and field.type == field.TYPE_STRING:
+                text += length
+            elif field and field.type not in _COPIED_AS_THEY_ARE:
+                size += length * _VARINT_GROWTH
+            at += length
+    if text > _MOST_TEXT:
+        raise InputError(f"the message has more than {_MOST_TEXT} bytes of text")
+    return size + fields * _FIELD_BYTES + text * _TEXT_GROWTH
+
+
+def parse(descriptor: Any, data: bytes, charge: Charge) -> Any:
+    try:
+        if len(data) > _SHORT_MESSAGE:
+            charge.grow(_memory_to_parse(data, descriptor))
+        return MESSAGES[descriptor.full_name].FromString(data)
+    except DecodeError:
+        raise InputError("the request is not a valid message for this call") from None
+
+
+def serialize(descriptor: Any, fields: dict[str, Any]) -> bytes:
+    return bytes(MESSAGES[descriptor.full_name](**fields).SerializeToString())

@@ -1,174 +1,270 @@
-"""uvicorn's HTTP connection, with less to set up for each request.
-
-A task, a timer and an ASGI cycle for each would cost more than a small model's run.
-"""
+"""The bounds that uvicorn's HTTP connection lacks. It is given to uvicorn as its `http=` option."""
 
 import asyncio
-import time
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
 from typing import Any, cast
-from urllib.parse import unquote
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from primserve.api.http.exchange import Exchange
-from primserve.api.http.front import failure
-from primserve.api.http.transport import Transport, Turns
-from primserve.serving.errors import RequestError
+from primserve.api.http.middleware import failure
+from primserve.ledger import Charge, OverBudgetError
+from primserve.serving.errors import RequestError, status_of
 from primserve.serving.logs import choose_request_id, log
 
-# A read of this size is part of a large body. uvloop's reads stop at 256 kB.
-_LARGE_READ = 64 * 1024
+# The parser cannot be stopped between requests, so it is fed this much and on to the end of a line.
+_SLICE = 4096
+# What uvicorn keeps for a request that waits behind another, and for a header.
+_PIPELINED_BYTES, _HEADER_BYTES = 3072, 160
 
-# The parser keeps a head or a trailer whole, however long. No honest one comes near this.
-_LONGEST_HEAD = 64 * 1024
+# The parser keeps a head or a trailer whole, however long. No honest one comes near these.
+_LONGEST_HEAD, _MOST_HEADERS = 64 * 1024, 256
+
+# What a round of the event loop gives to long reads, however many are waiting.
+_TURNS_PER_ROUND, _SECONDS_PER_ROUND = 8, 0.002
+
+
+class Turns:
+    """Makes the calls that it is given in order, a few in each round of the event loop."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], None]] = deque()
+
+    def add(self, call: Callable[[], None]) -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self._round)
+        self._waiting.append(call)
+
+    def _round(self) -> None:
+        end = monotonic() + _SECONDS_PER_ROUND
+        try:
+            for _ in range(min(len(self._waiting), _TURNS_PER_ROUND)):
+                self._waiting.popleft()()
+                if monotonic() > end:
+                    break
+        finally:
+            if self._waiting:
+                asyncio.get_running_loop().call_soon(self._round)
+
+
+class _Transport:
+    """Lets two parties pause the reading, and sends short writes together at the end of a round.
+
+    A head and its body would otherwise cost two packets, and wake the client twice.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.is_closing = transport, transport.is_closing
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._unsent, self._pauses = b"", 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._unsent:
+            self._call_soon(self._flush)
+        self._unsent += data
+        if len(self._unsent) > _SLICE:
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and not self.is_closing():
+            self._transport.write(data)
+
+    def pause_reading(self) -> None:
+        self._pauses += 1
+        if self._pauses == 1 and not self.is_closing():
+            self._transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._pauses -= 1
+        if not self._pauses and not self.is_closing():
+            self._transport.resume_reading()
 
 
 class Connection(HttpToolsProtocol):
-    """Its app is a `Front`."""
+    cycle: Any
+    _idle_timer: asyncio.TimerHandle
+    _answering: Any = None  # uvicorn's `cycle` is the latest request, which may be a later one
+    _backlog, _head_size, _is_in_body = b"", 0, False
+    _write_timer: asyncio.TimerHandle | None = None
 
-    app: Any
-    cycle: Any  # the latest `Exchange`
-    _head_size = 0
-    # Since when no request has been open. One opens with the end of its head.
-    _idle_since: float | None = None
-    _idle_timer: asyncio.TimerHandle | None = None
-
-    def __init__(self, turns: Turns, **arguments: Any) -> None:
+    def __init__(self, turns: Turns, most: int, write_timeout: float, **arguments: Any) -> None:
+        """`most` is the number of connections that may be open."""
         super().__init__(**arguments)
-        self._turns, self._news = turns, asyncio.Event()
-        # The request to answer next, or None once the connection is lost.
-        self._next: asyncio.Future[Exchange | None] = self.loop.create_future()
+        self._turns, self._most, self._write_timeout = turns, most, write_timeout
+        self._charge = Charge()
+        self._last_heard = self._last_answered = monotonic()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._wrapped = Transport(transport, self.loop)
-        super().connection_made(cast(asyncio.Transport, self._wrapped))
-        self.tasks.add(task := self.loop.create_task(self._answer_all()))
-        task.add_done_callback(self.tasks.discard)
-        self._become_idle()
+        super().connection_made(cast(asyncio.Transport, _Transport(transport)))
+        # A reply is then finished only once the system has taken all of it.
+        transport.set_write_buffer_limits(1, 0)
+        self.app_state = {**self.app_state, "abort": self._abort}
+        self._close_if_idle()
+        if len(self.connections) > self._most:
+            quietest = min(cast(set[Connection], self.connections), key=Connection._claim)
+            self.connections.discard(quietest)
+            quietest._refuse(RequestError(503, f"{self._most} connections are open"), at_once=True)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        if self._idle_timer:
-            self._idle_timer.cancel()
-        if not self._next.done():
-            self._next.set_result(None)
+        self._idle_timer.cancel()
+        self.resume_writing()
+        if self._answering and not self._answering.response_complete:
+            self._answering.disconnected = True
+            self._answering.message_event.set()
+        self.pipeline.clear()
+        self._backlog, self.app_state, self.cycle, self._answering = b"", {}, None, None
+        self._charge.release()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_timer = self.loop.call_later(self._write_timeout, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._write_timer:
+            self._write_timer.cancel()
 
     def data_received(self, data: bytes) -> None:
-        self._head_size += len(data)
-        try:
+        self._last_heard = monotonic()
+        if not (len(data) > _SLICE or self.pipeline or self._backlog):
             self._parse(data)
-        except httptools.HttpParserError as error:
-            self._refuse(RequestError(400, f"invalid HTTP: {error.__context__ or error}"))
-            return
-        if self._head_size > _LONGEST_HEAD:
-            self._refuse(RequestError(431, f"expected at most {_LONGEST_HEAD} bytes of headers"))
-        elif len(data) >= _LARGE_READ:
-            self._wrapped.await_turn(self._turns)
-
-    def on_message_begin(self) -> None:
-        self.url, self._arriving = b"", Exchange(self._wrapped, self.flow, self._news)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._arriving is not self.cycle:  # or else it is a trailer, after a chunked body
-            self._arriving.headers[name.decode().lower()] = value.decode("latin-1").rstrip(" \t")
+        else:
+            if not self._backlog:
+                self.transport.pause_reading()
+                self._turns.add(self._parse_backlog)
+            self._backlog += data
 
     def on_headers_complete(self) -> None:
-        parser, exchange = self.parser, self._arriving
-        exchange.method = parser.get_method().decode()
-        if exchange.method == "CONNECT":  # which the parser takes for an upgrade too
-            raise ValueError("this is no proxy")
-        if parser.should_upgrade():
+        if len(self.headers) > _MOST_HEADERS:
+            raise RequestError(431, f"expected at most {_MOST_HEADERS} headers")
+        if self.parser.should_upgrade():
+            if self.parser.get_method() == b"CONNECT":
+                raise ValueError("this is no proxy")
             return
-        self._head_size, self._idle_since = 0, None
-        exchange.url = url = httptools.parse_url(self.url)
-        exchange.path = unquote(url.path.decode("ascii"))
-        exchange.awaits_continue = exchange.headers.get("expect", "").lower() == "100-continue"
-        exchange.keep_alive = (
-            parser.should_keep_alive()
-            and parser.get_http_version() != "1.0"
-            and time.monotonic() < self.deadline  # which a shutdown brings forward
-        )
-        earlier, self.cycle = self.cycle, exchange
-        if earlier is None or earlier.response_complete:
-            self._next.set_result(self.cycle)
-        else:
-            self.flow.pause_reading()
-            self.pipeline.appendleft((self.cycle, self.app))
+        super().on_headers_complete()
+        self.headers = []  # so that the trailers of a chunked body do not pass for headers
+        self._head_size, self._is_in_body = 0, True
+        if not self.pipeline:
+            self._answering = self.cycle
 
     def on_body(self, body: bytes) -> None:
         self._head_size = 0
-        self.cycle.add_body(body)
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._arriving is self.cycle:  # or else it offered an upgrade, and will come again
-            self.cycle.end_body()
+        if self._is_in_body:  # or else it offered an upgrade, and will come again
+            self._is_in_body = False
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        self.flow.resume_reading()
-        if self.pipeline:
-            self._next.set_result(cast(Exchange, self.pipeline.pop()[0]))
-        else:
-            self._become_idle()
-
-    def _parse(self, data: bytes) -> None:
-        while True:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserUpgrade as upgrade:
-                # The parser skips the body of a request that offers HTTP/2, as Java's client does
-                # by default. A new one reads the request again, without the offer.
-                data = self._head_without_upgrade() + data[upgrade.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
-
-    def _head_without_upgrade(self) -> bytes:
-        method, headers = self._arriving.method, self._arriving.headers
-        first = f"{method} {self.url.decode('latin-1')} HTTP/{self.parser.get_http_version()}"
-        fields = (f"{name}: {value}" for name, value in headers.items() if name != "upgrade")
-        return "\r\n".join([first, *fields, "\r\n"]).encode("latin-1")
-
-    def _refuse(self, error: RequestError) -> None:
-        """Answers what is no request, and closes the connection."""
-        request_id = choose_request_id(None)
-        log("unreadable request", error, request_id=request_id, status=error.status)
-        body, described = failure(error.status, error)
-        described += (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id.encode())
-        exchange = Exchange(self._wrapped, self.flow, self._news)
-        exchange.reply(error.status, self.server_state.default_headers + described, body)
-
-    def _become_idle(self) -> None:
-        self._idle_since = self.loop.time()
-        if not self._idle_timer:
-            self._close_if_idle()
+        self._answering.body.clear()  # what had come of a body that was refused
+        self._last_answered = monotonic()
+        if not self.pipeline:
+            self.flow.resume_reading()  # uvicorn would also set a timer, and we have our own
+            return
+        self._answering = self.pipeline[-1][0]
+        if len(self.pipeline) == 1:
+            self._turns.add(self._parse_backlog)
+        super().on_response_complete()
 
     def _close_if_idle(self) -> None:
-        self._idle_timer = None
-        if self._idle_since is None:
-            return
-        if (left := self._idle_since + self.timeout_keep_alive - self.loop.time()) > 0:
+        """Nothing but a whole head keeps a connection open."""
+        is_open = self.cycle and not self.cycle.response_complete
+        left = self.timeout_keep_alive - (0 if is_open else monotonic() - self._last_answered)
+        if left > 0:
             self._idle_timer = self.loop.call_later(left, self._close_if_idle)
         else:
-            self.timeout_keep_alive_handler()
+            self.transport.close()
 
-    async def _answer_all(self) -> None:
-        while exchange := await self._next:
-            self._next = self.loop.create_future()
-            await self._answer(exchange)
-            if self._wrapped.is_closing():
-                return
-            self.on_response_complete()
-            if self._next.done():
-                await asyncio.sleep(0)  # so that a long pipeline keeps no other client waiting
+    def _parse_backlog(self) -> None:
+        data, start = self._backlog, 0
+        while start < len(data) and not self.pipeline and not self.transport.is_closing():
+            end = data.find(b"\n", start + _SLICE) + 1 or len(data)
+            self._parse(data[start:end])
+            start = end
+        self._backlog = data[start:]
+        self._charge_for_waiting()
+        if data and not self._backlog:
+            self.transport.resume_reading()
 
-    async def _answer(self, exchange: Exchange) -> None:
+    def _parse(self, data: bytes) -> None:
+        self._head_size += len(data)
         try:
-            status, (body, described) = await self.app(exchange)
-            if self.flow.write_paused:
-                await self.flow.drain()
-        except (Exception, asyncio.CancelledError) as error:  # as when --shutdown-timeout is over
-            self.logger.exception("a request was cut short")
-            status, (body, described) = 500, failure(500, error)
-            described.append((b"content-length", b"%d" % len(body)))
-            exchange.keep_alive = False
-        exchange.reply(status, self.server_state.default_headers + described, body)
+            while data := self._feed(data):
+                pass
+        except httptools.HttpParserError as error:
+            cause = error.__context__ or error
+            is_ours = isinstance(cause, RequestError)
+            self._refuse(cause if is_ours else RequestError(400, f"invalid HTTP: {cause}"))
+        if self._head_size > _LONGEST_HEAD:
+            self._refuse(RequestError(431, f"expected at most {_LONGEST_HEAD} bytes of headers"))
+        elif self.pipeline or self._head_size > _SLICE or self._charge.size:
+            self._charge_for_waiting()
+
+    def _feed(self, data: bytes) -> bytes:
+        """Gives what has to be fed again."""
+        try:
+            self.parser.feed_data(data)
+            return b""
+        except httptools.HttpParserUpgrade as upgrade:
+            # The parser skips the body of a request that offers HTTP/2, as Java's client does
+            # by default. A new one reads the request again, without the offer.
+            method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+            fields = (b"%b: %b" % pair for pair in self.headers if pair[0] != b"upgrade")
+            self.parser = httptools.HttpRequestParser(self)
+            lines = (b"%b %b HTTP/%b" % (method, self.url, version), *fields, b"")
+            return b"\r\n".join([*lines, data[upgrade.args[0] :]])
+
+    def _charge_for_waiting(self) -> None:
+        size = (
+            self._head_size + len(self.headers) * _HEADER_BYTES if self._head_size > _SLICE else 0
+        )
+        if self.pipeline:
+            size += len(self._backlog) + len(self.pipeline) * _PIPELINED_BYTES
+        try:
+            self._charge.resize(0 if self.transport.is_closing() else size)
+        except OverBudgetError as error:
+            self._refuse(error, at_once=True)
+
+    def _claim(self) -> tuple[bool, float]:
+        """The least is that of the connection that has been keeping us waiting for longest."""
+        is_open = self.cycle and not self.cycle.response_complete
+        is_being_served = is_open and not self._is_in_body and not self.flow.write_paused
+        return bool(is_being_served), self._last_heard
+
+    def _refuse(self, error: BaseException, at_once: bool = False) -> None:
+        """Closes the connection, with a reply unless one is under way or none is expected."""
+        if self.transport.is_closing():
+            return
+        request_id, status = choose_request_id(None), status_of(error)
+        log("a connection was closed", error, request_id=request_id, status=status)
+        is_expected = self._head_size or self._is_in_body
+        if is_expected and not (self._is_in_body and self._answering.response_started):
+            reply = failure(status, error)
+            own = (b"x-request-id", request_id.encode()), (b"connection", b"close")
+            headers = map(
+                b": ".join, [*self.server_state.default_headers, *reply.raw_headers, *own]
+            )
+            self.transport.write(
+                b"\r\n".join([b"HTTP/1.1 %d " % status, *headers, b"", reply.body])
+            )
+        self.transport.close()
+        if at_once:
+            self.transport.abort()
+
+    def _abort(self) -> None:
+        """For the app, which cannot finish a reply that it has begun."""
+        if answering := self._answering:
+            self.transport.abort()
+            answering.disconnected = True

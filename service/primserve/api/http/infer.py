@@ -1,39 +1,77 @@
-"""The infer routes, with no framework, which would cost more than a small model's run."""
+"""Tensor inference. It is plain ASGI, since FastAPI's routing would exceed a small model's run."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-from starlette.types import Receive
+from starlette.types import Receive, Send
 
+from primserve.api.access import Headers
 from primserve.api.codecs import compression, plain, v2_http
-from primserve.api.codecs.plain import Reply
-from primserve.api.http.bodies import declared_size, read_body
-from primserve.api.http.watch import Watch, Watcher
-from primserve.serving.access import Headers
-from primserve.serving.core import Core
+from primserve.api.codecs.replies import Reply
+from primserve.api.http.client import Client, check_announced_size
+from primserve.api.service import Service
+from primserve.ledger import Charge
+from primserve.tensors.numpy_files import NPZ_MAGIC
 
-ROUTE = re.compile(r"/models/([^/]+)/infer|/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
+PATH = re.compile(r"/models/([^/]+)/infer|/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 
 
-async def infer(
-    core: Core, watcher: Watcher, route: re.Match[str], headers: Headers, receive: Receive
-) -> Reply:
-    plain_name, v2_name, version = route.groups("")
-    decode: Callable[..., Any] = plain.decode if plain_name else v2_http.decode
-    encode: Callable[..., Reply] = plain.encode if plain_name else v2_http.encode
-    limit = core.settings.max_body_size
-    with core.begin(plain_name or v2_name, version) as inference, Watch(watcher, receive) as watch:
-        inference.admit(declared_size(headers, limit, "max-body-size"))
-        body = await read_body(receive, limit, inference.hold)
-        watch.body_has_come()
-        if (coding := headers.get("content-encoding")) and coding != "identity":
-            body = await core.aside(compression.decompress, body, coding.lower(), limit)
-            inference.hold(len(body))
-        request = await inference.decode(decode, body, headers, core.settings)
-        del body  # before the wait for a turn
-        body, described = await inference.answer(request, encode)
-        if coding := compression.reply_coding(headers.get("accept-encoding", ""), len(body)):
-            body = await core.aside(compression.compress, body, coding)
-            described.append((b"content-encoding", coding.encode()))
-        return body, described
+class InferHandler:
+    def __init__(self, service: Service) -> None:
+        self._service, self._settings = service, service.settings
+        # The requests that hold a place in the queue while their bodies are on the way.
+        self._senders, self._many_senders = 0, max(self._settings.max_queue_requests // 8, 8)
+
+    async def __call__(
+        self, path: re.Match[str], headers: Headers, receive: Receive, send: Send
+    ) -> None:
+        service, settings = self._service, self._settings
+        plain_name, v2_name, version = path.groups("")
+        decode: Callable[..., Any] = plain.decode if plain_name else v2_http.decode
+        encode: Callable[..., Reply] = plain.encode if plain_name else v2_http.encode
+        limit = settings.max_body_size
+        with (
+            Client(service.watchdog, receive, limit, "max-body-size", is_timed=True) as client,
+            Charge() as charge,
+        ):
+            if self._senders >= self._many_senders:
+                await self._await_body_outside_queue(client)
+            with service.core.begin(plain_name or v2_name, version) as inference:
+                check_announced_size(headers, limit, "max-body-size")
+                self._senders += 1
+                try:
+                    body = await client.read_body(inference.hold)
+                finally:
+                    self._senders -= 1
+                client.cancel_if_gone()
+                if coding := headers.get("content-encoding"):
+                    body = await self._decompress(body, coding.lower())
+                    inference.hold(len(body))
+                size = len(body) * (compression.BEST_RATIO if body.startswith(NPZ_MAGIC) else 1)
+                decoded = await service.decode(
+                    inference, size, charge, decode, body, headers, settings
+                )
+                del body  # before the wait for a turn
+                reply = await service.answer(inference, *decoded, encode, charge)
+                del decoded  # before the wait for the client
+                if coding := compression.reply_coding(headers):
+                    reply = await service.convert(
+                        reply.size, charge, compression.compress, reply, coding
+                    )
+            await client.reply(send, reply)
+
+    async def _await_body_outside_queue(self, client: Client) -> None:
+        """So that silent connections cannot fill the queue."""
+        await client.read_start()
+        if self._senders > self._settings.max_queue_requests // 2:
+            await self._service.watchdog.make_room(readers_too=False)
+
+    async def _decompress(self, body: bytes, coding: str) -> bytes:
+        if coding == "identity":
+            return body
+        size, limit = len(body) * compression.BEST_RATIO, self._settings.max_body_size
+        with Charge() as charge:
+            return await self._service.convert(
+                size, charge, compression.decompress, body, coding, limit
+            )

@@ -1,20 +1,24 @@
 """Takes the body of `PUT /models/{name}` apart into the files of a model's folder."""
 
 import asyncio
-import shutil
-from collections.abc import AsyncGenerator
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
+from typing import BinaryIO
 
 from fastapi import Request
-from starlette.datastructures import Headers
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 from primserve import formats
-from primserve.api.http.bodies import declared_size, stream_upload
+from primserve.api.http.client import Client, check_announced_size
+from primserve.api.http.multipart import PartWriter
+from primserve.api.service import Service
 from primserve.errors import ModelError
+from primserve.ledger import Charge
 from primserve.serving.errors import RequestError
-from primserve.serving.settings import Settings
 from primserve.serving.uploads import Upload
+
+# An upload goes to disk, so it holds only the chunk being written and the next, in two copies each.
+_IN_FLIGHT_BYTES = 2**20
 
 # The model's file, until its content has shown which kind it is.
 _UNNAMED = ".model"
@@ -23,30 +27,13 @@ _UNNAMED = ".model"
 _JSON_PADDING = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
 
 
-def chunks_of(request: Request, settings: Settings) -> AsyncGenerator[bytes, None]:
+def uploader(request: Request, service: Service) -> Client:
+    """A large model may take any time to arrive, so long as it keeps coming."""
     if (coding := request.headers.get("content-encoding", "identity")) != "identity":
         raise RequestError(415, f"only inference requests may be compressed, got {coding!r}")
-    declared_size(request.headers, settings.max_upload_size, "max-upload-size")
-    return stream_upload(request.receive, settings.max_upload_size, settings.request_timeout)
-
-
-async def _save_parts(
-    upload: Upload, headers: Headers, chunks: AsyncGenerator[bytes, None]
-) -> None:
-    try:
-        form = await MultiPartParser(headers, chunks).parse()
-    except (MultiPartException, ValueError) as error:
-        raise ModelError(f"the multipart body is malformed: {error}") from None
-    try:
-        for field, part in form.multi_items():
-            filename = field if isinstance(part, str) else part.filename or field
-            with upload.create(_UNNAMED if field == "model" else filename) as file:
-                if isinstance(part, str):
-                    file.write(part.encode())
-                else:
-                    await asyncio.to_thread(shutil.copyfileobj, part.file, file)
-    finally:
-        await form.close()
+    limit = service.settings.max_upload_size
+    check_announced_size(request.headers, limit, "max-upload-size")
+    return Client(service.watchdog, request.receive, limit, "max-upload-size")
 
 
 def _name_model_file(folder: Path) -> None:
@@ -64,18 +51,25 @@ def _name_model_file(folder: Path) -> None:
     path.rename(named)
 
 
-async def save_body(
-    upload: Upload, headers: Headers, first: bytes, rest: AsyncGenerator[bytes, None]
-) -> None:
-    async def chunks() -> AsyncGenerator[bytes, None]:
-        yield first
-        async for chunk in rest:
-            yield chunk
+async def save_body(upload: Upload, content_type: str, first: bytes, client: Client) -> None:
+    """`first` is the chunk that has been read already."""
 
-    if headers.get("content-type", "").lower().startswith("multipart/"):
-        await _save_parts(upload, headers, chunks())
-    else:
-        with upload.create(_UNNAMED) as file:
-            async for chunk in chunks():
-                await asyncio.to_thread(file.write, chunk)
+    def create(field: str, filename: str) -> BinaryIO:
+        return upload.create(_UNNAMED if field == "model" else filename or field)
+
+    async def copy(write: Callable[[bytes], object], chunk: bytes) -> None:
+        while chunk:
+            await asyncio.to_thread(write, chunk)
+            chunk = await client.next_chunk()
+
+    with Charge() as charge:
+        await charge.reserve(_IN_FLIGHT_BYTES)
+        client.held = charge.size
+        if content_type.lower().startswith("multipart/"):
+            with closing(PartWriter(content_type, create)) as parts:
+                await copy(parts.write, first)
+                parts.check_complete()
+        else:
+            with upload.create(_UNNAMED) as file:
+                await copy(file.write, first)
     _name_model_file(upload.folder)

@@ -1,16 +1,17 @@
 """The plain routes."""
 
-from typing import Annotated, Any
+import asyncio
+from typing import Annotated, NamedTuple
 
 from fastapi import APIRouter, Query, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from pydantic import BaseModel, Field
 
 from primserve import native
-from primserve.api.codecs.plain import NPY, NPZ
 from primserve.api.http import openapi
-from primserve.api.http.model_upload import chunks_of, save_body
-from primserve.api.http.openapi import BINARY, ModelName, TheCore, UploadName
+from primserve.api.http.client import Client
+from primserve.api.http.model_upload import save_body, uploader
+from primserve.api.http.openapi import BINARY, ModelName, TheCore, TheService, UploadName
 from primserve.errors import InputError, suggestion
 from primserve.formats.network_schema import Network
 from primserve.graph.op import REGISTRY
@@ -63,8 +64,11 @@ class Stream(BaseModel):
     primitives: list[StepProfile]
 
 
-class Outputs(BaseModel):
-    outputs: dict[str, Any]
+class _Collected(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 def _status(entry: Entry) -> ModelStatus:
@@ -137,29 +141,31 @@ _PARTS = {"type": "object", "properties": {"model": BINARY, "weights": BINARY}}
         required=False,
     ),
 )
-async def load(core: TheCore, name: UploadName, request: Request) -> ModelStatus:
+async def load(service: TheService, name: UploadName, request: Request) -> ModelStatus:
     """Uploads a model's next version or, with an empty body, loads it from the repository."""
-    core.access.check_load(request.headers)
-    chunks = chunks_of(request, core.settings)
-    if (first := await anext(chunks, None)) is None:
-        return _status(await core.repository.load(name))
-    core.access.check_change(request.headers)
-    async with core.repository.stage(name) as upload:
-        await save_body(upload, request.headers, first, chunks)
-        return _status(await core.repository.install(upload))
+    repository = service.core.repository
+    service.access.check_load(request.headers)
+    with uploader(request, service) as client:
+        if not (first := await client.next_chunk()):
+            return _status(await repository.load(name))
+        service.access.check_change(request.headers)
+        async with repository.stage(name) as upload:
+            await save_body(upload, request.headers.get("content-type", ""), first, client)
+            return _status(await repository.install(upload))
 
 
 @router.delete("/models/{name}", tags=["models"])
-async def unload(core: TheCore, name: UploadName, request: Request) -> ModelStatus:
+async def unload(service: TheService, name: UploadName, request: Request) -> ModelStatus:
     """Frees the model's memory. Its files stay in the repository."""
-    core.access.check_change(request.headers)
-    return _status(await core.repository.unload(name))
+    service.access.check_change(request.headers)
+    return _status(await service.core.repository.unload(name))
 
 
 @router.get("/models/{name}/stream", tags=["models"])
 async def stream(
-    core: TheCore,
+    service: TheService,
     name: ModelName,
+    request: Request,
     dim: Annotated[list[str] | None, Query(description="A free dimension, as NAME=SIZE")] = None,
 ) -> Stream:
     """The primitives that the model compiles to, timed on inputs of ones."""
@@ -169,27 +175,16 @@ async def stream(
         if not size.isdecimal() or len(size) > 9:
             raise InputError(f"dim: expected NAME=SIZE, such as batch=8, got {each!r}")
         sizes[free] = int(size)
-    shapes, steps = await core.profile(name, sizes)
+    with Client(service.watchdog, request.receive) as client:
+        client.cancel_if_gone()
+        shapes, steps = await service.core.profile(name, sizes)
     return Stream(shapes=shapes, primitives=steps)
-
-
-@router.post(
-    "/models/{name}/infer",
-    tags=["models"],
-    response_model=Outputs,
-    responses={200: {"content": {NPY: {"schema": BINARY}, NPZ: {"schema": BINARY}}}},
-    openapi_extra=openapi.body(
-        {"type": "object", "required": ["inputs"], "properties": {"inputs": {"type": "object"}}},
-        openapi.PLAIN_EXAMPLE,
-        {NPY: BINARY, NPZ: BINARY},
-    ),
-)
-async def infer(name: ModelName) -> None:
-    """Runs the model on tensors given as nested lists, or as a NumPy file."""
-    # Here for its description: `Front` takes these requests to `http.infer`.
 
 
 @router.get("/metrics", tags=["operations"], response_class=Response)
 async def metrics(request: Request) -> Response:
     """In Prometheus's text format."""
-    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)
+    # Only the event loop may read the counters, but writing hundreds of models' takes long.
+    families = [*request.app.state.metrics.collect()]
+    text = await asyncio.to_thread(generate_latest, _Collected(families))
+    return Response(text, media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,179 @@
+"""The long arrays and strings of a JSON text, which stay text until their reader is known.
+
+They are read in pieces, so that neither the memory on the way nor the time for which a parser holds
+the interpreter's lock grows with their length.
+"""
+
+import binascii
+import io
+import json
+import math
+import re
+import string
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import simdjson
+
+from primserve.errors import InputError
+from primserve.formats.json_text import diagnose, without_repeats
+from primserve.formats.values import to_array
+from primserve.ledger import Charge
+from primserve.native import DTYPES, FLOATS, Array
+
+# simdjson reads this much in 0.2 ms and within the L2 cache, and `json` in 10 ms at worst.
+PIECE = 128 * 1024
+
+# A piece ends at a comma, so it may be longer, but no writer of JSON goes on for this long.
+_LONGEST_PIECE = 2**20
+
+# The most that `json` allocates for a byte of an array, which is for `[],`.
+_OBJECT_BYTES = 32
+
+_STARTS_EMPTY = re.compile(rb"[\[\s]*+]")
+_NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/=".encode()))
+_WHOLE_ESCAPES = re.compile(rb"(?:[^\\]++|\\u.{4}|\\[^u])*+", re.DOTALL)
+
+
+def too_deep(max_depth: int) -> InputError:
+    return InputError(f"the JSON is nested more than {max_depth} deep (--max-json-depth)")
+
+
+def invalid(text: bytes, position: int, cause: str) -> InputError:
+    line, column = text.count(b"\n", 0, position) + 1, position - text.rfind(b"\n", 0, position)
+    return InputError(f"invalid JSON at line {line}, column {column}: {cause}")
+
+
+def parse_excerpt(excerpt: bytes, text: bytes, locate: Callable[[int], int]) -> Any:
+    """`locate` maps a position in the excerpt to the one in the text, which a message shows."""
+    try:
+        return json.loads(excerpt.decode(), object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        position, cause = diagnose(error)
+        raise invalid(text, locate(len(error.doc[:position].encode())), cause) from None
+    except RecursionError:
+        raise InputError("invalid JSON: it is nested too deeply") from None
+    except ValueError as error:
+        raise InputError(f"invalid JSON: {error}") from None
+
+
+def _marks(piece: memoryview) -> bytes:
+    """Only the brackets and commas."""
+    codes = np.frombuffer(piece, np.uint8)
+    return codes.compress((codes == ord(",")) | (codes == ord("[")) | (codes == ord("]"))).tobytes()
+
+
+def _regular_shape(marks: bytes, rank: int) -> list[int] | None:
+    """The shape whose brackets and commas these are, if any. `[]` counts as one value here."""
+    shape: list[int] = []
+    view, item_size = memoryview(marks), 0
+    for start in reversed(range(rank)):
+        # The first array of this depth must repeat its first item, which is known to be regular.
+        end = marks.find(b"]" * (rank - start)) + rank - start
+        count, rest = divmod(end - start - 1, item_size + 1)
+        first, second = start + 1, start + item_size + 2
+        if rest or count < 1 or (count > 1 and marks[second - 1] != ord(",")):
+            return None
+        if count > 1 and not marks.startswith(view[second : end - 1], first):
+            return None
+        shape.insert(0, count)
+        item_size = end - start
+    return shape if item_size == len(marks) else None
+
+
+class ArraySpan:
+    """Nested arrays of numbers, from `start` to `end` of a text. `shape` is None if ragged."""
+
+    def __init__(self, text: bytes, start: int, end: int, max_depth: int, charge: Charge) -> None:
+        self._text, self.start, self.end = text, start, end
+        # Each piece's start and end, and the arrays that are open there.
+        self._pieces: list[tuple[int, int, int, int]] = []
+        marks, depth, view = io.BytesIO(), 0, memoryview(text)
+        with Charge() as scratch:
+            while start < end:
+                stop = comma if (comma := text.find(b",", start + PIECE, end)) >= 0 else end
+                if stop - start > _LONGEST_PIECE:
+                    raise invalid(text, start, f"expected a comma within {_LONGEST_PIECE} bytes")
+                found = _marks(view[start : min(stop + 1, end)])
+                scratch.grow(len(found))
+                marks.write(found)
+                before, depth = depth, depth + found.count(b"[") - found.count(b"]")
+                if depth > max_depth:
+                    raise too_deep(max_depth)
+                self._pieces.append((start, stop, before, depth))
+                start = stop + 1
+            self.is_closed = depth == 0
+            head = marks.getvalue()[: max_depth + 1]
+            self.rank = len(head) - len(head.lstrip(b"["))
+            self.shape = _regular_shape(marks.getvalue(), self.rank)
+        if self.shape and _STARTS_EMPTY.match(text, self.start):
+            self.shape[-1] = 0
+        self._charge = charge
+
+    def __repr__(self) -> str:
+        return "[...]"
+
+    def to_array(self, dtype: str) -> Array:
+        """Converts the numbers straight to the type, by the rules of `to_array`."""
+        shape, filled, parser = self.shape or [0], 0, simdjson.Parser()
+        self._charge.grow(math.prod(shape) * DTYPES[dtype].itemsize)
+        array = np.empty(math.prod(shape), DTYPES[dtype])
+
+        def locate(index: int, _: object) -> tuple[Any, ...]:
+            return np.unravel_index(filled + index, shape)
+
+        # The pieces of a ragged array are parsed too, since a slip of syntax may be the cause.
+        for piece, offset in self._closed_pieces():
+            values = self._values(parser, piece, offset, dtype)
+            if filled + len(values) <= len(array):
+                array[filled : filled + len(values)] = to_array(values, dtype, InputError, locate)
+            filled += len(values)
+        if self.shape is None or filled != len(array):
+            raise InputError("expected a rectangular array of numbers")
+        return array.reshape(shape)
+
+    def _closed_pieces(self) -> Iterator[tuple[bytes, int]]:
+        """Each piece as a JSON text of its own, and where that would begin in the whole."""
+        for start, stop, before, after in self._pieces:
+            middle = memoryview(self._text)[start:stop]
+            yield b"".join((b"[" * before, middle, b"]" * after)), start - before
+
+    def _values(self, parser: simdjson.Parser, piece: bytes, offset: int, dtype: str) -> Any:
+        kind, numpy_type = ("d", np.float64) if dtype in FLOATS else ("i", np.int64)
+        try:
+            document: Any = parser.parse(piece)
+            return np.frombuffer(document.as_buffer(of_type=kind), numpy_type)
+        except (ValueError, TypeError, RuntimeError, AttributeError):
+            pass  # it holds NaN, booleans, a number of another kind, or a fault to explain
+        with Charge(len(piece) * _OBJECT_BYTES):
+            values = parse_excerpt(piece, self._text, offset.__add__)
+            for _ in range(self.rank - 1 if self.shape else 0):
+                values = chain.from_iterable(values)
+            return [*values] if self.shape else []
+
+
+class StringSpan:
+    """A string, from its opening quote at `start` to `end` of a text."""
+
+    def __init__(self, text: bytes, start: int, end: int) -> None:
+        self._text, self.start, self.end = text, start, end
+
+    def __repr__(self) -> str:
+        return '"..."'
+
+    def decode_base64(self) -> bytes:
+        """Raises ValueError. Like `base64.b64decode`, it skips line breaks."""
+        result, left, start, end = io.BytesIO(), b"", self.start + 1, self.end - 1
+        while start < end:
+            # Some writers escape `/`, `+` or `=`, and a piece must not end within an escape.
+            whole = _WHOLE_ESCAPES.match(self._text, start, min(start + PIECE, end))
+            if not whole or not whole[0]:
+                raise ValueError("a broken escape")
+            left += json.loads(b'"%b"' % whole[0]).encode("ascii").translate(None, _NOT_BASE64)
+            ready = len(left) - len(left) % 4
+            result.write(binascii.a2b_base64(left[:ready]))
+            left, start = left[ready:], whole.end()
+        result.write(binascii.a2b_base64(left))
+        return result.getvalue()
