@@ -34,6 +34,7 @@ lint: .venv/lint-extra
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python native/check_includes.py
 	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: .venv/lint-extra

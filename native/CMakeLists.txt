@@ -21,27 +21,27 @@ endif()
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
 foreach(name IN LISTS isas extensions)
-  # An extension adds a dot product of bytes to an instruction set, and so needs just that tile.
+  # An extension compiles only the kernels that it speeds up, and installs them over the others.
   string(REGEX REPLACE "_.*" "" isa ${name})
   if(name STREQUAL isa)
     add_library(kernels_${name} OBJECT ${kernel_sources})
   else()
-    add_library(kernels_${name} OBJECT src/kernels/bytes.cpp)
+    add_library(kernels_${name} OBJECT src/kernels/gemm_int8.cpp)
     target_compile_definitions(kernels_${name} PRIVATE PS_DOT)
-    target_compile_definitions(kernels_${isa} PRIVATE PS_EXTENSION_NAME="${name}")
   endif()
   target_include_directories(kernels_${name} PRIVATE include src)
   target_compile_options(kernels_${name} PRIVATE ${flags_${name}} -fno-exceptions
-                         "SHELL:-include kernels/extent.h")
+                         "SHELL:-include kernels/code_range.h")
   target_compile_definitions(
-    kernels_${name} PRIVATE PS_ISA=${isa} PS_ISA_NAME="${isa}" PS_ISA_HEADER="simd/${isa}.h")
+    kernels_${name} PRIVATE PS_ISA=${isa} PS_ISA_HEADER="simd/${isa}.h" PS_INSTALL=install_${name}
+                            PS_INSTALL_INT8=install_${name}_int8)
   list(APPEND kernel_objects $<TARGET_OBJECTS:kernels_${name}>)
 endforeach()
 
 set(PS_KERNEL_OBJECTS ${kernel_objects} PARENT_SCOPE)
 
-file(GLOB sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/drivers/*.cpp
-     src/primitives/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(REMOVE_ITEM sources ${kernel_sources})
 add_library(baseline OBJECT ${sources})
 target_include_directories(baseline PUBLIC include src)
 # Parsing the standard library is most of the work of compiling these files.

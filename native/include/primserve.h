@@ -81,7 +81,7 @@ typedef enum {
   ps_Goiw16g_s8s8, ps_gOhwi4o, ps_gOihw4o, ps_gOIhw4i4o, ps_gOIhw4o4i, ps_gOIhw4o4i_s8s8,
   ps_gOIhw2i8o4i, ps_gOIhw2i8o4i_s8s8, ps_Goihw16g_s8s8, ps_gOdhwi4o, ps_gOidhw4o, ps_gOIdhw4i4o,
   /* clang-format on */
-  /* s8 weights and notes on them: only `any` gives it, and only a reorder fills it */
+  /* s8 weights and their compensation: only `any` gives it, and only a reorder fills it */
   ps_byte_panels,
   ps_format_last
 } ps_memory_format_t;

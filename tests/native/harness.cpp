@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "api/handles.h"
-#include "drivers/copy.h"
 #include "primitives/reference.h"
+#include "tensor/copy.h"
 
 namespace {
 
@@ -169,7 +169,7 @@ std::shared_ptr<std::byte> guarded(size_t bytes) {
 void compare(const Create& create, const Comparison& how) {
   const auto threaded = implementations(create, pick(2, 5)), serial = implementations(create, 1);
   const Operation& reference = *threaded.back().operation;
-  const std::string problem = reference.settled.family->describe(reference.settled);
+  const std::string problem = reference.resolved.family->describe(reference.resolved);
   CHECK(reference.implementation() == "ref:any" && serial.size() == threaded.size());
   const Tensors tensors = inputs_for(reference, how);
   const auto results = [&](const ps_primitive_desc& pd) {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <random>
 
-#include "core/primitive.h"
+#include "primitives/selection.h"
 
 using namespace primserve;
 

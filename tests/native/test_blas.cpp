@@ -54,11 +54,11 @@ void check_gemm(Gemm gemm) {
 TEST(gemm_s8u8s32_is_exact, 24) { check_gemm<uint8_t>(ps_gemm_s8u8s32); }
 TEST(gemm_s8s8s32_is_exact, 24) { check_gemm<int8_t>(ps_gemm_s8s8s32); }
 
-TEST(a_short_product_of_bytes_runs_on_the_tile, 10) {
+TEST(an_int8_matmul_of_any_layouts_runs_on_the_kernel, 10) {
   const int m = pick(1, 30), n = pick(1, 30), k = pick(1, 512);
   const Desc a = random_layout({m, k}, ps_u8), b = random_layout({k, n}, ps_s8),
              c = row_major_desc({m, n}, ps_s32);
   ps_matmul_desc_t op;
   OK(ps_matmul_desc_init(&op, &a, &b, nullptr, &c));
-  compare(&op, {.expected = "reordered"});
+  compare(&op, {.expected = k == 1 || stride(a, 1) == 1 ? "int8" : "reordered"});
 }

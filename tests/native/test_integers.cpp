@@ -1,7 +1,7 @@
 // Products, windows and conversions of bytes, and bf16 weights.
 // Scales are powers of two and biases whole, so that every implementation must be exact.
-#include "core/primitive.h"
 #include "harness.h"
+#include "primitives/selection.h"
 
 namespace {
 
@@ -130,7 +130,7 @@ TEST(int8_sums_never_saturate, 4) {
       OK(ps_matmul_desc_init(&op, &src, &weights, nullptr, &dst));
       compare(&op, {.values = {{PS_ARG_SRC, [] { return 255; }},
                                {PS_ARG_WEIGHTS, [=] { return weight; }}},
-                    .expected = weights.format == ps_any ? "int8" : "reordered"});
+                    .expected = "int8"});
     }
   }
 }

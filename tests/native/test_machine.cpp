@@ -6,9 +6,9 @@
 #include <fstream>
 #include <thread>
 
-#include "core/cpu.h"
-#include "core/threads.h"
 #include "harness.h"
+#include "platform/thread_pool.h"
+#include "platform/topology.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // Reorder, concat, sum, shuffle and gather.
-#include "core/formats.h"
 #include "harness.h"
+#include "tensor/formats.h"
 
 namespace {
 

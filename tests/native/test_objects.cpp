@@ -91,9 +91,9 @@ TEST(queries_describe_the_chosen_implementation, 1) {
       ps_primitive_desc_query_memory_d(ps_primitive_desc_query_pd(pd, ps_query_src_pd, 0));
   CHECK(same_layout(*chosen, named_desc(shape(src), ps_f32, ps_nhwc)));
   CHECK(chosen->format == ps_nhwc);
-  const ps_convolution_desc_t* settled;
-  OK(ps_primitive_desc_query(pd, ps_query_convolution_d, 0, &settled));
-  CHECK(settled->alg_kind == ps_convolution_direct);
+  const ps_convolution_desc_t* resolved;
+  OK(ps_primitive_desc_query(pd, ps_query_convolution_d, 0, &resolved));
+  CHECK(resolved->alg_kind == ps_convolution_direct);
   const void* unused;
   FAILS(ps_primitive_desc_query(pd, ps_query_weights_pd, 1, &unused), ps_not_required);
   FAILS(ps_primitive_desc_query(pd, ps_query_pooling_d, 0, &unused), ps_unimplemented);

@@ -1,8 +1,8 @@
 // Convolution and pooling.
 #include <variant>
 
-#include "core/primitive.h"
 #include "harness.h"
+#include "primitives/selection.h"
 
 namespace {
 

@@ -3,8 +3,9 @@
 #include <deque>
 
 #include "api/handles.h"
-#include "core/cpu.h"
-#include "core/threads.h"
+#include "platform/cpu.h"
+#include "platform/thread_pool.h"
+#include "platform/topology.h"
 
 using namespace primserve;
 
@@ -49,7 +50,7 @@ ps_status_t ps_engine_destroy(ps_engine_t engine) { return destroy(engine); }
 ps_status_t ps_engine_get_isa(ps_engine_t engine, const char** isa) {
   return guard([&] {
     deref(engine);
-    deref(isa) = usable_kernels().front()->isa;
+    deref(isa) = usable_kernels().front().isa;
   });
 }
 
@@ -75,7 +76,7 @@ ps_status_t ps_engine_measure_peak(ps_engine_t engine, double* flops_per_second)
       std::atomic<int64_t> flops = 0;
       const auto start = std::chrono::steady_clock::now();
       parallel_for(threads, threads,
-                   [&](int64_t, int) { flops += usable_kernels().front()->spin(kRounds); });
+                   [&](int64_t, int) { flops += usable_kernels().front().spin(kRounds); });
       const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
       peak = std::max(peak, double(flops) / time.count());
     }

@@ -1,7 +1,7 @@
 // What stands behind the handles of primitive descriptors, primitives and streams.
 #pragma once
 
-#include "core/primitive.h"
+#include "primitives/selection.h"
 
 // Describes a memory, a view, or an operation.
 struct ps_primitive_desc {
@@ -43,6 +43,9 @@ ps_query_t group_of(const Argument& argument);
 
 // The data handle of a memory, or of the memory behind a view.
 void* handle_of(const ps_primitive& memory);
+
+// Writes the machine code of the operation's main kernel to a file, if dumps are on.
+void dump_kernel(const Operation& operation);
 
 // Runs a primitive on the memories that were bound at its creation.
 void execute_bound(const ps_primitive& primitive);

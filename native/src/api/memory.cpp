@@ -1,6 +1,6 @@
 #include "api/handles.h"
-#include "core/layout.h"
-#include "drivers/copy.h"
+#include "tensor/copy.h"
+#include "tensor/layout.h"
 
 using namespace primserve;
 
@@ -55,15 +55,15 @@ ps_status_t ps_view_primitive_desc_create(ps_primitive_desc_t* view_primitive_de
   return guard([&] {
     const Desc& whole = memory_desc_of(memory_primitive_desc);
     check(whole, "the memory");
-    const Shape extents = read_array(whole.ndims, dims), origin = read_array(whole.ndims, offsets);
+    const Shape sizes = read_array(whole.ndims, dims), origin = read_array(whole.ndims, offsets);
     bool fits_blocks = true;
     for (int axis = 0; axis < whole.ndims; ++axis) {
-      const int64_t end = origin[axis] + extents[axis], block = blocking(whole).block_dims[axis];
-      require(origin[axis] >= 0 && extents[axis] >= 0 && end <= whole.dims[axis], "indices ",
+      const int64_t end = origin[axis] + sizes[axis], block = blocking(whole).block_dims[axis];
+      require(origin[axis] >= 0 && sizes[axis] >= 0 && end <= whole.dims[axis], "indices ",
               origin[axis], " to ", end, " do not lie within axis ", axis, " of ", whole);
-      fits_blocks &= extents[axis] % block == 0 || extents[axis] < block || end == whole.dims[axis];
+      fits_blocks &= sizes[axis] % block == 0 || sizes[axis] < block || end == whole.dims[axis];
     }
-    const auto window = window_of(whole, extents, origin);
+    const auto window = window_of(whole, sizes, origin);
     if (!window || !fits_blocks)
       fail(ps_unimplemented, "the view cuts blocks of ", format_name(whole));
     ps_primitive_desc view = memory_primitive_desc->beside(*window);

@@ -1,5 +1,5 @@
 // The names of enum values. A switch without a default lets the compiler find any that is missing.
-#include "core/memory.h"
+#include "tensor/descriptor.h"
 
 #define NAME(name) \
   case ps_##name: return #name;

@@ -9,12 +9,12 @@ struct ps_plan {
     int64_t buffer = -1;
     int64_t offset = 0;
   };
-  struct Step {
+  struct PostOpArgs {
     std::shared_ptr<const Operation> operation;
     std::vector<Place> places;  // one for each argument
   };
 
-  std::vector<Step> steps;
+  std::vector<PostOpArgs> steps;
   size_t buffer_count = 0;
   size_t most_arguments = 0;
   int64_t scratch_bytes = 0;
@@ -28,7 +28,7 @@ namespace {
 void bind(ps_plan& plan, const ps_binding_t& binding) {
   require(size_t(binding.step) < plan.steps.size() && binding.buffer >= 0 && binding.offset >= 0,
           "a binding is out of range");
-  ps_plan::Step& step = plan.steps[binding.step];
+  ps_plan::PostOpArgs& step = plan.steps[binding.step];
   const std::vector<Argument>& arguments = step.operation->arguments;
   const auto argument = std::ranges::find(arguments, binding.arg, &Argument::role);
   require(argument != arguments.end(), "step ", binding.step, " has no argument ", binding.arg);
@@ -77,7 +77,7 @@ ps_status_t ps_plan_run(const_ps_plan_t plan, size_t nbuffers, void* const* buff
             "the plan needs ", needed, " buffers and a scratchpad");
     void** data = reinterpret_cast<void**>(round_up(intptr_t(scratchpad), alignof(void*)));
     for (index = 0; index < plan->steps.size(); ++index) {
-      const ps_plan::Step& step = plan->steps[index];
+      const ps_plan::PostOpArgs& step = plan->steps[index];
       std::ranges::transform(step.places, data, [&](ps_plan::Place place) {
         return static_cast<std::byte*>(buffers[place.buffer]) + place.offset;
       });

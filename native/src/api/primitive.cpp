@@ -1,8 +1,7 @@
 // Primitives, and their execution on memory objects.
 #include "api/handles.h"
-#include "core/dump.h"
-#include "core/verbose.h"
-#include "drivers/copy.h"
+#include "primitives/verbose.h"
+#include "tensor/copy.h"
 
 using namespace primserve;
 

@@ -2,8 +2,8 @@
 #include <climits>
 
 #include "api/handles.h"
-#include "core/formats.h"
 #include "primitives/private_descs.h"
+#include "tensor/formats.h"
 
 using namespace primserve;
 

@@ -77,7 +77,7 @@ void query(const ps_primitive_desc& desc, ps_query_t what, int index, void* resu
     return answer(result, find_argument(desc, what, index));
   const ps_query_t own = op ? op->asked.family->op_query : ps_query_undef;
   if (own != ps_query_undef && (what == own || what == ps_query_op_d)) {
-    return answer(result, &op->settled.op<std::byte>());
+    return answer(result, &op->resolved.op<std::byte>());
   }
   fail(ps_unimplemented, ps_prim_kind2str(desc.kind()), " does not answer query ", int(what));
 }

@@ -1,7 +1,8 @@
 // Primitive attributes: output scales, rounding, post-ops and quantisation.
 #pragma once
 
-#include "core/memory.h"
+#include "core/data_type.h"
+#include "core/range.h"
 
 struct ps_post_ops {
   struct Entry {

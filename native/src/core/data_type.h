@@ -11,6 +11,8 @@
 
 namespace primserve {
 
+using Desc = ps_memory_desc_t;
+
 // Unlike `bool`, it may hold any byte that a caller's buffer does.
 enum class Boolean : uint8_t {};
 

@@ -6,10 +6,10 @@ namespace primserve {
 namespace {
 
 // A fixed buffer, so that reporting a failed allocation allocates nothing.
-thread_local char last_error[512];
+thread_local char last_message[512];
 
 ps_status_t remember(ps_status_t status, const char* message) {
-  std::snprintf(last_error, sizeof last_error, "%s", message);
+  std::snprintf(last_message, sizeof last_message, "%s", message);
   return status;
 }
 
@@ -29,6 +29,6 @@ ps_status_t status_of_current_exception() noexcept {
   }
 }
 
-}  // namespace primserve
+const char* last_error() { return last_message; }
 
-const char* ps_last_error() { return primserve::last_error; }
+}  // namespace primserve

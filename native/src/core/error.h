@@ -39,6 +39,7 @@ T& deref(T* pointer) {
 }
 
 ps_status_t status_of_current_exception() noexcept;
+const char* last_error();
 
 // Runs the body of a C function. No exception gets past it.
 template <class Body>

@@ -1,9 +1,10 @@
-// Primitive families, their implementations, and the descriptors that come of choosing one.
+// Primitive families, the requests that they take, and their registry.
 #pragma once
 
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <utility>
 
 #include "core/attributes.h"
 #include "kernels/kernels.h"
@@ -23,11 +24,35 @@ struct Argument {
   bool is_output = false;
 };
 
+// The cache line, and the widest vector.
+constexpr int64_t kAlignment = 64;
+
+// Scratch memory is laid out when an operation is planned, and handed to each execution.
+struct ScratchLayout {
+  // Returns the offset to give to Scratch::scratch.
+  template <class T = float>
+  int64_t reserve_scratch(int64_t count) {
+    return std::exchange(scratch_bytes,
+                         scratch_bytes + round_up(count * int64_t{sizeof(T)}, kAlignment));
+  }
+
+  int64_t scratch_bytes = 0;
+};
+
+struct Scratch {
+  template <class T = float>
+  T* scratch(int64_t offset) const {
+    return reinterpret_cast<T*>(base + offset);
+  }
+
+  std::byte* base;
+};
+
 // The data of one execution: a pointer to the first element of each argument.
-class Args {
+class Args : public Scratch {
  public:
   Args(const std::vector<Argument>& arguments, void* const* data, std::byte* scratch)
-      : arguments_(arguments), data_(data), scratch_(scratch) {}
+      : Scratch{scratch}, arguments_(arguments), data_(data) {}
 
   // NULL if the primitive has no such argument.
   template <class T = float>
@@ -38,25 +63,16 @@ class Args {
     return nullptr;
   }
 
-  template <class T = float>
-  T* scratch(int64_t offset) const {
-    return reinterpret_cast<T*>(scratch_ + offset);
-  }
-
  private:
   const std::vector<Argument>& arguments_;
   void* const* data_;
-  std::byte* scratch_;
 };
 
 using Runner = std::function<void(const Args&)>;
 
-// The cache line, and the widest vector.
-constexpr int64_t kAlignment = 64;
-
-// What a caller asks for. An implementation works on its own copy, where it settles the layouts
+// What a caller asks for. An implementation works on its own copy, where it resolves the layouts
 // that were left as `any` and reserves scratch memory.
-class Request {
+class Request : public ScratchLayout {
  public:
   Request(const Family& family, const void* op, ps_engine_t engine, const Attributes* attributes);
 
@@ -69,14 +85,6 @@ class Request {
     return *reinterpret_cast<const Op*>(op_.data());
   }
 
-  // Returns the offset to give to Args::scratch.
-  template <class T = float>
-  int64_t reserve_scratch(int64_t count) {
-    const int64_t offset = scratch_bytes;
-    scratch_bytes += round_up(count * int64_t{sizeof(T)}, kAlignment);
-    return offset;
-  }
-
   const Family* family;
   ps_engine_t engine;  // only ever handed back to the caller, who may have destroyed it
   int threads;
@@ -84,18 +92,19 @@ class Request {
   std::vector<Desc> sources;                             // of a primitive with any number of them
   std::vector<float> source_scales;                      // of a sum
   std::vector<std::shared_ptr<const Operation>> stages;  // of a chain
-  int64_t scratch_bytes = 0;
 
  private:
   std::vector<std::byte> op_;
 };
 
-// `create` returns an empty Runner to decline. The one named "ref" is the plain reference; each
-// of the others is offered once for every usable instruction set.
+// Where an implementation spends its time, which is the code that ps_set_jit_dump writes.
+enum MainKernel { kElementwise, kGemm, kInt8Gemm, kWindow, kReduce, kTranspose };
+
 struct Implementation {
   const char* name;
-  Runner (*create)(Request&, const Kernels&);
-  bool quantizes = false;  // if not, it is spared requests with quantised arguments
+  Runner (*create)(Request&, const Kernels&);  // returns an empty Runner to decline
+  MainKernel kernel = kElementwise;
+  bool quantizes = false;  // if not, it is never offered a request with quantised arguments
 };
 
 constexpr unsigned kScalesAndPostOps = 1, kLiveRows = 2, kRnnQuantization = 4, kQuantization = 8;
@@ -103,24 +112,29 @@ constexpr unsigned kScalesAndPostOps = 1, kLiveRows = 2, kRnnQuantization = 4, k
 // All that the library knows of one kind of primitive.
 struct Family {
   ps_primitive_kind_t kind;
-  ps_query_t op_query;
+  ps_query_t op_query = ps_query_undef;
   size_t op_size;
-  std::vector<ps_alg_kind_t> algorithms;
+  // The operation's descriptors whose tensors may be copied to another layout to suit a kernel.
+  std::vector<Desc*> (*reorderable)(Request&) = nullptr;
+  std::vector<ps_alg_kind_t> algorithms = {};
   std::vector<ps_data_type_t> data_types;
-  unsigned attributes;  // those that it takes
-  // Throws unless the operation is consistent.
+  unsigned attributes = 0;  // those that it takes
+                            // Throws unless the operation is consistent.
   void (*check)(const Request&);
   // Inputs, then outputs, in the order that ps_primitive_create takes them.
   std::vector<Argument> (*arguments)(const Request&);
   // The verbose fields from propagation kind to problem.
   std::string (*describe)(const Request&);
-  std::vector<Implementation> implementations;  // best first
+  // Best first. Each is offered once for every usable instruction set.
+  std::vector<Implementation> implementations;
+  // The plain implementation, which takes any layout and is offered last.
+  Runner (*reference)(Request&, const Kernels&);
   std::vector<ps_prop_kind_t> prop_kinds = {};  // none if its descriptor has no such field
 };
 
-// Each file in primitives/ defines one of these, which adds its family to the library.
-struct Listed {
-  explicit Listed(Family family);
+// Defining one of these adds a family to the library.
+struct Registration {
+  explicit Registration(Family family);
   const Family family;
 };
 
@@ -128,46 +142,18 @@ struct Listed {
 const std::vector<const Family*>& families();
 const Family& family_of(ps_primitive_kind_t kind);
 
-struct Candidate {
-  std::string name;  // such as "gemm:avx2"
-  const Implementation* implementation;
-  const Kernels* kernels;
-};
-
-const std::vector<Candidate>& candidates(const Family& family);
-
-// An operation, with its implementation and layouts fixed.
-struct Operation {
-  Request asked;
-  Request settled;
-  size_t candidate;
-  Runner run;
-  std::vector<Argument> arguments;
-  size_t input_count = 0;
-
-  const std::string& implementation() const { return candidates(*asked.family)[candidate].name; }
-
-  // Includes the slack to align a caller's scratchpad.
-  int64_t scratchpad_size() const {
-    return settled.scratch_bytes ? settled.scratch_bytes + kAlignment : 0;
-  }
-
-  // `data` holds a pointer to the first element of each argument.
-  void execute(void* const* data, void* scratchpad) const;
-};
-
-// The first candidate from `first` on that accepts the request, or NULL.
-std::shared_ptr<const Operation> choose(const Request& request, size_t first);
-
-// Checks the request, and returns its best implementation.
-std::shared_ptr<const Operation> choose_best(const Request& request);
-
 // The body of a ps_*_desc_init function: stores the descriptor if it is consistent.
 template <class Op>
 void init_op(Op* destination, const Op& op) {
   const Family& family = family_of(op.primitive_kind);
   family.check(Request(family, &op, nullptr, nullptr));
   deref(destination) = op;
+}
+
+// Family::reorderable, from a list of members.
+template <class Op, Desc Op::*... members>
+std::vector<Desc*> descs(Request& request) {
+  return {&(request.op<Op>().*members)...};
 }
 
 // Family::arguments, for a primitive whose src and dst share one descriptor.
@@ -179,9 +165,5 @@ std::vector<Argument> data_arguments(const Request& request) {
 
 void check_algorithm(ps_primitive_kind_t kind, ps_alg_kind_t alg);
 void check_forward(ps_prop_kind_t prop_kind);
-
-inline bool all_f32(std::initializer_list<const Desc*> descs) {
-  return std::ranges::all_of(descs, [](auto* d) { return !present(*d) || d->data_type == ps_f32; });
-}
 
 }  // namespace primserve

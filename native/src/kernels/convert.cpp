@@ -1,22 +1,22 @@
 // Rows of floats to and from integers, by a scale and a zero point.
-#include "kernels/integers.h"
 #include "kernels/math.h"
+#include "kernels/quantization.h"
 
 namespace primserve::PS_ISA {
 namespace {
 
-// Fills a row of bytes with value(index, lanes), which counts steps from the zero point.
+// Fills a row of s8 or u8 with value(index, lanes) plus the zero point.
 template <class Value>
-PS_INLINE void fill_bytes(const Conversion& how, uint8_t* dst, int64_t count, Value value) {
-  const ByteSteps steps(how);
+PS_INLINE void fill_int8(const Conversion& how, uint8_t* dst, int64_t count, Value value) {
+  const Int8Codec codec(how);
   int64_t i = 0;
   for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
     const auto part = [&](int index) { return value(i + index * kLanes, kLanes); };
-    const Ints bytes = steps.bytes(part(0), part(1), part(2), part(3));
+    const Ints bytes = codec.bytes(part(0), part(1), part(2), part(3));
     __builtin_memcpy(dst + i, &bytes, sizeof bytes);
   }
   for_each_vector(count - i, [&](int64_t at, int lanes) {
-    const Ints bytes = steps.bytes(value(i + at, lanes), Vec{}, Vec{}, Vec{});
+    const Ints bytes = codec.bytes(value(i + at, lanes), Vec{}, Vec{}, Vec{});
     store_bytes<kLanes>(dst + i + at, &bytes, lanes);
   });
 }
@@ -26,8 +26,8 @@ PS_INLINE void to_scaled_integers(const Conversion& how, Scale scale, const floa
                                   int64_t count) {
   const auto value = [=](int64_t i, int lanes) { return scale(load(src + i, lanes)); };
   if (how.type != ps_s32) {
-    return fill_bytes(how, static_cast<uint8_t*>(dst), count,
-                      [=](int64_t i, int lanes) { return nan_as_zero(value(i, lanes)); });
+    return fill_int8(how, static_cast<uint8_t*>(dst), count,
+                     [=](int64_t i, int lanes) { return nan_as_zero(value(i, lanes)); });
   }
   for_each_vector(count, [=](int64_t i, int lanes) {
     const Vec x = value(i, lanes), inside = abs(x) < 0x1p31f ? round(x) : Vec{};
@@ -49,8 +49,8 @@ void from_integers(const Conversion& how, const void* src, float* dst, int64_t c
       return __builtin_convertvector(load_ints(static_cast<const int32_t*>(src) + i, lanes), Vec);
     });
   }
-  map([src, steps = ByteSteps(how)](int64_t i, int lanes) {
-    return steps.read(static_cast<const uint8_t*>(src) + i, lanes);
+  map([src, codec = Int8Codec(how)](int64_t i, int lanes) {
+    return codec.read(static_cast<const uint8_t*>(src) + i, lanes);
   });
 }
 
@@ -63,13 +63,13 @@ void to_integers(const Conversion& how, const float* src, void* dst, int64_t cou
   to_scaled_integers(how, [=](Vec x) { return x / scale; }, src, dst, count);
 }
 
-void add_bytes(const Conversion* how, const void* a, const void* b, void* dst, int64_t count) {
+void add_int8(const Conversion* how, const void* a, const void* b, void* dst, int64_t count) {
   const float first = how[1].scale / how[0].scale, second = how[2].scale / how[0].scale;
   const float offset = float(how[1].zero) * first + float(how[2].zero) * second;
   const auto read = [](const void* row, int64_t i, int lanes) {
     return __builtin_convertvector(load_bytes(static_cast<const uint8_t*>(row) + i, lanes), Vec);
   };
-  fill_bytes(how[0], static_cast<uint8_t*>(dst), count, [=](int64_t i, int lanes) {
+  fill_int8(how[0], static_cast<uint8_t*>(dst), count, [=](int64_t i, int lanes) {
     return read(a, i, lanes) * first + read(b, i, lanes) * second - offset;
   });
 }

@@ -41,14 +41,14 @@ constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;
 
 }  // namespace
 
-void eltwise(const Step& step, const float* src, float* dst, int64_t count) {
-  const float alpha = step.alpha, beta = step.beta, scale = step.scale;
+void eltwise(const PostOpArgs& op, const float* src, float* dst, int64_t count) {
+  const float alpha = op.alpha, beta = op.beta, scale = op.scale;
   const auto map = [=](auto function) {
     for_each_vector(count, [=](int64_t i, int lanes) {
       store(dst + i, function(PS_ISA::load(src + i, lanes)) * scale, lanes);
     });
   };
-  switch (step.alg) {
+  switch (op.alg) {
     case ps_eltwise_relu_use_dst_for_bwd:
     case ps_eltwise_relu:
       if (alpha == 0) return map([](Vec x) { return max(Vec{}, x); });
@@ -94,9 +94,9 @@ void eltwise(const Step& step, const float* src, float* dst, int64_t count) {
   }
 }
 
-void eltwise_backward(const Step& step, const float* saved, const float* diff_dst, float* diff_src,
-                      int64_t count) {
-  const float alpha = step.alpha, beta = step.beta;
+void eltwise_backward(const PostOpArgs& op, const float* saved, const float* diff_dst,
+                      float* diff_src, int64_t count) {
+  const float alpha = op.alpha, beta = op.beta;
   // Where the function is flat, not even an infinite gradient gets through.
   const auto map = [=](auto derivative) {
     for_each_vector(count, [=](int64_t i, int lanes) {
@@ -108,13 +108,13 @@ void eltwise_backward(const Step& step, const float* saved, const float* diff_ds
   const auto between = [=](float low, Vec x, float high) {
     return (x > low) & (x < high) ? one : zero;
   };
-  if (const Operand slopes = step.operand; slopes.data) {
+  if (const Operand slopes = op.operand; slopes.data) {
     return for_each_vector(count, [=](int64_t i, int lanes) {
       const Vec slope = PS_ISA::load(saved + i, lanes) > 0.f ? one : load(slopes, i, lanes);
       store(diff_src + i, slope * PS_ISA::load(diff_dst + i, lanes), lanes);
     });
   }
-  switch (step.alg) {
+  switch (op.alg) {
     case ps_eltwise_relu_use_dst_for_bwd:
     case ps_eltwise_relu: return map([=](Vec x) { return x > 0.f ? one : splat(alpha); });
     case ps_eltwise_tanh: return map([](Vec x) { return 4.f * logistic_slope(x * 2.f); });

@@ -9,12 +9,10 @@ namespace primserve::PS_ISA {
 // Declares a function with the signature of its slot.
 #define PS_ENTRY(name) __typeof__(*Kernels{}.name) name
 
-PS_ENTRY(multiply);
-PS_ENTRY(multiply_bf16);
-PS_ENTRY(multiply_bytes);
+PS_ENTRY(gemv);
 PS_ENTRY(from_integers);
 PS_ENTRY(to_integers);
-PS_ENTRY(add_bytes);
+PS_ENTRY(add_int8);
 PS_ENTRY(spin);
 PS_ENTRY(winograd_input);
 PS_ENTRY(winograd_weights);
@@ -22,7 +20,7 @@ PS_ENTRY(winograd_output);
 PS_ENTRY(cells_forward);
 PS_ENTRY(cells_backward);
 PS_ENTRY(depthwise);
-PS_ENTRY(blend);
+PS_ENTRY(weighted_taps);
 PS_ENTRY(pool_max);
 PS_ENTRY(pool_sum);
 PS_ENTRY(pool_winners);
@@ -37,7 +35,11 @@ PS_ENTRY(transpose);
 
 #undef PS_ENTRY
 
-// multiply_bytes, for a CPU that has the extension.
-void multiply_bytes_by_dot(const Strip& strip);
+void gemm_f32(const TileArgs& args);
+void gemm_bf16(const TileArgs& args);
+
+// The build names these after the instruction set or the extension that it is compiling.
+void PS_INSTALL(Kernels& table);
+void PS_INSTALL_INT8(Kernels& table);
 
 }  // namespace primserve::PS_ISA

@@ -48,7 +48,7 @@ struct Accumulators {
         each([&](Vec& x, int, int col, int lanes) { x *= load(scales + col, lanes); });
       }
       if (epilogue->addend) {
-        const bool is_staged = epilogue->integers && epilogue->adds_output;
+        const bool is_staged = epilogue->is_quantized && epilogue->adds_output;
         const int64_t stride = is_staged ? out.stride : epilogue->addend_stride;
         const float* addend = is_staged
                                   ? out.data + top * stride + left
@@ -81,17 +81,17 @@ struct Accumulators {
 };
 
 // Applies the rest of the epilogue to stored rows [top, top + rows) of the output.
-inline void finish_steps(const Output& out, int64_t top, int64_t rows, int64_t cols) {
-  if (!out.epilogue || !out.epilogue->step_count) return;
+inline void apply_post_ops(const Output& out, int64_t top, int64_t rows, int64_t cols) {
+  if (!out.epilogue || !out.epilogue->post_op_count) return;
   for (int64_t row = top; row < top + rows; ++row) {
     float* data = out.data + row * out.stride;
-    for (int i = 0; i < out.epilogue->step_count; ++i) {
-      const Step& step = out.epilogue->steps[i];
-      if (Operand operand = step.operand; operand.data) {
-        operand.data += (out.row + row) * step.row_stride + (operand.varies ? out.col : 0);
-        binary(step.alg, {data, true}, operand, data, cols);
+    for (int i = 0; i < out.epilogue->post_op_count; ++i) {
+      const PostOpArgs& op = out.epilogue->post_ops[i];
+      if (Operand operand = op.operand; operand.data) {
+        operand.data += (out.row + row) * op.row_stride + (operand.varies ? out.col : 0);
+        binary(op.alg, {data, true}, operand, data, cols);
       } else {
-        eltwise(step, data, data, cols);
+        eltwise(op, data, data, cols);
       }
     }
   }

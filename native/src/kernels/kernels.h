@@ -3,7 +3,7 @@
 // Files in this folder are compiled once per instruction set, each time in its own namespace. They
 // must not use an inline function or a template from outside it, the standard library's included:
 // the linker keeps one copy of those, and might hand AVX-512 code to a baseline caller.
-// Strides count floats.
+// Strides count elements, unless they are said to be in bytes.
 #pragma once
 
 #include "primserve.h"
@@ -16,8 +16,8 @@ struct Operand {
   bool varies;
 };
 
-// An eltwise step, or a binary one whose operand's row r begins at data + r * row_stride.
-struct Step {
+// An eltwise operation, or a binary one whose operand's row r begins at data + r * row_stride.
+struct PostOpArgs {
   ps_alg_kind_t alg;
   float alpha;
   float beta;
@@ -32,18 +32,18 @@ struct Conversion {
   float scale;
   int zero;
   bool rounds_down;
-  bool by_reciprocal = false;  // quicker than a division, and as exact as a computed value is
+  bool by_reciprocal = false;  // quicker than dividing, and one more rounding
 };
 
-// For a source of bytes. Before the epilogue, a sum of (byte - zero) * weight, plus the bias, is
-// multiplied by the scales of its row and column. After it, the result is converted and stored.
-struct Integers {
-  int flip;              // 128 makes s8 bytes and zeros unsigned, by an exclusive or
-  const uint8_t* zeros;  // NULL for 0
-  int64_t zero_step;     // from row to row
+// For an s8 or u8 source. Before the epilogue, the sum of (source - zero point) * weight, plus the
+// bias, is multiplied by the scales of its row and column. After it, the result is converted.
+struct QuantParams {
+  int flip;                    // 128 for s8, which an exclusive or with it turns into u8
+  const uint8_t* zero_points;  // NULL for 0
+  int64_t zero_point_stride;   // from row to row
   const int32_t* bias;
   const float* row_scales;
-  int64_t scale_step;
+  int64_t row_scale_stride;
   Operand col_scales;
   bool stores_sums;  // as they are, in s32
   Conversion result;
@@ -64,10 +64,11 @@ struct Epilogue {
   bool clamps;
   float low;
   float high;
-  // Then on the stored block, while it is in L1. A bias that is not per column takes one step.
-  int step_count;
-  Step steps[PS_MAX_POST_OPS + 1];
-  const Integers* integers;
+  // Then on the stored block, while it is in L1. A bias that is not per column is a post-op too.
+  int post_op_count;
+  PostOpArgs post_ops[PS_MAX_POST_OPS + 1];
+  bool is_quantized;
+  QuantParams quant;
 };
 
 // Where a block of results goes. `row` and `col` place it among the epilogue's operands.
@@ -79,37 +80,58 @@ struct Output {
   int64_t col;
 };
 
-// Where a row of bytes has each four that are one value of its sum. This is how a convolution of
-// bytes reads its windows in place.
-struct ByteGroups {
+// A sum of this many products of 255 and -128 still fits in 32 bits.
+constexpr int64_t kMaxInt8Depth = 65536;
+
+// The int8 kernel finds each 4-channel K group of a row at an offset from the row's start, which is
+// how a convolution reads its windows in place.
+struct KGroups {
   const int32_t* offsets;
-  int64_t run;  // so many at a time are adjacent
-  // Those before `begin`, and from `end` on, hold only the zero point.
-  int64_t begin = 0;
-  int64_t end = 0;
+  int64_t run;  // this many groups at a time are adjacent
+  // The groups outside [begin, end) are padding, and hold the zero point.
+  int64_t begin;
+  int64_t end;
 };
 
-// At most tile_rows rows of a matrix product. The sum runs over `taps` segments of `depth` values,
-// which is how a convolution reads its input in place.
-struct Strip {
-  const float* const* a;  // [taps][tile_rows]: where each segment of each row begins
-  int rows;
-  int taps;
-  int64_t depth;
-  const float* b;  // panels of [taps * depth][tile_cols]
-  int64_t panel_stride;
-  int64_t cols;
-  bool accumulate;  // continue the sums that the output holds
-  Output out;
-  // Weights that will be needed next. Each panel fetches ahead from this address plus its own
-  // offset, moving on by `prefetch_step` bytes for each value of the sum.
-  uintptr_t prefetch;
-  int64_t prefetch_step;
-  ByteGroups groups = {};  // for multiply_bytes
+// One call of a GEMM micro-kernel: at most mr rows of C = A B. K consists of `taps` segments, which
+// is how a convolution reads its input in place.
+struct TileArgs {
+  const void** a = nullptr;  // [taps][mr]: where each segment of each row begins
+  int rows = 0;
+  int taps = 1;
+  int64_t kc = 0;            // the K groups in a segment
+  const void* b = nullptr;   // panels of [taps * kc][nr] K groups
+  int64_t panel_stride = 0;  // in bytes
+  int64_t cols = 0;
+  bool accumulate = false;  // continue the sums that the output holds
+  Output out = {};
+  // The weights that will be needed next. Each panel prefetches from this address plus its own
+  // offset, moving on by `prefetch_step` bytes for each K group.
+  uintptr_t prefetch = 0;
+  int64_t prefetch_step = 0;
+  KGroups k_groups = {};
+};
+
+// No micro-kernel has more rows. Tables of row pointers are sized by it.
+constexpr int kMaxMr = 8;
+
+// A micro-kernel, with all that the GEMM driver needs to know of its operands.
+struct GemmKernel {
+  int mr, nr;            // the rows and columns of its tile
+  int kr;                // the values in a K group
+  int a_bytes, b_bytes;  // of one K group, in a row of A and in a column of B
+  void (*run)(const TileArgs& args);
+};
+
+// One of the two strides is 1.
+struct Matrix {
+  const float* data;
+  int64_t row_stride;
+  int64_t col_stride;
 };
 
 struct Tap {
-  const float* src;
+  const void* src;
   const float* weights;
 };
 
@@ -120,7 +142,7 @@ struct WindowRun {
   int64_t step;  // from one pixel's taps to the next one's
   int64_t pixels;
   int64_t channels;
-  Output out;  // if its epilogue has integers, the taps point to bytes, and `step` counts those
+  Output out;  // if its epilogue is quantised, the taps point to s8 or u8
 };
 
 // Winograd's F(4x4, 3x3) turns a tile of 6x6 inputs into 36 values, one in each of 36 planes.
@@ -128,7 +150,7 @@ constexpr int kWinogradOutputs = 4;
 constexpr int kWinogradInputs = 6;
 constexpr int kWinogradPlanes = kWinogradInputs * kWinogradInputs;
 
-// The same stretch of each plane.
+// `count` values at the same place in each plane.
 struct Planes {
   float* data;
   int64_t stride;
@@ -141,7 +163,7 @@ struct Planes {
 struct Cells {
   ps_alg_kind_t kind;
   ps_alg_kind_t activation;
-  bool reset_only;  // a GRU's reset gate is a stage of its own, with a product before the rest
+  bool reset_only;  // a GRU's reset gate is computed first, since a GEMM needs it
   int64_t rows;
   int64_t cols;
   int64_t stride;  // from one sample's record to the next one's
@@ -153,8 +175,9 @@ struct Cells {
   float shift;
 };
 
-// `count` values, `stride` apart, in each of `cols` adjacent columns. A stride of 1 is one row.
-struct Lines {
+// An axis of `count` values, `stride` apart, in each of `cols` adjacent columns. With a stride of 1
+// it is one contiguous row.
+struct Axes {
   int64_t count;
   int64_t stride;
   int64_t cols;
@@ -166,19 +189,18 @@ enum class Fold { kMax, kMin, kSum, kProduct, kSquaredDeviation };
 struct Kernels {
   const char* isa;
   int lanes;
-  int tile_rows;
-  int tile_cols;
-  int byte_tile_rows;
-  void (*multiply)(const Strip& strip);
-  // `b` holds bf16, and `panel_stride` counts those.
-  void (*multiply_bf16)(const Strip& strip);
-  // One tap, whose values are the strip's groups of four bytes. `b` holds byte_panels.
-  void (*multiply_bytes)(const Strip& strip);
+
+  GemmKernel gemm_f32;
+  GemmKernel gemm_bf16;  // f32 times bf16
+  GemmKernel gemm_int8;  // u8 times s8 in the format byte_panels, with one tap
+  // y = alpha A x + beta y. A zero beta leaves y unread.
+  void (*gemv)(Matrix a, int64_t rows, int64_t cols, const float* x, float alpha, float beta,
+               float* y);
   // Of s8, u8 or s32. A NaN becomes the zero point.
   void (*from_integers)(const Conversion& how, const void* src, float* dst, int64_t count);
   void (*to_integers)(const Conversion& how, const float* src, void* dst, int64_t count);
-  // dst = a + b, from u8 to s8 or u8. `how` has their conversions, in that order, with like scales.
-  void (*add_bytes)(const Conversion* how, const void* a, const void* b, void* dst, int64_t count);
+  // dst = a + b, from u8 to s8 or u8. `how` has the conversions of dst, a and b.
+  void (*add_int8)(const Conversion* how, const void* a, const void* b, void* dst, int64_t count);
   // Does `rounds` of the tile's arithmetic without touching memory. Returns the operations done.
   int64_t (*spin)(int64_t rounds);
   // `pixels` point to the tile's 36 inputs, of which channels from `first` on are read.
@@ -193,24 +215,24 @@ struct Kernels {
   void (*cells_backward)(const Cells& cells, const float* records, float* gradients);
   void (*depthwise)(const WindowRun& run);
   // As depthwise, but each tap has one weight for all channels.
-  void (*blend)(const WindowRun& run);
+  void (*weighted_taps)(const WindowRun& run);
   void (*pool_max)(const WindowRun& run);
   void (*pool_sum)(const WindowRun& run);
   // pool_max of one pixel, without an epilogue. `winners` get the weight of the first tap that won.
   void (*pool_winners)(const WindowRun& run, float* winners);
-  void (*eltwise)(const Step& step, const float* src, float* dst, int64_t count);
-  // `saved` is src or dst, as the algorithm says. A step with an operand is a ReLU of those slopes.
-  void (*eltwise_backward)(const Step& step, const float* saved, const float* diff_dst,
+  void (*eltwise)(const PostOpArgs& op, const float* src, float* dst, int64_t count);
+  // `saved` is src or dst, as the algorithm says. With an operand it is a PReLU of those slopes.
+  void (*eltwise_backward)(const PostOpArgs& op, const float* saved, const float* diff_dst,
                            float* diff_src, int64_t count);
   // Also takes ps_eltwise_relu, whose slopes are then b.
   void (*binary)(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count);
   // dst = (src - mean) * factor * scale + shift
   void (*standardize)(const float* src, Operand mean, float factor, Operand scale, Operand shift,
                       float* dst, int64_t count);
-  void (*reduce)(Fold fold, const float* src, float* dst, Lines lines);
-  void (*softmax)(ps_alg_kind_t alg, const float* src, float* dst, Lines lines);
+  void (*reduce)(Fold fold, const float* src, float* dst, Axes axes);
+  void (*softmax)(ps_alg_kind_t alg, const float* src, float* dst, Axes axes);
   void (*softmax_backward)(ps_alg_kind_t alg, const float* dst, const float* diff_dst,
-                           float* diff_src, Lines lines);
+                           float* diff_src, Axes axes);
   // dst[c][r] = src[r][c], for any type of four bytes.
   void (*transpose)(const float* src, int64_t src_stride, float* dst, int64_t dst_stride,
                     int64_t rows, int64_t cols);

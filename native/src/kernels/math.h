@@ -34,7 +34,6 @@ PS_INLINE Vec floor(Vec x) { return round(x) > x ? round(x) - 1.f : round(x); }
 
 template <bool kIsCosine>
 PS_INLINE Vec sinusoid(Vec x) {
-  using Doubles = double __attribute__((vector_size(2 * sizeof(Vec))));
   constexpr double kPi = 3.141592653589793, kMagic = 0x1.8p52;
   // In double, taking off whole half turns leaves every digit of a float up to this size.
   const Vec near = abs(x) < 0x1p24f ? x : Vec{};

@@ -117,7 +117,7 @@ void winograd_output(Planes in, const Output& out, int64_t width, int rows, int 
       }
     }
   });
-  for (int y = 0; y < rows; ++y) finish_steps(out, y * width, cols, in.count);
+  for (int y = 0; y < rows; ++y) apply_post_ops(out, y * width, cols, in.count);
 }
 
 }  // namespace primserve::PS_ISA

@@ -1,6 +1,5 @@
-#include "drivers/binary.h"
-
 #include "primitives/reference.h"
+#include "tensor/elementwise.h"
 
 namespace primserve {
 namespace {
@@ -31,6 +30,11 @@ std::vector<Argument> arguments(const Request& request) {
           {PS_ARG_DST, op.dst_desc, true}};
 }
 
+std::vector<Desc*> reorderable(Request& request) {
+  Op& op = request.op<Op>();
+  return {&op.src_desc[0], &op.src_desc[1], &op.src_desc[2], &op.dst_desc};
+}
+
 std::string describe(const Request& request) {
   const Op& op = request.op<Op>();
   return join("undef,fsrc:", format_name(op.src_desc[0]), " fsrc:", format_name(op.src_desc[1]),
@@ -38,19 +42,19 @@ std::string describe(const Request& request) {
               shape_text(op.src_desc[0]), ":", shape_text(op.src_desc[1]));
 }
 
-void settle_layouts(Op& op) {
-  settle_row_major({&op.src_desc[0], &op.src_desc[1], &op.src_desc[2]});
-  settle(op.dst_desc, order_of(op.src_desc[0]));
+void resolve_layouts(Op& op) {
+  resolve_row_major({&op.src_desc[0], &op.src_desc[1], &op.src_desc[2]});
+  resolve_layout(op.dst_desc, order_of(op.src_desc[0]));
 }
 
 Runner vectorised(Request& request, const Kernels& kernels) {
-  settle_layouts(request.op<Op>());
+  resolve_layouts(request.op<Op>());
   return plan_binary(request, kernels, request.op<Op>());
 }
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_layouts(op);
+  resolve_layouts(op);
   return [op, attr = request.attr, threads = request.threads](const Args& args) {
     const Tensor a(args, PS_ARG_SRC_0, op.src_desc[0]), b(args, PS_ARG_SRC_1, op.src_desc[1]);
     const Tensor condition(args, PS_ARG_SRC_2, op.src_desc[2]), y(args, PS_ARG_DST, op.dst_desc);
@@ -71,10 +75,11 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_binary,
     .op_query = ps_query_binary_d,
     .op_size = sizeof(Op),
+    .reorderable = reorderable,
     .algorithms = {ps_binary_add, ps_binary_mul, ps_binary_max, ps_binary_min, ps_binary_div,
                    ps_binary_sub, ps_binary_ge, ps_binary_gt, ps_binary_le, ps_binary_lt,
                    ps_binary_eq, ps_binary_ne, ps_binary_select, ps_binary_pow, ps_binary_mod,
@@ -84,32 +89,9 @@ const Listed kFamily({
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised, true}, {"ref", reference, true}},
+    .implementations = {{"simd", vectorised, kElementwise, true}},
+    .reference = reference,
 });
 
 }  // namespace
 }  // namespace primserve
-
-using namespace primserve;
-
-ps_status_t ps_binary_desc_init(ps_binary_desc_t* binary_desc, ps_alg_kind_t alg_kind,
-                                const ps_memory_desc_t* src0_desc,
-                                const ps_memory_desc_t* src1_desc,
-                                const ps_memory_desc_t* dst_desc) {
-  return guard([&] {
-    init_op(binary_desc,
-            {ps_binary, alg_kind, {deref(src0_desc), deref(src1_desc), {}}, deref(dst_desc)});
-  });
-}
-
-ps_status_t ps_select_desc_init(ps_binary_desc_t* binary_desc, const ps_memory_desc_t* src0_desc,
-                                const ps_memory_desc_t* src1_desc,
-                                const ps_memory_desc_t* condition_desc,
-                                const ps_memory_desc_t* dst_desc) {
-  return guard([&] {
-    init_op(binary_desc, {ps_binary,
-                          ps_binary_select,
-                          {deref(src0_desc), deref(src1_desc), deref(condition_desc)},
-                          deref(dst_desc)});
-  });
-}

@@ -1,7 +1,7 @@
-#include "core/layout.h"
-#include "drivers/copy.h"
 #include "primitives/private_descs.h"
 #include "primitives/reference.h"
+#include "tensor/copy.h"
+#include "tensor/layout.h"
 
 namespace primserve {
 namespace {
@@ -30,13 +30,13 @@ void check_op(const Request& request) {
   require(shape(op.dst) == joined_shape(request), "the inputs do not add up to dst ", op.dst);
 }
 
-const Op& settled_op(Request& request) {
-  settle_joined(request, joined_shape(request));
+const Op& resolved_op(Request& request) {
+  resolve_joined(request, joined_shape(request));
   return request.op<Op>();
 }
 
 Runner vectorised(Request& request, const Kernels& kernels) {
-  const Op& op = settled_op(request);
+  const Op& op = resolved_op(request);
   std::vector<std::pair<Copy, int64_t>> copies;  // with each one's byte offset in dst
   Shape origin(op.dst.ndims);
   for (const Desc& source : request.sources) {
@@ -55,7 +55,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
 }
 
 Runner reference(Request& request, const Kernels&) {
-  return [op = settled_op(request), sources = request.sources,
+  return [op = resolved_op(request), sources = request.sources,
           threads = request.threads](const Args& args) {
     const Tensor y(args, PS_ARG_DST, op.dst);
     int role = PS_ARG_MULTIPLE_SRC;
@@ -72,17 +72,16 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_concat,
-    .op_query = ps_query_undef,
     .op_size = sizeof(Op),
-    .algorithms = {},
+    .reorderable = descs<Op, &Op::dst>,
     .data_types = kStoredTypes,
-    .attributes = 0,
     .check = check_op,
     .arguments = joined_arguments,
     .describe = describe_joined,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised, kTranspose}},
+    .reference = reference,
 });
 
 }  // namespace

@@ -1,5 +1,5 @@
-#include "drivers/nest.h"
 #include "primitives/reference.h"
+#include "tensor/loop_nest.h"
 
 namespace primserve {
 namespace {
@@ -55,9 +55,9 @@ struct Span {
 
 Span span_of(const Kernels& kernels, const float* values, Range part) {
   Span span;
-  for (int64_t at = part.begin; at < part.end; at += kPieceInL1) {
+  for (int64_t at = part.begin; at < part.end; at += kChunkInL1) {
     float least, most;
-    const Lines piece{std::min(kPieceInL1, part.end - at), 1, 1};
+    const Axes piece{std::min(kChunkInL1, part.end - at), 1, 1};
     kernels.reduce(Fold::kMin, values + at, &least, piece);
     kernels.reduce(Fold::kMax, values + at, &most, piece);
     span.include(least, most);
@@ -68,9 +68,10 @@ Span span_of(const Kernels& kernels, const float* values, Range part) {
 // Each scale belongs to one stretch of memory: a row, a sample, or all of it.
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc});
+  resolve_row_major({&op.src_desc});
   const Order order = order_of(op.src_desc);
-  if (!is_dense(op.src_desc) || !settle(op.dst_desc, order) || !settle(op.scales_desc, order))
+  if (!is_dense(op.src_desc) || !resolve_layout(op.dst_desc, order) ||
+      !resolve_layout(op.scales_desc, order))
     return {};
   int64_t length = 1;
   for (int axis : order) {
@@ -111,7 +112,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc, &op.dst_desc, &op.scales_desc});
+  resolve_row_major({&op.src_desc, &op.dst_desc, &op.scales_desc});
   return [op, zero_points = zero_points_of(op), threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
     const Desc members = sharing(op.src_desc, op.scales_desc);
@@ -131,29 +132,18 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_dynamic_quantization,
     .op_query = ps_query_dynamic_quantization_d,
     .op_size = sizeof(Op),
-    .algorithms = {},
+    .reorderable = descs<Op, &Op::src_desc, &Op::dst_desc, &Op::scales_desc>,
     .data_types = {ps_f32, ps_u8},
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised}},
+    .reference = reference,
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_dynamic_quantization_desc_init(ps_dynamic_quantization_desc_t* quantization_desc,
-                                              const ps_memory_desc_t* src_desc,
-                                              const ps_memory_desc_t* dst_desc,
-                                              const ps_memory_desc_t* scales_desc) {
-  using namespace primserve;
-  return guard([&] {
-    init_op(quantization_desc,
-            {ps_dynamic_quantization, deref(src_desc), deref(dst_desc), deref(scales_desc)});
-  });
-}

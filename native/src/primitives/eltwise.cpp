@@ -1,5 +1,5 @@
-#include "drivers/copy.h"
 #include "primitives/layer.h"
+#include "tensor/copy.h"
 
 namespace primserve {
 namespace {
@@ -30,16 +30,16 @@ std::string describe(const Request& request) {
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  settle_layer(op.data_desc, op.diff_data_desc);
+  resolve_layer(op.data_desc, op.diff_data_desc);
   const bool backward = goes_backward(op.prop_kind);
   const Desc &data = op.data_desc, &result = backward ? op.diff_data_desc : data;
   if (!is_plain(data) || !is_plain(result)) return {};
-  Nest outer = Nest::over({result, data});
-  const Nest::Loop inner = outer.take_innermost();
-  if (inner.extent > 1 && (inner.strides[0] != 1 || inner.strides[1] != 1)) return {};
-  const Step step{op.alg_kind, op.alpha, op.beta, 1, {}, 0};
-  const auto for_each_piece = [=, threads = request.threads](auto body) {
-    outer.for_each_piece(threads, inner, kPieceInL1, 1, body);
+  LoopNest outer = LoopNest::over({result, data});
+  const LoopNest::Loop inner = outer.take_innermost();
+  if (inner.size > 1 && (inner.strides[0] != 1 || inner.strides[1] != 1)) return {};
+  const PostOpArgs step{op.alg_kind, op.alpha, op.beta, 1, {}, 0};
+  const auto for_each_chunk = [=, threads = request.threads](auto body) {
+    outer.for_each_chunk(threads, inner, kChunkInL1, 1, body);
   };
   if (!all_f32({&data, &result})) {
     // A float holds any value of a narrower type.
@@ -48,8 +48,8 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     return [=, &kernels, widen = row_converter(data.data_type, ps_f32),
             narrow = row_converter(ps_f32, data.data_type)](const Args& args) {
       std::byte *src = args.get<std::byte>(PS_ARG_SRC), *dst = args.get<std::byte>(PS_ARG_DST);
-      for_each_piece([&](const Offsets& at, int64_t count) {
-        alignas(kAlignment) float wide[kPieceInL1];
+      for_each_chunk([&](const Offsets& at, int64_t count) {
+        alignas(kAlignment) float wide[kChunkInL1];
         widen(src + at[0] * size, 1, wide, 1, count);
         kernels.eltwise(step, wide, wide, count);
         narrow(wide, 1, dst + at[0] * size, 1, count);
@@ -60,7 +60,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     return [=, &kernels, role = saved_role(op)](const Args& args) {
       const float *saved = args.get(role), *dy = args.get(PS_ARG_DIFF_DST);
       float* dx = args.get(PS_ARG_DIFF_SRC);
-      for_each_piece([&](const Offsets& at, int64_t count) {
+      for_each_chunk([&](const Offsets& at, int64_t count) {
         kernels.eltwise_backward(step, saved + at[1], dy + at[0], dx + at[0], count);
       });
     };
@@ -68,7 +68,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
   return [=, &kernels](const Args& args) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
-    for_each_piece([&](const Offsets& at, int64_t count) {
+    for_each_chunk([&](const Offsets& at, int64_t count) {
       kernels.eltwise(step, src + at[0], dst + at[0], count);
     });
   };
@@ -85,7 +85,7 @@ void reference_backward(const Op& op, int threads, const Args& args) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_layer(op.data_desc, op.diff_data_desc);
+  resolve_layer(op.data_desc, op.diff_data_desc);
   if (goes_backward(op.prop_kind)) return std::bind_front(reference_backward, op, request.threads);
   return [op, threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.data_desc), y(args, PS_ARG_DST, op.data_desc);
@@ -95,10 +95,11 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_eltwise,
     .op_query = ps_query_eltwise_d,
     .op_size = sizeof(Op),
+    .reorderable = descs<Op, &Op::data_desc, &Op::diff_data_desc>,
     .algorithms = {ps_eltwise_relu,
                    ps_eltwise_tanh,
                    ps_eltwise_elu,
@@ -136,34 +137,13 @@ const Listed kFamily({
                    ps_eltwise_exp_use_dst_for_bwd,
                    ps_eltwise_clip_v2_use_dst_for_bwd},
     .data_types = {ps_f32, ps_s32, ps_s16, ps_s8, ps_u8},
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised}},
+    .reference = reference,
     .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_eltwise_forward_desc_init(ps_eltwise_desc_t* eltwise_desc, ps_prop_kind_t prop_kind,
-                                         ps_alg_kind_t alg_kind, const ps_memory_desc_t* data_desc,
-                                         float alpha, float beta) {
-  using namespace primserve;
-  return guard([&] {
-    check_forward(prop_kind);
-    init_op(eltwise_desc, {ps_eltwise, prop_kind, alg_kind, deref(data_desc), {}, alpha, beta});
-  });
-}
-
-ps_status_t ps_eltwise_backward_desc_init(ps_eltwise_desc_t* eltwise_desc, ps_alg_kind_t alg_kind,
-                                          const ps_memory_desc_t* diff_data_desc,
-                                          const ps_memory_desc_t* data_desc, float alpha,
-                                          float beta) {
-  using namespace primserve;
-  return guard([&] {
-    init_op(eltwise_desc, {ps_eltwise, ps_backward_data, alg_kind, deref(data_desc),
-                           deref(diff_data_desc), alpha, beta});
-  });
-}

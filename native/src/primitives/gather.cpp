@@ -37,16 +37,16 @@ void gather_rows(const Op& op, int threads, const Args& args) {
   const Integer* indices = args.get<Integer>(PS_ARG_SRC_1);
   const std::byte* src = args.get<std::byte>(PS_ARG_SRC);
   std::byte* dst = args.get<std::byte>(PS_ARG_DST);
-  const int64_t count = element_count(op.indices_desc), extent = op.src_desc.dims[op.axis];
+  const int64_t count = element_count(op.indices_desc), size = op.src_desc.dims[op.axis];
   const int64_t length = element_count(op.src_desc, op.axis + 1);
   const int64_t bytes = length * size_of(op.src_desc.data_type);
-  for (int64_t i = 0; i < count; ++i) check_index(indices[i], extent);
+  for (int64_t i = 0; i < count; ++i) check_index(indices[i], size);
   parallel_ranges(
       threads, element_count(op.src_desc, 0, op.axis) * count, length, [&](Range rows, int) {
         for (int64_t row = rows.begin; row < rows.end; ++row) {
           // Read again, so clamped again: the caller's buffer is not ours to trust twice.
-          const int64_t index = std::clamp<int64_t>(indices[row % count], -extent, extent - 1);
-          const int64_t source = row / count * extent + (index < 0 ? index + extent : index);
+          const int64_t index = std::clamp<int64_t>(indices[row % count], -size, size - 1);
+          const int64_t source = row / count * size + (index < 0 ? index + size : index);
           std::memcpy(dst + row * bytes, src + source * bytes, bytes);
         }
       });
@@ -55,7 +55,7 @@ void gather_rows(const Op& op, int threads, const Args& args) {
 Runner vectorised(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
   for (Desc* desc : {&op.src_desc, &op.indices_desc, &op.dst_desc}) {
-    if (!settle(*desc, row_major(desc->ndims))) return {};
+    if (!resolve_layout(*desc, row_major(desc->ndims))) return {};
   }
   return std::bind_front(
       op.indices_desc.data_type == ps_s32 ? gather_rows<int32_t> : gather_rows<int64_t>, op,
@@ -64,46 +64,36 @@ Runner vectorised(Request& request, const Kernels&) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc, &op.indices_desc, &op.dst_desc});
+  resolve_row_major({&op.src_desc, &op.indices_desc, &op.dst_desc});
   return [op, threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
     const Tensor indices(args, PS_ARG_SRC_1, op.indices_desc);
-    const int64_t extent = op.src_desc.dims[op.axis];
+    const int64_t size = op.src_desc.dims[op.axis];
     const int rank = op.indices_desc.ndims;
     for (int64_t i = 0; i < element_count(op.indices_desc); ++i) {
-      check_index(indices.at<int64_t>(unravel(op.indices_desc, i)), extent);
+      check_index(indices.at<int64_t>(unravel(op.indices_desc, i)), size);
     }
     for_each_index(threads, op.dst_desc, [&](const Index& out) {
       Index which = {}, in = out;
       std::copy_n(out.begin() + op.axis, rank, which.begin());
       std::copy(out.begin() + op.axis + rank, out.end(), in.begin() + op.axis + 1);
-      in[op.axis] = (indices.at<int64_t>(which) + extent) % extent;
+      in[op.axis] = (indices.at<int64_t>(which) + size) % size;
       y.copy(out, x, in);
     });
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_gather,
     .op_query = ps_query_gather_d,
     .op_size = sizeof(Op),
-    .algorithms = {},
     .data_types = kStoredTypes,
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"rows", vectorised}, {"ref", reference}},
+    .implementations = {{"rows", vectorised}},
+    .reference = reference,
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_gather_desc_init(ps_gather_desc_t* gather_desc, const ps_memory_desc_t* src_desc,
-                                const ps_memory_desc_t* indices_desc,
-                                const ps_memory_desc_t* dst_desc, int axis) {
-  using namespace primserve;
-  return guard([&] {
-    init_op(gather_desc, {ps_gather, deref(src_desc), deref(indices_desc), deref(dst_desc), axis});
-  });
-}

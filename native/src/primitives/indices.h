@@ -1,7 +1,7 @@
 // What gather and scatter demand of their indices.
 #pragma once
 
-#include "core/memory.h"
+#include "tensor/descriptor.h"
 
 namespace primserve {
 
@@ -11,8 +11,8 @@ inline void check_indices(const Desc& indices) {
           "expected s32 or s64 indices, got ", indices);
 }
 
-inline void check_index(int64_t index, int64_t extent) {
-  require(index >= -extent && index < extent, "index ", index, " is outside a table of ", extent,
+inline void check_index(int64_t index, int64_t size) {
+  require(index >= -size && index < size, "index ", index, " is outside a table of ", size,
           " entries");
 }
 

@@ -1,7 +1,5 @@
-#include "drivers/byte_products.h"
-#include "drivers/gradients.h"
-#include "drivers/matmul.h"
-#include "drivers/streamed.h"
+#include "gemm/matmul.h"
+#include "gemm/sgemm.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -28,58 +26,60 @@ std::string describe(const Request& request) {
 }
 
 // Gives an order in which each sample is dense, if there is one.
-std::optional<Order> settle_samples(Desc& src) {
-  settle_row_major({&src});
+std::optional<Order> resolve_samples(Desc& src) {
+  resolve_row_major({&src});
   Order order = order_of(src);
   std::erase(order, 0);
   order.insert(order.begin(), 0);
-  return settle(src, order) ? std::optional(order) : std::nullopt;
+  return resolve_layout(src, order) ? std::optional(order) : std::nullopt;
 }
 
 // diff_src = diff_dst weights, and diff_weights = diff_dst' src.
 Runner vectorised_backward(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   const auto [src, weights, bias, dst] = tensors_of(op);
-  const auto order = settle_samples(src);
-  if (!order || !settle(weights, *order) || !settle(dst, {0, 1}) || !settle(bias, {0}) ||
-      !all_f32({&src, &weights, &dst})) {
+  const auto order = resolve_samples(src);
+  if (!order || !resolve_layout(weights, *order) || !resolve_layout(dst, {0, 1}) ||
+      !resolve_layout(bias, {0}) || !all_f32({&src, &weights, &dst})) {
     return {};
   }
   const bool to_src = op.prop_kind == ps_backward_data;
   const int64_t outputs = dst.dims[1], cols = element_count(weights, 1);
-  const StreamedProduct product(kernels, request.threads,
-                                {dst.dims[!to_src], cols, dst.dims[to_src]});
-  const int64_t scratch = request.reserve_scratch(product.scratch_floats());
+  const Sgemm sgemm(request, kernels, request.threads, dst.dims[!to_src], cols, dst.dims[to_src]);
   const Runner run = [=](const Args& args) {
     const float* dy = args.get(PS_ARG_DIFF_DST);
-    product.run(to_src ? Matrix{dy, outputs, 1} : Matrix{dy, 1, outputs},
-                {args.get(to_src ? PS_ARG_WEIGHTS : PS_ARG_SRC), cols, 1},
-                {args.get(to_src ? PS_ARG_DIFF_SRC : PS_ARG_DIFF_WEIGHTS), cols},
-                args.scratch(scratch));
+    sgemm.run(args, to_src ? Matrix{dy, outputs, 1} : Matrix{dy, 1, outputs},
+              Matrix{args.get(to_src ? PS_ARG_WEIGHTS : PS_ARG_SRC), cols, 1},
+              {args.get(to_src ? PS_ARG_DIFF_SRC : PS_ARG_DIFF_WEIGHTS), cols});
   };
   return with_bias_gradient(run, request, kernels, bias, dst);
 }
 
 // A matmul, if each sample and each filter is dense in the same order.
+template <bool kIsQuantized>
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  if (op.prop_kind >= ps_backward) return vectorised_backward(request, kernels);
-  settle_row_major({&op.bias_desc, &op.dst_desc});
-  const auto order = settle_samples(op.src_desc);
+  if (op.prop_kind >= ps_backward)
+    return kIsQuantized ? Runner{} : vectorised_backward(request, kernels);
+  Desc &src = op.src_desc, &weights = op.weights_desc;
+  const WeightKind* kind = WeightKind::of(src, weights);
+  if (!kind || kind->is_quantized != kIsQuantized) return {};
+  resolve_row_major({&op.bias_desc, &op.dst_desc});
+  if (kIsQuantized) resolve_layout(src, channels_last(src.ndims));
+  const auto order = resolve_samples(src);
   if (!order) return {};
-  const int64_t depth = element_count(op.weights_desc, 1), outputs = op.weights_desc.dims[0];
-  ps_matmul_desc_t product = {ps_matmul,
-                              row_major_desc({op.src_desc.dims[0], depth}, op.src_desc.data_type),
-                              strided_desc({depth, outputs}, ps_f32, {1, depth}),
-                              op.bias_desc,
-                              op.dst_desc,
-                              ps_f32};
-  if (settle(op.weights_desc, *order, {0, kernels.tile_cols})) {
-    product.weights_desc = packed_weights(kernels, product.weights_desc);
-  } else if (!settle(op.weights_desc, *order)) {
-    return {};
-  }
-  return all_f32({&op.weights_desc}) ? plan_matmul(request, kernels, product) : Runner{};
+
+  // Packing pads the innermost axis of a filter to whole K groups.
+  const GemmKernel& kernel = kernels.*kind->kernel;
+  const bool is_packed = resolve_packed(*kind, kernels, weights, *order, 0);
+  if (!is_packed && !resolve_layout(weights, *order)) return {};
+  const int64_t k = element_count(weights, 1), run = is_packed ? weights.dims[order->back()] : k;
+  Desc b = strided_desc({is_packed ? k / run * round_up(run, kernel.kr) : k, weights.dims[0]},
+                        kind->type, {1, k});
+  if (is_packed) b = kind->pack_b(b, matmul_order(2), 1, kernel.nr);
+  const Desc a = row_major_desc({src.dims[0], k}, src.data_type);
+  return plan_matmul(request, kernels, *kind,
+                     {ps_matmul, a, b, op.bias_desc, op.dst_desc, op.accum_data_type}, run);
 }
 
 // diff_src sums over the outputs, and diff_weights over the batch.
@@ -107,7 +107,7 @@ Runner reference_backward(const Request& request) {
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
   const auto all = tensors_of(op);
-  settle_row_major({&all.src, &all.weights, &all.bias, &all.dst});
+  resolve_row_major({&all.src, &all.weights, &all.bias, &all.dst});
   if (op.prop_kind >= ps_backward) return reference_backward(request);
   return [op, attr = request.attr, threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.src_desc), w(args, PS_ARG_WEIGHTS, op.weights_desc);
@@ -125,52 +125,21 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_inner_product,
     .op_query = ps_query_inner_product_d,
     .op_size = sizeof(Op),
-    .algorithms = {},
+    .reorderable = weighted_descs<Op>,
     .data_types = kWeightedTypes,
     .attributes = kScalesAndPostOps | kQuantization,
     .check = check_op,
     .arguments = weighted_arguments<Op>,
     .describe = describe,
-    .implementations = {{"gemm", vectorised},
-                        {"int8", plan_byte_inner_product, true},
-                        {"ref", reference, true}},
+    .implementations = {{"gemm", vectorised<false>, kGemm},
+                        {"int8", vectorised<true>, kInt8Gemm, true}},
+    .reference = reference,
     .prop_kinds = kWeightedPasses,
 });
 
-void init(Op* desc, ps_prop_kind_t prop_kind, const Desc* src, const Desc* weights,
-          const Desc* bias, const Desc* dst) {
-  Op op = {};
-  op.primitive_kind = ps_inner_product;
-  op.prop_kind = prop_kind;
-  init_op(desc, weighted_op(op, src, weights, bias, dst));
-}
-
 }  // namespace
 }  // namespace primserve
-
-using namespace primserve;
-
-ps_status_t ps_inner_product_forward_desc_init(Op* desc, ps_prop_kind_t prop_kind, const Desc* src,
-                                               const Desc* weights, const Desc* bias,
-                                               const Desc* dst) {
-  return guard([&] {
-    check_forward(prop_kind);
-    init(desc, prop_kind, src, weights, bias, dst);
-  });
-}
-
-ps_status_t ps_inner_product_backward_data_desc_init(Op* desc, const Desc* diff_src,
-                                                     const Desc* weights, const Desc* diff_dst) {
-  return guard([&] { init(desc, ps_backward_data, diff_src, weights, nullptr, diff_dst); });
-}
-
-ps_status_t ps_inner_product_backward_weights_desc_init(Op* desc, const Desc* src,
-                                                        const Desc* diff_weights,
-                                                        const Desc* diff_bias,
-                                                        const Desc* diff_dst) {
-  return guard([&] { init(desc, ps_backward_weights, src, diff_weights, diff_bias, diff_dst); });
-}

@@ -34,13 +34,13 @@ inline std::vector<Argument> layer_arguments(const Desc& data, const Desc& diff,
 
 // Data of format `any` gets `order`, and a gradient that of the data. Returns whether both are
 // now dense f32, and lie alike.
-inline bool settle_layer(Desc& data, Desc& diff, const Order& order) {
-  settle(data, order);
-  return settle(diff, order_of(data)) && is_dense(data) && all_f32({&data, &diff});
+inline bool resolve_layer(Desc& data, Desc& diff, const Order& order) {
+  resolve_layout(data, order);
+  return resolve_layout(diff, order_of(data)) && is_dense(data) && all_f32({&data, &diff});
 }
 
-inline bool settle_layer(Desc& data, Desc& diff) {
-  return settle_layer(data, diff, row_major(data.ndims));
+inline bool resolve_layer(Desc& data, Desc& diff) {
+  return resolve_layer(data, diff, row_major(data.ndims));
 }
 
 }  // namespace primserve

@@ -1,8 +1,8 @@
 #include <optional>
 
-#include "drivers/nest.h"
-#include "drivers/stencil.h"
 #include "primitives/layer.h"
+#include "tensor/loop_nest.h"
+#include "tensor/stencil.h"
 
 namespace primserve {
 namespace {
@@ -41,7 +41,7 @@ double weight(const Op& op) {
   return op.lrn_alpha / std::pow(op.local_size, window_axes(op).size());
 }
 
-Step unary(ps_alg_kind_t alg, float alpha = 0, float beta = 0) {
+PostOpArgs unary(ps_alg_kind_t alg, float alpha = 0, float beta = 0) {
   return {alg, alpha, beta, 1, {}, 0};
 }
 
@@ -56,9 +56,8 @@ class Lrn {
         channels_(op_.data_desc.dims[1]) {
     if (op_.alg_kind == ps_lrn_across_channels) {
       reach_ = std::min<int64_t>((op_.local_size - 1) / 2, channels_);
-      room_ = round_up(channels_ + 2 * reach_ + 1, kAlignment);
-      rows_ = request.reserve_scratch(room_ * threads_);
-      taps_ = request.reserve_scratch<Tap>(room_ * threads_);
+      rows_ = {request, channels_ + 2 * reach_};
+      taps_ = {request, 2 * reach_ + 1};
     } else {
       std::vector<AxisTaps> axes;
       for (int axis = 2; axis < op_.data_desc.ndims; ++axis) {
@@ -77,16 +76,16 @@ class Lrn {
 
   void operator()(const Args& args) const {
     const float* x = args.get(PS_ARG_SRC);
-    const Step base = unary(ps_eltwise_linear, float(weight(op_)), op_.lrn_k),
-               power = unary(ps_eltwise_pow, 1, -op_.lrn_beta),
-               times_x{ps_binary_mul, 0, 0, 1, {x, true}, channels_};
+    const PostOpArgs base = unary(ps_eltwise_linear, float(weight(op_)), op_.lrn_k),
+                     power = unary(ps_eltwise_pow, 1, -op_.lrn_beta),
+                     times_x{ps_binary_mul, 0, 0, 1, {x, true}, channels_};
     if (!goes_backward(op_.prop_kind))
       return sum_windows(args, x, true, {base, power, times_x}, args.get(PS_ARG_DST));
     // dx = direct - 2 beta weight x sum(direct x / base), where direct = dy base^-beta.
     float *terms = args.scratch(terms_), *direct = args.scratch(direct_);
     const float* dy = args.get(PS_ARG_DIFF_DST);
     sum_windows(args, x, true, {base}, direct);
-    for_each_piece([&](int64_t at, int64_t count) {
+    for_each_chunk([&](int64_t at, int64_t count) {
       kernels_->binary(ps_binary_div, {x + at, true}, {direct + at, true}, terms + at, count);
       kernels_->eltwise(power, direct + at, direct + at, count);
       kernels_->binary(ps_binary_mul, {direct + at, true}, {dy + at, true}, direct + at, count);
@@ -101,32 +100,32 @@ class Lrn {
 
  private:
   template <class Body>
-  void for_each_piece(const Body& body) const {
-    parallel_ranges(threads_, ceil_div(size_, kPieceInL1), kPieceInL1, [&](Range part, int) {
-      for (int64_t at = part.begin * kPieceInL1; at < part.end * kPieceInL1; at += kPieceInL1)
-        body(at, std::min(kPieceInL1, size_ - at));
+  void for_each_chunk(const Body& body) const {
+    parallel_ranges(threads_, ceil_div(size_, kChunkInL1), kChunkInL1, [&](Range part, int) {
+      for (int64_t at = part.begin * kChunkInL1; at < part.end * kChunkInL1; at += kChunkInL1)
+        body(at, std::min(kChunkInL1, size_ - at));
     });
   }
 
   void sum_windows(const Args& args, const float* src, bool of_squares,
-                   std::initializer_list<Step> then, float* dst) const {
+                   std::initializer_list<PostOpArgs> then, float* dst) const {
     Epilogue rest = {};
     rest.scale = 1;
-    for (const Step& step : then) rest.steps[rest.step_count++] = step;
-    const Step term = of_squares ? unary(ps_eltwise_square) : unary(ps_eltwise_linear, 1);
+    for (const PostOpArgs& step : then) rest.post_ops[rest.post_op_count++] = step;
+    const PostOpArgs term = of_squares ? unary(ps_eltwise_square) : unary(ps_eltwise_linear, 1);
     if (within_) {
       float* terms = args.scratch(terms_);
       if (src != terms) {
-        for_each_piece([&](int64_t at, int64_t count) {
+        for_each_chunk([&](int64_t at, int64_t count) {
           kernels_->eltwise(term, src + at, terms + at, count);
         });
       }
-      return within_->blend(*kernels_, args, terms, dst, &rest);
+      return within_->weighted_sum(*kernels_, args, terms, dst, &rest);
     }
     parallel_ranges(threads_, size_ / channels_, channels_, [&](Range pixels, int thread) {
-      float* row = args.scratch(rows_) + thread * room_;
-      Tap* taps = args.scratch<Tap>(taps_) + thread * room_;
-      std::fill_n(row, room_, 0.f);
+      float* row = rows_.of(args, thread);
+      Tap* taps = taps_.of(args, thread);
+      std::fill_n(row, channels_ + 2 * reach_, 0.f);
       for (int64_t tap = 0; tap <= 2 * reach_; ++tap) taps[tap] = {row + tap, nullptr};
       for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
         kernels_->eltwise(term, src + pixel * channels_, row + reach_, channels_);
@@ -141,15 +140,18 @@ class Lrn {
   int threads_;
   int64_t size_, channels_;
   std::optional<Stencil> within_;
-  int64_t reach_ = 0, room_ = 0, rows_ = 0, taps_ = 0;  // across channels: a padded row per thread
-  int64_t terms_, direct_;                              // whole tensors in the scratchpad
+  int64_t reach_ = 0;
+  PerThread<> rows_;  // across channels: a pixel, padded with zeros
+  PerThread<Tap> taps_;
+  int64_t terms_, direct_;  // whole tensors in the scratchpad
 };
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   const int rank = op.data_desc.ndims;
   const Order order = channels_last(rank);
-  if (!settle(op.data_desc, order) || !settle_layer(op.data_desc, op.diff_data_desc)) return {};
+  if (!resolve_layout(op.data_desc, order) || !resolve_layer(op.data_desc, op.diff_data_desc))
+    return {};
   if (op.alg_kind == ps_lrn_within_channel && (rank < 3 || rank > 5)) return {};
   return Lrn(request, kernels);
 }
@@ -170,7 +172,7 @@ double window_sum(const Op& op, Index corner, const Term& term) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_layer(op.data_desc, op.diff_data_desc);
+  resolve_layer(op.data_desc, op.diff_data_desc);
   return [op, threads = request.threads](const Args& args) {
     const Desc &data = op.data_desc, &diff = op.diff_data_desc;
     const Tensor x(args, PS_ARG_SRC, data), y(args, PS_ARG_DST, data),
@@ -192,41 +194,20 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_lrn,
     .op_query = ps_query_lrn_d,
     .op_size = sizeof(Op),
+    .reorderable = descs<Op, &Op::data_desc, &Op::diff_data_desc>,
     .algorithms = {ps_lrn_across_channels, ps_lrn_within_channel},
     .data_types = {ps_f32},
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised}},
+    .reference = reference,
     .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_lrn_forward_desc_init(ps_lrn_desc_t* lrn_desc, ps_prop_kind_t prop_kind,
-                                     ps_alg_kind_t alg_kind, const ps_memory_desc_t* data_desc,
-                                     int local_size, float alpha, float beta, float k) {
-  using namespace primserve;
-  return guard([&] {
-    check_forward(prop_kind);
-    init_op(lrn_desc,
-            {ps_lrn, prop_kind, alg_kind, deref(data_desc), {}, local_size, alpha, beta, k});
-  });
-}
-
-ps_status_t ps_lrn_backward_desc_init(ps_lrn_desc_t* lrn_desc, ps_alg_kind_t alg_kind,
-                                      const ps_memory_desc_t* diff_data_desc,
-                                      const ps_memory_desc_t* data_desc, int local_size,
-                                      float alpha, float beta, float k) {
-  using namespace primserve;
-  return guard([&] {
-    init_op(lrn_desc, {ps_lrn, ps_backward_data, alg_kind, deref(data_desc), deref(diff_data_desc),
-                       local_size, alpha, beta, k});
-  });
-}

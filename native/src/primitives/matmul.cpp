@@ -1,6 +1,5 @@
-#include "drivers/matmul.h"
+#include "gemm/matmul.h"
 
-#include "drivers/byte_products.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -18,7 +17,7 @@ void check_op(const Request& request) {
                a.dims[rows] == c.dims[rows] && a.dims[cols] == b.dims[rows] &&
                b.dims[cols] == c.dims[cols];
   for (int axis = 0; agree && axis < rows; ++axis) {
-    agree = broadcast_extent(a.dims[axis], b.dims[axis]) == c.dims[axis];
+    agree = broadcast_size(a.dims[axis], b.dims[axis]) == c.dims[axis];
   }
   require(agree, "src ", a, " times weights ", b, " does not give dst ", c);
   require(!present(op.bias_desc) || broadcasts_to(op.bias_desc, c), "bias ", op.bias_desc,
@@ -31,18 +30,20 @@ std::string describe(const Request& request) {
               shape_text(op.weights_desc));
 }
 
+template <bool kIsQuantized>
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc, &op.bias_desc, &op.dst_desc});
-  if (op.weights_desc.format == ps_any && suits_float_tile(op.weights_desc)) {
-    op.weights_desc = packed_weights(kernels, op.weights_desc);
-  }
-  return plan_matmul(request, kernels, op);
+  resolve_row_major({&op.src_desc, &op.bias_desc, &op.dst_desc});
+  const WeightKind* kind = WeightKind::of(op.src_desc, op.weights_desc);
+  if (!kind || kind->is_quantized != kIsQuantized) return {};
+  const int cols = op.dst_desc.ndims - 1;
+  resolve_packed(*kind, kernels, op.weights_desc, matmul_order(cols + 1), cols);
+  return plan_matmul(request, kernels, *kind, op, op.src_desc.dims[cols]);
 }
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc, &op.weights_desc, &op.bias_desc, &op.dst_desc});
+  resolve_row_major({&op.src_desc, &op.weights_desc, &op.bias_desc, &op.dst_desc});
   return [op, attr = request.attr, threads = request.threads](const Args& args) {
     const Tensor a(args, PS_ARG_SRC, op.src_desc), b(args, PS_ARG_WEIGHTS, op.weights_desc);
     const Quantizers q(args, attr);
@@ -59,32 +60,20 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_matmul,
     .op_query = ps_query_matmul_d,
     .op_size = sizeof(Op),
-    .algorithms = {},
+    .reorderable = weighted_descs<Op>,
     .data_types = kWeightedTypes,
     .attributes = kScalesAndPostOps | kQuantization | kLiveRows,
     .check = check_op,
     .arguments = weighted_arguments<Op>,
     .describe = describe,
-    .implementations = {{"gemm", vectorised},
-                        {"int8", plan_byte_matmul, true},
-                        {"ref", reference, true}},
+    .implementations = {{"gemm", vectorised<false>, kGemm},
+                        {"int8", vectorised<true>, kInt8Gemm, true}},
+    .reference = reference,
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_matmul_desc_init(ps_matmul_desc_t* matmul_desc, const ps_memory_desc_t* src_desc,
-                                const ps_memory_desc_t* weights_desc,
-                                const ps_memory_desc_t* bias_desc,
-                                const ps_memory_desc_t* dst_desc) {
-  using namespace primserve;
-  return guard([&] {
-    Op op = {};
-    op.primitive_kind = ps_matmul;
-    init_op(matmul_desc, weighted_op(op, src_desc, weights_desc, bias_desc, dst_desc));
-  });
-}

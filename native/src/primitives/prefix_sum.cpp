@@ -1,5 +1,5 @@
-#include "drivers/lines.h"
 #include "primitives/reference.h"
+#include "tensor/axis_layout.h"
 
 namespace primserve {
 namespace {
@@ -18,15 +18,15 @@ std::string describe(const Request& request) {
 
 // Each sum waits for the one before, so only neighbouring columns can share a vector.
 template <class Number>
-void sum_lines(const LineLayout& layout, int threads, const Args& args) {
+void sum_lines(const AxisLayout& layout, int threads, const Args& args) {
   using Wide = std::conditional_t<std::is_integral_v<Number>, int64_t, Number>;
   const Number* src = args.get<Number>(PS_ARG_SRC);
   Number* dst = args.get<Number>(PS_ARG_DST);
-  layout.for_each(threads, [&](int64_t first, int64_t, Lines lines) {
-    for (int64_t row = 0, at = first; row < lines.count; ++row, at += lines.stride) {
-      for (int64_t i = at; i < at + lines.cols; ++i) {
+  layout.for_each(threads, [&](int64_t first, int64_t, Axes axes) {
+    for (int64_t row = 0, at = first; row < axes.count; ++row, at += axes.stride) {
+      for (int64_t i = at; i < at + axes.cols; ++i) {
         dst[i] =
-            row ? convert<Number>(binary_value<Wide>(ps_binary_add, dst[i - lines.stride], src[i]))
+            row ? convert<Number>(binary_value<Wide>(ps_binary_add, dst[i - axes.stride], src[i]))
                 : src[i];
       }
     }
@@ -35,8 +35,8 @@ void sum_lines(const LineLayout& layout, int threads, const Args& args) {
 
 Runner by_lines(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.data_desc});
-  const auto layout = LineLayout::of(op.data_desc, 1u << op.axis);
+  resolve_row_major({&op.data_desc});
+  const auto layout = AxisLayout::of(op.data_desc, 1u << op.axis);
   const ps_data_type_t type = op.data_desc.data_type;
   if (!layout || !std::ranges::count(family_of(ps_prefix_sum).data_types, type)) return {};
   const auto sum = type == ps_f32   ? sum_lines<float>
@@ -57,30 +57,24 @@ void sum_elements(const Op& op, int threads, const Args& args) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.data_desc});
+  resolve_row_major({&op.data_desc});
   const bool is_float = op.data_desc.data_type == ps_f32;
   return std::bind_front(is_float ? sum_elements<double> : sum_elements<int64_t>, op,
                          request.threads);
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_prefix_sum,
     .op_query = ps_query_prefix_sum_d,
     .op_size = sizeof(Op),
-    .algorithms = {},
+    .reorderable = descs<Op, &Op::data_desc>,
     .data_types = {ps_f32, ps_s32, ps_s64},
-    .attributes = 0,
     .check = check_op,
     .arguments = data_arguments<Op>,
     .describe = describe,
-    .implementations = {{"lines", by_lines}, {"ref", reference}},
+    .implementations = {{"lines", by_lines}},
+    .reference = reference,
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_prefix_sum_desc_init(ps_prefix_sum_desc_t* prefix_sum_desc,
-                                    const ps_memory_desc_t* data_desc, int axis) {
-  using namespace primserve;
-  return guard([&] { init_op(prefix_sum_desc, {ps_prefix_sum, deref(data_desc), axis}); });
-}

@@ -1,5 +1,5 @@
-#include "drivers/unbroadcast.h"
 #include "primitives/layer.h"
+#include "tensor/unbroadcast.h"
 
 namespace primserve {
 namespace {
@@ -38,28 +38,29 @@ Runner vectorised_backward(Request& request, const Kernels& kernels) {
     const auto piece = [&](int64_t at, int64_t slope, int64_t count, Unbroadcast::Buffers& spare) {
       kernels.binary(ps_binary_min, {x + at, true}, {&zero, false}, spare[0], count);
       kernels.binary(ps_binary_mul, {spare[0], true}, {dy + at, true}, spare[0], count);
-      const Step leaky{ps_eltwise_relu, 0, 0, 1, {slopes + slope, sums.varies()}, 0};
+      const PostOpArgs leaky{ps_eltwise_relu, 0, 0, 1, {slopes + slope, sums.varies()}, 0};
       kernels.eltwise_backward(leaky, x + at, dy + at, dx + at, count);
       return Unbroadcast::Terms{spare[0]};
     };
-    sums.run(args, {args.get(PS_ARG_DIFF_WEIGHTS)}, std::cref(piece));
+    sums.run(args, {args.get(PS_ARG_DIFF_WEIGHTS)}, piece);
   };
 }
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  if (!settle_layer(op.data_desc, op.diff_data_desc)) return {};
+  if (!resolve_layer(op.data_desc, op.diff_data_desc)) return {};
   const Order order = order_of(op.data_desc);
-  if (!settle(op.weights_desc, order) || !settle(op.diff_weights_desc, order)) return {};
+  if (!resolve_layout(op.weights_desc, order) || !resolve_layout(op.diff_weights_desc, order))
+    return {};
   if (!all_f32({&op.weights_desc, &op.diff_weights_desc})) return {};
   if (goes_backward(op.prop_kind))
     return element_count(op.data_desc) ? vectorised_backward(request, kernels) : Runner();
-  Nest outer = Nest::over({op.data_desc, op.weights_desc});
-  const Nest::Loop inner = outer.take_innermost();
+  LoopNest outer = LoopNest::over({op.data_desc, op.weights_desc});
+  const LoopNest::Loop inner = outer.take_innermost();
   return [=, &kernels, threads = request.threads](const Args& args) {
     const float *src = args.get(PS_ARG_SRC), *slopes = args.get(PS_ARG_WEIGHTS);
     float* dst = args.get(PS_ARG_DST);
-    outer.for_each_piece(threads, inner, kPieceInL1, 1, [&](const Offsets& at, int64_t count) {
+    outer.for_each_chunk(threads, inner, kChunkInL1, 1, [&](const Offsets& at, int64_t count) {
       kernels.binary(ps_eltwise_relu, {src + at[0], true}, {slopes + at[1], inner.strides[1] != 0},
                      dst + at[0], count);
     });
@@ -68,8 +69,8 @@ Runner vectorised(Request& request, const Kernels& kernels) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_layer(op.data_desc, op.diff_data_desc);
-  settle_layer(op.weights_desc, op.diff_weights_desc, order_of(op.data_desc));
+  resolve_layer(op.data_desc, op.diff_data_desc);
+  resolve_layer(op.weights_desc, op.diff_weights_desc, order_of(op.data_desc));
   return [op, threads = request.threads](const Args& args) {
     const Desc& data = op.data_desc;
     const Tensor x(args, PS_ARG_SRC, data), w(args, PS_ARG_WEIGHTS, op.weights_desc);
@@ -94,41 +95,20 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_prelu,
     .op_query = ps_query_prelu_d,
     .op_size = sizeof(Op),
-    .algorithms = {},
+    .reorderable =
+        descs<Op, &Op::data_desc, &Op::weights_desc, &Op::diff_data_desc, &Op::diff_weights_desc>,
     .data_types = {ps_f32},
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised}},
+    .reference = reference,
     .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward},
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_prelu_forward_desc_init(ps_prelu_desc_t* prelu_desc, ps_prop_kind_t prop_kind,
-                                       const ps_memory_desc_t* data_desc,
-                                       const ps_memory_desc_t* weights_desc) {
-  using namespace primserve;
-  return guard([&] {
-    check_forward(prop_kind);
-    init_op(prelu_desc, {ps_prelu, prop_kind, deref(data_desc), deref(weights_desc), {}, {}});
-  });
-}
-
-ps_status_t ps_prelu_backward_desc_init(ps_prelu_desc_t* prelu_desc,
-                                        const ps_memory_desc_t* data_desc,
-                                        const ps_memory_desc_t* weights_desc,
-                                        const ps_memory_desc_t* diff_data_desc,
-                                        const ps_memory_desc_t* diff_weights_desc) {
-  using namespace primserve;
-  return guard([&] {
-    init_op(prelu_desc, {ps_prelu, ps_backward, deref(data_desc), deref(weights_desc),
-                         deref(diff_data_desc), deref(diff_weights_desc)});
-  });
-}

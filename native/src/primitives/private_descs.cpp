@@ -1,7 +1,7 @@
 #include "primitives/private_descs.h"
 
-#include "core/formats.h"
-#include "core/verbose.h"
+#include "primitives/verbose.h"
+#include "tensor/formats.h"
 
 namespace primserve {
 
@@ -16,7 +16,7 @@ std::string describe_joined(const Request& request) {
   return describe_copy(request.sources[0], request.op<JoinDesc>().dst, request.sources.size());
 }
 
-const Desc& settle_joined(Request& request, const Shape& shape) {
+const Desc& resolve_joined(Request& request, const Shape& shape) {
   Desc& dst = request.op<JoinDesc>().dst;
   const Desc& first = request.sources[0];
   if (present(dst) && dst.format != ps_any) return dst;

@@ -1,7 +1,7 @@
 // The operations whose descriptors are not public.
 #pragma once
 
-#include "core/primitive.h"
+#include "primitives/selection.h"
 
 namespace primserve {
 
@@ -20,7 +20,7 @@ std::vector<Argument> joined_arguments(const Request& request);
 std::string describe_joined(const Request& request);
 
 // Gives dst the first input's layout, unless it has one.
-const Desc& settle_joined(Request& request, const Shape& shape);
+const Desc& resolve_joined(Request& request, const Shape& shape);
 
 // Between two of these, arithmetic in f32 would lose digits.
 inline bool is_wide_integer(const Desc& desc) {

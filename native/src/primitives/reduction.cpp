@@ -1,5 +1,5 @@
-#include "drivers/lines.h"
 #include "primitives/reference.h"
+#include "tensor/axis_layout.h"
 
 namespace primserve {
 namespace {
@@ -45,13 +45,13 @@ std::string describe(const Request& request) {
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc});
+  resolve_row_major({&op.src_desc});
   unsigned axes = 0;
   for (int axis = 0; axis < op.src_desc.ndims; ++axis) {
     axes |= unsigned(op.src_desc.dims[axis] != op.dst_desc.dims[axis]) << axis;
   }
-  const auto layout = LineLayout::of(op.src_desc, axes);
-  if (!layout || !settle(op.dst_desc, order_of(op.src_desc)) ||
+  const auto layout = AxisLayout::of(op.src_desc, axes);
+  if (!layout || !resolve_layout(op.dst_desc, order_of(op.src_desc)) ||
       !all_f32({&op.src_desc, &op.dst_desc}))
     return {};
   return [layout, alg = op.alg_kind, &kernels, threads = request.threads](const Args& args) {
@@ -59,9 +59,9 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     float* dst = args.get(PS_ARG_DST);
     const Fold fold = rule_of(alg).fold;
     const float divisor = alg == ps_reduction_mean ? float(layout->count) : 1;
-    layout->for_each(threads, [&](int64_t from, int64_t to, Lines lines) {
-      kernels.reduce(fold, src + from, dst + to, lines);
-      for (int64_t col = 0; col < lines.cols; ++col) dst[to + col] /= divisor;
+    layout->for_each(threads, [&](int64_t from, int64_t to, Axes axes) {
+      kernels.reduce(fold, src + from, dst + to, axes);
+      for (int64_t col = 0; col < axes.cols; ++col) dst[to + col] /= divisor;
     });
   };
 }
@@ -85,34 +85,26 @@ void reduce_elements(const Op& op, int threads, const Args& args) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc, &op.dst_desc});
+  resolve_row_major({&op.src_desc, &op.dst_desc});
   const bool is_exact = op.src_desc.data_type != ps_f32 && op.dst_desc.data_type != ps_f32;
   return std::bind_front(is_exact ? reduce_elements<int64_t> : reduce_elements<double>, op,
                          request.threads);
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_reduction,
     .op_query = ps_query_reduction_d,
     .op_size = sizeof(Op),
+    .reorderable = descs<Op, &Op::src_desc, &Op::dst_desc>,
     .algorithms = {ps_reduction_max, ps_reduction_min, ps_reduction_sum, ps_reduction_mul,
                    ps_reduction_mean},
     .data_types = kAllTypes,
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised, kReduce}},
+    .reference = reference,
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_reduction_desc_init(ps_reduction_desc_t* reduction_desc, ps_alg_kind_t alg_kind,
-                                   const ps_memory_desc_t* src_desc,
-                                   const ps_memory_desc_t* dst_desc, float p, float eps) {
-  using namespace primserve;
-  return guard([&] {
-    init_op(reduction_desc, {ps_reduction, alg_kind, deref(src_desc), deref(dst_desc), p, eps});
-  });
-}

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "core/arithmetic.h"
-#include "core/primitive.h"
-#include "core/threads.h"
-#include "core/verbose.h"
+#include "platform/thread_pool.h"
 #include "primitives/activation.h"
+#include "primitives/selection.h"
+#include "primitives/verbose.h"
 
 namespace primserve {
 
@@ -82,7 +82,7 @@ void for_each_index(int threads, const Desc& desc, const Body& body) {
   });
 }
 
-// Calls body(index) in row-major order, for a box of the extents of `box`.
+// Calls body(index) in row-major order, for a box of the sizes of `box`.
 template <class Body>
 void for_each_in_box(const Index& corner, const Desc& box, const Body& body) {
   for (int64_t position = 0, count = element_count(box); position < count; ++position) {
@@ -107,8 +107,8 @@ inline Desc sharing(Desc desc, const Desc& shared) {
 }
 
 // Gives row-major layouts to descriptors of format `any`.
-inline void settle_row_major(std::initializer_list<Desc*> descs) {
-  for (Desc* desc : descs) settle(*desc, row_major(desc->ndims));
+inline void resolve_row_major(std::initializer_list<Desc*> descs) {
+  for (Desc* desc : descs) resolve_layout(*desc, row_major(desc->ndims));
 }
 
 // Stores value(index) at each index of dst, after the scales, post-ops and rounding of `attr`.

@@ -1,8 +1,8 @@
-#include "drivers/binary.h"
-#include "drivers/blend.h"
-#include "drivers/copy.h"
 #include "primitives/private_descs.h"
 #include "primitives/reference.h"
+#include "tensor/copy.h"
+#include "tensor/elementwise.h"
+#include "tensor/scaled_sum.h"
 
 namespace primserve {
 namespace {
@@ -42,23 +42,23 @@ std::vector<Argument> arguments(const Request& request) {
 }
 
 Runner scaled(const Op& op, const Attributes& attr, int threads) {
-  Blend blend{{{PS_ARG_FROM, op.src, attr.scale_mask ? 1 : attr.scales[0]}}, op.dst};
-  if (attr.scale_mask) blend.scales = attr.scales, blend.mask = attr.scale_mask;
-  blend.rounds_down = attr.round_mode == ps_round_down &&
-                      with_type(op.dst.data_type, []<class T>(T) { return std::is_integral_v<T>; });
+  ScaledSum sum{{{PS_ARG_FROM, op.src, attr.scale_mask ? 1 : attr.scales[0]}}, op.dst};
+  if (attr.scale_mask) sum.scales = attr.scales, sum.mask = attr.scale_mask;
+  sum.rounds_down = attr.round_mode == ps_round_down &&
+                    with_type(op.dst.data_type, []<class T>(T) { return std::is_integral_v<T>; });
   const auto& post_ops = attr.post_ops.entries;
   if (post_ops.size() > 1 || (is_wide_integer(op.src) && is_wide_integer(op.dst))) return {};
   for (const PostOp& post_op : post_ops) {
     if (post_op.kind == ps_sum) {
-      if (post_op.scale != 0) blend.terms.push_back({PS_ARG_TO, op.dst, post_op.scale});
+      if (post_op.scale != 0) sum.terms.push_back({PS_ARG_TO, op.dst, post_op.scale});
     } else if (post_op.alg == ps_eltwise_linear && post_op.scale == 1) {
-      blend.terms[0].scale *= post_op.alpha;
-      blend.shift = post_op.beta;
+      sum.terms[0].scale *= post_op.alpha;
+      sum.shift = post_op.beta;
     } else {
       return {};
     }
   }
-  return plan_blend(blend, threads);
+  return plan_scaled_sum(sum, threads);
 }
 
 Runner vectorised(Request& request, const Kernels& kernels) {
@@ -90,17 +90,16 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_reorder,
-    .op_query = ps_query_undef,
     .op_size = sizeof(Op),
-    .algorithms = {},
     .data_types = kStoredTypes,
     .attributes = kScalesAndPostOps | kQuantization | kRnnQuantization,
     .check = check_op,
     .arguments = arguments,
     .describe = [](const Request& r) { return describe_copy(r.op<Op>().src, r.op<Op>().dst, 1); },
-    .implementations = {{"simd", vectorised, true}, {"ref", reference, true}},
+    .implementations = {{"simd", vectorised, kTranspose, true}},
+    .reference = reference,
 });
 
 }  // namespace

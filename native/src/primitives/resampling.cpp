@@ -1,8 +1,8 @@
 #include <climits>
 
-#include "drivers/epilogue.h"
-#include "drivers/stencil.h"
 #include "primitives/layer.h"
+#include "tensor/layout.h"
+#include "tensor/stencil.h"
 
 namespace primserve {
 namespace {
@@ -84,12 +84,12 @@ std::vector<AxisTaps> spatial_taps(const Op& op) {
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   const auto [in, out] = ends(op);
-  settle(in, channels_last(in.ndims));
-  if (!settle(out, channels_last(out.ndims)) || !is_contiguous(in, 1)) return {};
+  resolve_layout(in, channels_last(in.ndims));
+  if (!resolve_layout(out, channels_last(out.ndims)) || !is_contiguous(in, 1)) return {};
   if (!all_f32({&in, &out})) return {};
   return [stencil = Stencil(request, spatial_taps(op), in), from = input_role(op),
           to = output_role(op), &kernels](const Args& args) {
-    stencil.blend(kernels, args, args.get(from), args.get(to));
+    stencil.weighted_sum(kernels, args, args.get(from), args.get(to));
   };
 }
 
@@ -105,7 +105,7 @@ double weighted_sum(const Tensor& x, const std::vector<AxisTaps>& axes, Index at
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_layer(std::get<0>(ends(op)), std::get<1>(ends(op)));
+  resolve_layer(std::get<0>(ends(op)), std::get<1>(ends(op)));
   return [op, axes = spatial_taps(op), threads = request.threads](const Args& args) {
     const auto [in, out] = ends(op);
     const Tensor x(args, input_role(op), in), y(args, output_role(op), out);
@@ -113,65 +113,21 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-// Without dst, the factors give its extents.
-void init(Op* destination, ps_prop_kind_t prop_kind, ps_alg_kind_t alg, const float* factors,
-          const Desc& src, const Desc* dst) {
-  check(src, "src");
-  require(dst || factors, "resampling needs dst or factors");
-  Op op = {ps_resampling, prop_kind, alg, src, {}, optional(dst), {}, {}};
-  Shape extents = shape(src);
-  for (int i = 0; i + 2 < src.ndims; ++i) {
-    const float input = float(src.dims[2 + i]);
-    op.factors[i] = dst ? float(dst->dims[2 + i]) / std::max(input, 1.f) : factors[i];
-    if (dst) continue;
-    require(factors[i] >= 0 && input * factors[i] < float(INT_MAX), "the factor ", factors[i],
-            " is out of range");
-    extents[2 + i] = int64_t(input * factors[i]);
-  }
-  if (!dst) op.dst_desc = named_desc(extents, src.data_type, ps_any);
-  if (goes_backward(prop_kind)) {
-    std::swap(op.src_desc, op.diff_src_desc);
-    std::swap(op.dst_desc, op.diff_dst_desc);
-  }
-  init_op(destination, op);
-}
-
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_resampling,
     .op_query = ps_query_resampling_d,
     .op_size = sizeof(Op),
+    .reorderable = descs<Op, &Op::src_desc, &Op::diff_src_desc, &Op::dst_desc, &Op::diff_dst_desc>,
     .algorithms = {ps_resampling_nearest, ps_resampling_linear, ps_resampling_nearest_align_corners,
                    ps_resampling_linear_align_corners},
     .data_types = {ps_f32},
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised}},
+    .reference = reference,
     .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_resampling_forward_desc_init(ps_resampling_desc_t* resampling_desc,
-                                            ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
-                                            const float* factors, const ps_memory_desc_t* src_desc,
-                                            const ps_memory_desc_t* dst_desc) {
-  using namespace primserve;
-  return guard([&] {
-    check_forward(prop_kind);
-    init(resampling_desc, prop_kind, alg_kind, factors, deref(src_desc), dst_desc);
-  });
-}
-
-ps_status_t ps_resampling_backward_desc_init(ps_resampling_desc_t* resampling_desc,
-                                             ps_alg_kind_t alg_kind, const float* factors,
-                                             const ps_memory_desc_t* diff_src_desc,
-                                             const ps_memory_desc_t* diff_dst_desc) {
-  using namespace primserve;
-  return guard([&] {
-    init(resampling_desc, ps_backward_data, alg_kind, factors, deref(diff_src_desc),
-         &deref(diff_dst_desc));
-  });
-}

@@ -42,7 +42,7 @@ int64_t target_row(const Op& op, const Args& args, int64_t i) {
 Runner by_rows(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
   for (Desc* desc : {&op.data_desc, &op.indices_desc, &op.updates_desc}) {
-    if (!settle(*desc, row_major(desc->ndims))) return {};
+    if (!resolve_layout(*desc, row_major(desc->ndims))) return {};
   }
   if (op.alg_kind != ps_alg_kind_undef) return {};
   return [op](const Args& args) {
@@ -71,34 +71,24 @@ void scatter_elements(const Op& op, const Args& args) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.data_desc, &op.indices_desc, &op.updates_desc});
+  resolve_row_major({&op.data_desc, &op.indices_desc, &op.updates_desc});
   return std::bind_front(
       op.data_desc.data_type == ps_f32 ? scatter_elements<double> : scatter_elements<int64_t>, op);
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_scatter,
     .op_query = ps_query_scatter_d,
     .op_size = sizeof(Op),
+    .reorderable = descs<Op, &Op::data_desc, &Op::indices_desc, &Op::updates_desc>,
     .algorithms = {ps_binary_add, ps_binary_mul, ps_binary_max, ps_binary_min},
     .data_types = kAllTypes,
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"rows", by_rows}, {"ref", reference}},
+    .implementations = {{"rows", by_rows}},
+    .reference = reference,
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_scatter_desc_init(ps_scatter_desc_t* scatter_desc, ps_alg_kind_t alg_kind,
-                                 const ps_memory_desc_t* data_desc,
-                                 const ps_memory_desc_t* indices_desc,
-                                 const ps_memory_desc_t* updates_desc) {
-  using namespace primserve;
-  return guard([&] {
-    init_op(scatter_desc,
-            {ps_scatter, alg_kind, deref(data_desc), deref(indices_desc), deref(updates_desc)});
-  });
-}

@@ -1,5 +1,5 @@
-#include "drivers/copy.h"
 #include "primitives/reference.h"
+#include "tensor/copy.h"
 
 namespace primserve {
 namespace {
@@ -39,18 +39,18 @@ std::string describe(const Request& request) {
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   const Desc& data = op.data_desc;
-  settle_row_major({&op.data_desc});
+  resolve_row_major({&op.data_desc});
   if (!is_plain(data) || data.ndims == PS_MAX_NDIMS) return {};
   const int64_t cols = columns(op), rows = data.dims[op.axis] / cols, step = stride(data, op.axis);
   // The axis becomes the rows, and a new last axis the columns.
   const auto matrix = [&](int64_t row_stride, int64_t col_stride) {
-    Shape extents = shape(data),
+    Shape sizes = shape(data),
           strides(blocking(data).strides[0], blocking(data).strides[0] + data.ndims);
-    extents[op.axis] = rows;
+    sizes[op.axis] = rows;
     strides[op.axis] = row_stride;
-    extents.push_back(cols);
+    sizes.push_back(cols);
     strides.push_back(col_stride);
-    return strided_desc(extents, data.data_type, strides);
+    return strided_desc(sizes, data.data_type, strides);
   };
   return [copy = Copy(kernels, matrix(cols * step, step), matrix(step, rows * step)),
           from = from_role(op), to = to_role(op), threads = request.threads](const Args& args) {
@@ -59,7 +59,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
 }
 
 Runner reference(Request& request, const Kernels&) {
-  settle_row_major({&request.op<Op>().data_desc});
+  resolve_row_major({&request.op<Op>().data_desc});
   return [op = request.op<Op>(), threads = request.threads](const Args& args) {
     const Tensor x(args, from_role(op), op.data_desc), y(args, to_role(op), op.data_desc);
     const int64_t cols = columns(op), rows = op.data_desc.dims[op.axis] / cols;
@@ -71,39 +71,19 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_shuffle,
     .op_query = ps_query_shuffle_d,
     .op_size = sizeof(Op),
-    .algorithms = {},
+    .reorderable = descs<Op, &Op::data_desc>,
     .data_types = kStoredTypes,
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised, kTranspose}},
+    .reference = reference,
     .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 
 }  // namespace
 }  // namespace primserve
-
-using namespace primserve;
-
-ps_status_t ps_shuffle_forward_desc_init(ps_shuffle_desc_t* shuffle_desc, ps_prop_kind_t prop_kind,
-                                         const ps_memory_desc_t* data_desc, int axis,
-                                         int group_size) {
-  return guard([&] {
-    check_forward(prop_kind);
-    init_op(shuffle_desc, Op{ps_shuffle, prop_kind, deref(data_desc), axis, group_size});
-  });
-}
-
-ps_status_t ps_shuffle_backward_desc_init(ps_shuffle_desc_t* shuffle_desc,
-                                          const ps_memory_desc_t* diff_data_desc, int axis,
-                                          int group_size) {
-  return guard([&] {
-    init_op(shuffle_desc,
-            Op{ps_shuffle, ps_backward_data, deref(diff_data_desc), axis, group_size});
-  });
-}

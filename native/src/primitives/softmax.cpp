@@ -1,5 +1,5 @@
-#include "drivers/lines.h"
 #include "primitives/layer.h"
+#include "tensor/axis_layout.h"
 
 namespace primserve {
 namespace {
@@ -26,23 +26,23 @@ std::string describe(const Request& request) {
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  if (!settle_layer(op.data_desc, op.diff_desc)) return {};
-  const auto layout = LineLayout::of(op.data_desc, 1u << op.softmax_axis);
+  if (!resolve_layer(op.data_desc, op.diff_desc)) return {};
+  const auto layout = AxisLayout::of(op.data_desc, 1u << op.softmax_axis);
   if (!layout) return {};
   if (goes_backward(op.prop_kind)) {
     return [layout, alg = op.alg_kind, &kernels, threads = request.threads](const Args& args) {
       const float *y = args.get(PS_ARG_DST), *dy = args.get(PS_ARG_DIFF_DST);
       float* dx = args.get(PS_ARG_DIFF_SRC);
-      layout->for_each(threads, [&](int64_t at, int64_t, Lines lines) {
-        kernels.softmax_backward(alg, y + at, dy + at, dx + at, lines);
+      layout->for_each(threads, [&](int64_t at, int64_t, Axes axes) {
+        kernels.softmax_backward(alg, y + at, dy + at, dx + at, axes);
       });
     };
   }
   return [layout, alg = op.alg_kind, &kernels, threads = request.threads](const Args& args) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
-    layout->for_each(threads, [&](int64_t at, int64_t, Lines lines) {
-      kernels.softmax(alg, src + at, dst + at, lines);
+    layout->for_each(threads, [&](int64_t at, int64_t, Axes axes) {
+      kernels.softmax(alg, src + at, dst + at, axes);
     });
   };
 }
@@ -62,7 +62,7 @@ void reference_backward(const Op& op, int threads, const Args& args) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_layer(op.data_desc, op.diff_desc);
+  resolve_layer(op.data_desc, op.diff_desc);
   if (goes_backward(op.prop_kind)) return std::bind_front(reference_backward, op, request.threads);
   return [op, threads = request.threads](const Args& args) {
     const Tensor x(args, PS_ARG_SRC, op.data_desc), y(args, PS_ARG_DST, op.data_desc);
@@ -81,53 +81,20 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_softmax,
     .op_query = ps_query_softmax_d,
     .op_size = sizeof(Op),
+    .reorderable = descs<Op, &Op::data_desc, &Op::diff_desc>,
     .algorithms = {ps_softmax_accurate, ps_softmax_log, ps_softmax_nan_as_zero},
     .data_types = {ps_f32},
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised, kReduce}},
+    .reference = reference,
     .prop_kinds = {ps_forward_training, ps_forward_inference, ps_backward_data},
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_softmax_forward_desc_init(ps_softmax_desc_t* softmax_desc, ps_prop_kind_t prop_kind,
-                                         const ps_memory_desc_t* data_desc, int softmax_axis) {
-  return ps_softmax_forward_desc_init_v2(softmax_desc, prop_kind, ps_softmax_accurate, data_desc,
-                                         softmax_axis);
-}
-
-ps_status_t ps_softmax_forward_desc_init_v2(ps_softmax_desc_t* softmax_desc,
-                                            ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
-                                            const ps_memory_desc_t* data_desc, int softmax_axis) {
-  using namespace primserve;
-  return guard([&] {
-    check_forward(prop_kind);
-    init_op(softmax_desc, {ps_softmax, prop_kind, deref(data_desc), {}, softmax_axis, alg_kind});
-  });
-}
-
-ps_status_t ps_softmax_backward_desc_init(ps_softmax_desc_t* softmax_desc,
-                                          const ps_memory_desc_t* diff_desc,
-                                          const ps_memory_desc_t* data_desc, int softmax_axis) {
-  return ps_softmax_backward_desc_init_v2(softmax_desc, ps_softmax_accurate, diff_desc, data_desc,
-                                          softmax_axis);
-}
-
-ps_status_t ps_softmax_backward_desc_init_v2(ps_softmax_desc_t* softmax_desc,
-                                             ps_alg_kind_t alg_kind,
-                                             const ps_memory_desc_t* diff_desc,
-                                             const ps_memory_desc_t* data_desc, int softmax_axis) {
-  using namespace primserve;
-  return guard([&] {
-    init_op(softmax_desc, {ps_softmax, ps_backward_data, deref(data_desc), deref(diff_desc),
-                           softmax_axis, alg_kind});
-  });
-}

@@ -1,6 +1,6 @@
-#include "drivers/blend.h"
 #include "primitives/private_descs.h"
 #include "primitives/reference.h"
+#include "tensor/scaled_sum.h"
 
 namespace primserve {
 namespace {
@@ -20,17 +20,17 @@ void check_op(const Request& request) {
 }
 
 Runner vectorised(Request& request, const Kernels&) {
-  Blend blend{{}, settle_joined(request, shape(request.sources[0]))};
+  ScaledSum sum{{}, resolve_joined(request, shape(request.sources[0]))};
   for (const Desc& source : request.sources) {
-    const int index = int(blend.terms.size());
-    if (is_wide_integer(source) && is_wide_integer(blend.dst)) return {};
-    blend.terms.push_back({PS_ARG_MULTIPLE_SRC + index, source, request.source_scales[index]});
+    const int index = int(sum.terms.size());
+    if (is_wide_integer(source) && is_wide_integer(sum.dst)) return {};
+    sum.terms.push_back({PS_ARG_MULTIPLE_SRC + index, source, request.source_scales[index]});
   }
-  return plan_blend(blend, request.threads);
+  return plan_scaled_sum(sum, request.threads);
 }
 
 Runner reference(Request& request, const Kernels&) {
-  return [dst = settle_joined(request, shape(request.sources[0])), sources = request.sources,
+  return [dst = resolve_joined(request, shape(request.sources[0])), sources = request.sources,
           scales = request.source_scales, threads = request.threads](const Args& args) {
     const Tensor y(args, PS_ARG_DST, dst);
     for_each_index(threads, dst, [&](const Index& at) {
@@ -43,17 +43,16 @@ Runner reference(Request& request, const Kernels&) {
   };
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_sum,
-    .op_query = ps_query_undef,
     .op_size = sizeof(Op),
-    .algorithms = {},
+    .reorderable = descs<Op, &Op::dst>,
     .data_types = kAllTypes,
-    .attributes = 0,
     .check = check_op,
     .arguments = joined_arguments,
     .describe = describe_joined,
-    .implementations = {{"simd", vectorised}, {"ref", reference}},
+    .implementations = {{"simd", vectorised}},
+    .reference = reference,
 });
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "platform/scratch.h"
 #include "primitives/reference.h"
 
 namespace primserve {
@@ -46,15 +47,15 @@ bool precedes(ps_alg_kind_t alg, Number a, int64_t i, Number b, int64_t j) {
 
 // Keeps the positions of the best k so far in a heap, whose top is the worst of them.
 template <class T>
-void select_lines(const Op& op, int threads, int64_t heaps, const Args& args) {
+void select_rows(const Op& op, int threads, PerThread<int32_t> heaps, const Args& args) {
   using Number = std::conditional_t<std::is_same_v<T, float>, float, int64_t>;
   const int64_t count = op.src_desc.dims[op.axis], k = op.dst_desc.dims[op.axis];
   const int64_t step = stride(op.src_desc, op.axis);
   const Desc starts = collapsed(op.src_desc, op.axis);
-  parallel_ranges(threads, element_count(starts), count, [&](Range lines, int thread) {
-    int32_t* heap = args.scratch<int32_t>(heaps) + thread * k;
-    for (int64_t line = lines.begin; line < lines.end; ++line) {
-      Index at = unravel(starts, line);
+  parallel_ranges(threads, element_count(starts), count, [&](Range rows, int thread) {
+    int32_t* heap = heaps.of(args, thread);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      Index at = unravel(starts, row);
       const T* x = args.get<T>(PS_ARG_SRC) + offset_of(op.src_desc, at);
       const auto before = [&](int32_t i, int32_t j) {
         return precedes(op.alg_kind, convert<Number>(x[i * step]), i, convert<Number>(x[j * step]),
@@ -79,11 +80,10 @@ void select_lines(const Op& op, int threads, int64_t heaps, const Args& args) {
 
 Runner by_heap(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc, &op.dst_desc, &op.indices_desc});
+  resolve_row_major({&op.src_desc, &op.dst_desc, &op.indices_desc});
   if (!is_plain(op.src_desc)) return {};
-  const int64_t heaps =
-      request.reserve_scratch<int32_t>(int64_t{request.threads} * op.dst_desc.dims[op.axis]);
-  const auto select = with_type(op.src_desc.data_type, []<class T>(T) { return &select_lines<T>; });
+  const PerThread<int32_t> heaps(request, op.dst_desc.dims[op.axis]);
+  const auto select = with_type(op.src_desc.data_type, []<class T>(T) { return &select_rows<T>; });
   return std::bind_front(select, op, request.threads, heaps);
 }
 
@@ -107,34 +107,25 @@ void count_ranks(const Op& op, int threads, const Args& args) {
 
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
-  settle_row_major({&op.src_desc, &op.dst_desc, &op.indices_desc});
+  resolve_row_major({&op.src_desc, &op.dst_desc, &op.indices_desc});
   return std::bind_front(
       op.src_desc.data_type == ps_f32 ? count_ranks<double> : count_ranks<int64_t>, op,
       request.threads);
 }
 
-const Listed kFamily({
+const Registration kFamily({
     .kind = ps_top_k,
     .op_query = ps_query_top_k_d,
     .op_size = sizeof(Op),
+    .reorderable = descs<Op, &Op::src_desc, &Op::dst_desc, &Op::indices_desc>,
     .algorithms = {ps_reduction_max, ps_reduction_min},
     .data_types = kAllTypes,
-    .attributes = 0,
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {{"heap", by_heap}, {"ref", reference}},
+    .implementations = {{"heap", by_heap}},
+    .reference = reference,
 });
 
 }  // namespace
 }  // namespace primserve
-
-ps_status_t ps_top_k_desc_init(ps_top_k_desc_t* top_k_desc, ps_alg_kind_t alg_kind,
-                               const ps_memory_desc_t* src_desc, const ps_memory_desc_t* dst_desc,
-                               const ps_memory_desc_t* indices_desc, int axis) {
-  using namespace primserve;
-  return guard([&] {
-    init_op(top_k_desc,
-            {ps_top_k, alg_kind, deref(src_desc), deref(dst_desc), deref(indices_desc), axis});
-  });
-}

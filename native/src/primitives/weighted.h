@@ -1,7 +1,7 @@
 // What the primitives of the form (src, weights, bias) -> dst have in common, in any direction.
 #pragma once
 
-#include "core/primitive.h"
+#include "primitives/selection.h"
 
 namespace primserve {
 
@@ -54,6 +54,12 @@ std::vector<Argument> weighted_arguments(const Request& request) {
 }
 
 template <class Op>
+std::vector<Desc*> weighted_descs(Request& request) {
+  const auto [src, weights, bias, dst] = tensors_of(request.op<Op>());
+  return {&src, &weights, &bias, &dst};
+}
+
+template <class Op>
 void check_tensors(const Request& request) {
   const Op& op = request.op<Op>();
   const auto [src, weights, bias, dst] = tensors_of(op);
@@ -90,7 +96,10 @@ inline Runner with_roles(Runner run, int src, int weights, int dst) {
   };
 }
 
-// Adds the reference's diff_bias, if one is wanted, to what computes diff_weights.
+// These add diff_bias, if one is wanted, to what computes diff_weights. The first declines layouts
+// without contiguous channels.
+Runner with_bias_gradient(Runner run, Request& request, const Kernels& kernels,
+                          const Desc& diff_bias, const Desc& diff_dst);
 Runner with_reference_bias(Runner run, const Desc& diff_bias, const Desc& diff_dst);
 
 const std::vector<ps_prop_kind_t> kWeightedPasses = {ps_forward_training, ps_forward_inference,

@@ -12,10 +12,10 @@ using Vec = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 // 12 accumulators, 2 weights and a broadcast take 15 of 16 registers.
-constexpr int kTileRows = 6;
+constexpr int kMr = 6;
 constexpr int kTileVectors = 2;
-// Bytes need registers for their products, and for the ones that widen those.
-constexpr int kByteTileRows = 4;
+// int8 also needs registers for the 16-bit products, and for the ones that widen them.
+constexpr int kInt8Mr = 4;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }

@@ -21,9 +21,9 @@ using Vec = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 // Each row takes a pointer, and more than 8 of those would spill from the general registers.
-constexpr int kTileRows = 8;
+constexpr int kMr = 8;
 constexpr int kTileVectors = 2;
-constexpr int kByteTileRows = 8;
+constexpr int kInt8Mr = 8;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec sqrt(Vec x) { return _mm512_sqrt_ps(x); }

@@ -9,9 +9,9 @@ using Vec = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 // 24 accumulators, 4 weights and a broadcast take 29 of 32 registers.
-constexpr int kTileRows = 6;
+constexpr int kMr = 6;
 constexpr int kTileVectors = 4;
-constexpr int kByteTileRows = 6;
+constexpr int kInt8Mr = 6;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 inline Vec sqrt(Vec x) { return vsqrtq_f32(x); }

@@ -7,10 +7,10 @@ using Vec = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 // 8 accumulators leave room in 16 registers for the products that FMA would not need.
-constexpr int kTileRows = 4;
+constexpr int kMr = 4;
 constexpr int kTileVectors = 2;
-// Bytes need many registers to be taken apart.
-constexpr int kByteTileRows = 2;
+// Without a dot product, widening int8 takes most of the registers.
+constexpr int kInt8Mr = 2;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec sqrt(Vec x) {

@@ -1,6 +1,6 @@
 // The vector type that all kernels are written over. The build sets PS_ISA to an instruction set,
 // whose header supplies Vec, the tile's size, fma, sqrt, min, max and partial accesses.
-// For bytes it supplies `dot`, which adds to each sum the four products of a's unsigned bytes, less
+// For int8 it supplies `dot`, which adds to each sum the four products of a's unsigned bytes, less
 // kDotOffset, and b's signed ones. With kDotSaturates, two neighbouring products must fit 16 bits.
 // `to_bytes` rounds four vectors of numbers below 2^31, adds a zero point and saturates to u8.
 // Arithmetic, comparisons and ?: are the compiler's. On NaN, min and max give their second operand.
@@ -18,8 +18,10 @@ namespace primserve::PS_ISA {
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
+using Doubles = double __attribute__((vector_size(2 * sizeof(Vec))));
+
 constexpr int kLanes = sizeof(Vec) / sizeof(float);
-constexpr int kTileCols = kTileVectors * kLanes;
+constexpr int kNr = kTileVectors * kLanes;
 constexpr float kInfinity = __builtin_inff();
 
 PS_INLINE Vec splat(float value) { return value - Vec{}; }

@@ -1,0 +1,99 @@
+#include "gemm/weights.h"
+
+#include "tensor/copy.h"
+#include "tensor/int8_panels.h"
+#include "tensor/layout.h"
+#include "tensor/quantization.h"
+
+namespace primserve {
+namespace {
+
+Desc in_panels(const Desc& weights, const Order& order, int n_axis, int nr) {
+  return dense_desc(shape(weights), weights.data_type, order, {n_axis, nr});
+}
+
+std::optional<StagedOperand> f32_rows(Request& request, const Kernels& kernels, const Desc& src,
+                                      int64_t) {
+  return stage(request, kernels, PS_ARG_SRC, src,
+               is_contiguous(src, src.ndims - 1) ? src : row_major_desc(shape(src)));
+}
+
+std::optional<StagedOperand> u8_rows(Request& request, const Kernels&, const Desc& src,
+                                     int64_t run) {
+  if (run == 0 || !is_contiguous(src, src.ndims - 1)) return {};
+  StagedOperand a = stage_as_u8(request, src, run);
+  for (int64_t at = 0; at < src.dims[src.ndims - 1]; at += run) {
+    if (!add_k_run(a, at, run)) return {};
+  }
+  return a;
+}
+
+constexpr WeightKind kKinds[] = {
+    {ps_f32, false, &Kernels::gemm_f32, in_panels, f32_rows},
+    {ps_bf16, false, &Kernels::gemm_bf16, in_panels, f32_rows},
+    {ps_s8, true, &Kernels::gemm_int8, in_int8_panels, u8_rows},
+};
+
+}  // namespace
+
+const WeightKind* WeightKind::of(const Desc& src, const Desc& weights) {
+  const auto found = std::ranges::find(kKinds, weights.data_type, &WeightKind::type);
+  if (found == std::end(kKinds)) return nullptr;
+  return (found->is_quantized ? is_8_bit(src) && element_count(weights) : all_f32({&src}))
+             ? found
+             : nullptr;
+}
+
+bool resolve_packed(const WeightKind& kind, const Kernels& kernels, Desc& weights,
+                    const Order& order, int n_axis) {
+  Desc packed = kind.pack_b(weights, order, n_axis, (kernels.*kind.kernel).nr);
+  if (weights.format == ps_any) weights = packed;
+  packed.layout_desc.blocking.offset_padding = blocking(weights).offset_padding;
+  return same_layout(weights, packed);
+}
+
+std::optional<StagedOperand> stage(Request& request, const Kernels& kernels, int role,
+                                   const Desc& given, const Desc& wanted) {
+  if (same_layout(given, wanted))
+    return StagedOperand{wanted, [role](const Args& args) { return args.get<void>(role); }};
+  if (!Copy::supports(given, wanted)) return {};
+  return StagedOperand{
+      wanted, [=, copy = Copy(kernels, given, wanted), threads = request.threads,
+               at = request.reserve_scratch<std::byte>(byte_size(wanted))](const Args& args) {
+        copy.run(threads, args.get<void>(role), args.scratch<void>(at));
+        compensate(wanted, args.scratch<void>(at));
+        return args.scratch<void>(at);
+      }};
+}
+
+void copy_as_u8(ps_data_type_t type, const uint8_t* from, int64_t count, uint8_t* to) {
+  if (type == ps_u8) return void(std::memcpy(to, from, count));
+  std::transform(from, from + count, to, [](uint8_t x) { return x ^ 128; });
+}
+
+StagedOperand stage_as_u8(Request& request, const Desc& src, int64_t run) {
+  const ps_data_type_t type = src.data_type;
+  if ((type == ps_u8 && run % 4 == 0) || !element_count(src))
+    return {src, [](const Args& args) { return args.get<void>(PS_ARG_SRC); }};
+  Index last = {};
+  for (int axis = 0; axis < src.ndims; ++axis) last[axis] = src.dims[axis] - 1;
+  const int64_t size = offset_of(src, last) + 1,
+                at = request.reserve_scratch<uint8_t>(size + kInt8Overread);
+  return {src, [=, threads = request.threads](const Args& args) {
+            parallel_ranges(threads, size, 1, [&](Range part, int) {
+              copy_as_u8(type, args.get<uint8_t>(PS_ARG_SRC) + part.begin, part.size(),
+                         args.scratch<uint8_t>(at) + part.begin);
+            });
+            return args.scratch<void>(at);
+          }};
+}
+
+bool add_k_run(StagedOperand& a, int64_t offset, int64_t run) {
+  // A panel's sums of weights are 32 bits too, which holds 2^24 values of -128.
+  a.k_run = ceil_div(run, 4);
+  if (offset + run > INT32_MAX || std::ssize(a.k_offsets) + a.k_run > (1 << 24) / 4) return false;
+  for (int64_t at = 0; at < run; at += 4) a.k_offsets.push_back(int32_t(offset + at));
+  return true;
+}
+
+}  // namespace primserve

@@ -1,0 +1,108 @@
+#include "platform/cpu.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
+#include <strings.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/error.h"
+
+namespace primserve {
+
+using Install = void(Kernels&);
+// clang-format off
+namespace portable { Install install_portable; }
+namespace neon { Install install_neon, install_neon_dot_int8; }
+namespace avx2 { Install install_avx2, install_avx2_vnni_int8; }
+namespace avx512 { Install install_avx512, install_avx512_vnni_int8; }
+// clang-format on
+
+namespace {
+
+enum Feature : unsigned {
+  kNeon = 1,
+  kNeonDot = 2,
+  kAvx2 = 4,
+  kAvxVnni = 8,
+  kAvx512 = 16,
+  kAvx512Vnni = 32
+};
+
+unsigned cpu_features() {
+#if defined(PS_EMULATE_AVX512)
+  return kAvx2 | kAvxVnni | kAvx512 | kAvx512Vnni;
+#elif defined(__x86_64__)
+  // Not every compiler has a name for AVX-VNNI.
+  unsigned a, b, c, d;
+  return (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) * kAvx2 |
+         (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1) * kAvxVnni |
+         (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) * kAvx512 |
+         (__builtin_cpu_supports("avx512vnni") != 0) * kAvx512Vnni;
+#elif defined(__aarch64__) && defined(__linux__)
+  return kNeon | (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? kNeonDot : 0u);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  return kNeon | kNeonDot;
+#else
+  return 0;
+#endif
+}
+
+#if defined(__x86_64__)
+#define ON_X86(install) install
+#else
+#define ON_X86(install) nullptr
+#endif
+#if defined(__aarch64__)
+#define ON_ARM(install) install
+#else
+#define ON_ARM(install) nullptr
+#endif
+
+// Each level installs its kernels over those before it: an instruction set all of them, and an
+// extension the few that it speeds up. One order for all architectures lets one setting of
+// PRIMSERVE_MAX_ISA serve a mixed fleet.
+constexpr struct Level {
+  const char* name;
+  unsigned needs;
+  Install* install;
+} kLevels[] = {
+    {"portable", 0, portable::install_portable},
+    {"neon", kNeon, ON_ARM(neon::install_neon)},
+    {"neon_dot", kNeon | kNeonDot, ON_ARM(neon::install_neon_dot_int8)},
+    {"avx2", kAvx2, ON_X86(avx2::install_avx2)},
+    {"avx2_vnni", kAvx2 | kAvxVnni, ON_X86(avx2::install_avx2_vnni_int8)},
+    {"avx512", kAvx2 | kAvx512, ON_X86(avx512::install_avx512)},
+    {"avx512_vnni", kAvx2 | kAvx512 | kAvx512Vnni, ON_X86(avx512::install_avx512_vnni_int8)},
+};
+
+std::vector<Kernels> install_kernels() {
+  const char* cap = std::getenv("PRIMSERVE_MAX_ISA");
+  const unsigned features = cpu_features();
+  std::vector<Kernels> tables;
+  Kernels table = {};
+  for (const auto& [name, needs, install] : kLevels) {
+    if ((features & needs) == needs) {
+      install(table);
+      table.isa = name;
+      tables.insert(tables.begin(), table);
+    }
+    if (cap && strcasecmp(cap, name) == 0) return tables;
+  }
+  require(!cap || !*cap, "PRIMSERVE_MAX_ISA is '", cap,
+          "'; expected portable, neon, neon_dot, avx2, avx2_vnni, avx512 or avx512_vnni");
+  return tables;
+}
+
+}  // namespace
+
+const std::vector<Kernels>& usable_kernels() {
+  static const std::vector<Kernels> tables = install_kernels();
+  return tables;
+}
+
+}  // namespace primserve

@@ -1,0 +1,262 @@
+// 3x3 convolution by Winograd's F(4x4, 3x3): 36 GEMMs of [tiles, inputs] by
+// [inputs, outputs], with a quarter of the multiplications.
+//
+// The weights stay in the direct layout and are transformed on every run. Stored, they would be
+// four times as large, and streaming that from memory costs more than the transform.
+// Of the transformed inputs and weights, the smaller is made once and shared by the threads. Each
+// task makes its own pieces of the larger, and uses them while they are in its cache.
+#include "platform/scratch.h"
+#include "platform/topology.h"
+#include "primitives/convolution/convolution.h"
+
+namespace primserve {
+namespace {
+
+// A plane of freshly transformed weights. Six this large outgrow L1, but measure faster than
+// smaller ones, whose GEMMs are too short to repay their calls.
+constexpr int64_t kPlaneFloats = 2048;
+
+// Whether it beats the direct convolution, in multiply-adds for each pair of channels. It looks at
+// one image, so that an answer's rounding does not depend on the batch that it came in.
+bool pays(const Convolution& conv, int64_t tiles_per_image) {
+  // As measured: what a transform costs for one channel, and a matrix tile to start and finish.
+  constexpr double kInput = 200, kOutput = 200, kWeights = 110, kTileOverhead = 8;
+  // Groups run one after another, so each must be worth sharing among threads.
+  if (conv.groups > 1 && std::min(conv.inputs, conv.outputs) < 32) return false;
+  const double inputs = double(conv.inputs), outputs = double(conv.outputs);
+  const double tile =
+      kWinogradPlanes * (1 + kTileOverhead / inputs) + kInput / outputs + kOutput / inputs;
+  return double(tiles_per_image) * tile + kWeights < 0.85 * 9 * double(conv.window.output_pixels());
+}
+
+class Winograd {
+ public:
+  Winograd(Request& request, const Kernels& kernels, const Convolution& conv,
+           const EpiloguePlan& epilogue)
+      : kernels_(&kernels),
+        threads_(request.threads),
+        conv_(conv),
+        epilogue_(epilogue),
+        zeros_(conv.inputs),
+        tiles_across_(ceil_div(width().output, kWinogradOutputs)),
+        tiles_per_image_(tiles_across_ * ceil_div(height().output, kWinogradOutputs)),
+        tiles_(conv.window.batch * tiles_per_image_),
+        panels_(ceil_div(conv.outputs, kernels.gemm_f32.nr)),
+        shares_weights_(conv.outputs < tiles_) {
+    const int64_t cols = kernels.gemm_f32.nr;
+    // A task's transformed inputs, and as many results, take half of L2.
+    const int64_t task_floats = l2_bytes() / 4 / sizeof(float);
+    if (shares_weights_) {
+      kc_ = round_up(conv.inputs, kernels.lanes);
+      const int64_t row_tiles = ceil_div(tiles_, kernels.gemm_f32.mr);
+      const int64_t fitting = task_floats / (kWinogradPlanes * kc_ * kernels.gemm_f32.mr);
+      // A single row tile would wait for the weights to come from L3.
+      tasks_ =
+          even_parts(threads_, 1, ceil_div(row_tiles, std::max<int64_t>(fitting, 2)), row_tiles);
+      tiles_per_task_ = ceil_div(row_tiles, tasks_) * kernels.gemm_f32.mr;
+      panels_at_once_ =
+          std::clamp<int64_t>(task_floats / (kWinogradPlanes * tiles_per_task_ * cols), 1, panels_);
+    } else {
+      kc_ = round_up(ceil_div(conv.inputs, ceil_div(conv.inputs, kPlaneFloats / cols)),
+                     kernels.lanes);
+      tasks_ = panels_;
+      tiles_per_task_ = tiles_;
+    }
+    input_plane_ = spaced(tiles_per_task_ * kc_);
+    weights_plane_ = spaced(kc_ * cols * (shares_weights_ ? panels_ : 1));
+    product_plane_ = spaced(tiles_per_task_ * panels_at_once_ * cols);
+    const int64_t inputs = ceil_div(conv.inputs, kc_) * kWinogradPlanes * input_plane_;
+    const int64_t weights = (shares_weights_ ? kWinogradPlanes : kWinogradInputs) * weights_plane_;
+
+    shared_ = request.reserve_scratch(shares_weights_ ? weights : inputs);
+    products_ = {request, kWinogradPlanes * product_plane_};
+    own_ = {request, shares_weights_ ? inputs : weights};
+  }
+
+  bool pays() const { return primserve::pays(conv_, tiles_per_image_); }
+
+  void operator()(const Args& args) const {
+    const Epilogue epilogue = epilogue_.bind(args);
+    for (int64_t group = 0; group < conv_.groups; ++group) {
+      const int64_t col = group * conv_.outputs;
+      run_group(args, args.get(PS_ARG_SRC) + group * conv_.inputs,
+                args.get(PS_ARG_WEIGHTS) + group * panels_ * panel_floats(),
+                {args.get(PS_ARG_DST) + col, epilogue_.dst_stride(), &epilogue, 0, col});
+    }
+  }
+
+ private:
+  void run_group(const Args& args, const float* src, const float* filters,
+                 const Output& dst) const {
+    float* shared = args.scratch(shared_);
+    if (shares_weights_) {
+      parallel_for(threads_, panels_,
+                   [&](int64_t panel, int) { transform_panel(filters, panel, shared); });
+    } else {
+      parallel_ranges(threads_, tiles_, kWinogradPlanes * conv_.inputs, [&](Range tiles, int) {
+        transform_inputs(src, tiles, shared + tiles.begin * kc_);
+      });
+    }
+    parallel_for(threads_, tasks_, [&](int64_t task, int thread) {
+      float *products = products_.of(args, thread), *own = own_.of(args, thread);
+      if (!shares_weights_) {
+        multiply_by_filters(shared, filters + task * panel_floats(), own, products);
+        return write_outputs(products, {0, tiles_}, {task, task + 1}, dst);
+      }
+      const Range tiles = split(tiles_, tasks_, task);
+      transform_inputs(src, tiles, own);
+      for (int64_t first = 0; first < panels_; first += panels_at_once_) {
+        const Range panels{first, std::min(panels_, first + panels_at_once_)};
+        multiply_by_shared(own, tiles.size(), shared, panels, products);
+        write_outputs(products, tiles, panels, dst);
+      }
+    });
+  }
+
+  struct Corner {
+    int64_t image, y, x;  // of the tile's first output
+  };
+
+  const WindowAxis& height() const { return conv_.window.axes[1]; }
+  const WindowAxis& width() const { return conv_.window.axes[2]; }
+  int64_t tap_floats() const { return conv_.inputs * kernels_->gemm_f32.nr; }
+  int64_t panel_floats() const { return 9 * tap_floats(); }
+
+  Corner corner(int64_t tile) const {
+    const int64_t within = tile % tiles_per_image_;
+    return {tile / tiles_per_image_, within / tiles_across_ * kWinogradOutputs,
+            within % tiles_across_ * kWinogradOutputs};
+  }
+
+  // To [chunks of channels][planes][tiles][kc], the order in which the GEMMs read them.
+  void transform_inputs(const float* src, Range tiles, float* out) const {
+    const WindowAxis &h = height(), &w = width();
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, out += kc_) {
+      const Corner at = corner(tile);
+      const float* image = src + at.image * conv_.window.batch_stride;
+      const float* pixels[kWinogradPlanes];
+      for (int i = 0; i < kWinogradInputs; ++i) {
+        for (int j = 0; j < kWinogradInputs; ++j) {
+          const int64_t y = at.y - h.pad + i, x = at.x - w.pad + j;
+          pixels[i * kWinogradInputs + j] = h.contains(y) && w.contains(x)
+                                                ? image + y * h.src_stride + x * w.src_stride
+                                                : zeros_.data();
+        }
+      }
+      float* chunk = out;
+      for (int64_t first = 0; first < conv_.inputs;
+           first += kc_, chunk += kWinogradPlanes * input_plane_) {
+        kernels_->winograd_input(pixels, first,
+                                 {chunk, input_plane_, std::min(kc_, conv_.inputs - first)});
+      }
+    }
+  }
+
+  // A deconvolution reads its nine taps backwards.
+  void transform_weights(const float* taps, int row, Planes out) const {
+    const int64_t step = conv_.transposed ? -tap_floats() : tap_floats();
+    kernels_->winograd_weights(conv_.transposed ? taps - 8 * step : taps, step, row, out);
+  }
+
+  // To [planes][panels][inputs][nr].
+  void transform_panel(const float* filters, int64_t panel, float* out) const {
+    for (int row = 0; row < kWinogradInputs; ++row) {
+      float* planes = out + row * kWinogradInputs * weights_plane_ + panel * tap_floats();
+      transform_weights(filters + panel * panel_floats(), row,
+                        {planes, weights_plane_, tap_floats()});
+    }
+  }
+
+  // The GEMM of one plane.
+  void multiply(TileArgs gemm, const float* inputs, int64_t tiles) const {
+    gemm.out.stride = panels_at_once_ * kernels_->gemm_f32.nr;
+    gemm_block(kernels_->gemm_f32, gemm, inputs, kc_ * sizeof(float), int(tiles));
+  }
+
+  void multiply_by_shared(const float* inputs, int64_t tiles, const float* weights, Range panels,
+                          float* products) const {
+    TileArgs gemm{};
+    gemm.kc = conv_.inputs;
+    gemm.panel_stride = tap_floats() * sizeof(float);
+    gemm.cols = panels.size() * kernels_->gemm_f32.nr;
+    gemm.prefetch_step = kernels_->gemm_f32.nr * sizeof(float);
+    for (int plane = 0; plane < kWinogradPlanes; ++plane) {
+      gemm.b = weights + plane * weights_plane_ + panels.begin * tap_floats();
+      gemm.prefetch = uintptr_t(gemm.b) + weights_plane_ * sizeof(float);
+      gemm.out.data = products + plane * product_plane_;
+      multiply(gemm, inputs + plane * input_plane_, tiles);
+    }
+  }
+
+  // All tiles by one panel of filters, transformed a few channels and six planes at a time.
+  void multiply_by_filters(const float* inputs, const float* panel, float* weights,
+                           float* products) const {
+    const int64_t cols = kernels_->gemm_f32.nr;
+    TileArgs gemm{};
+    gemm.cols = cols;
+    // The 36 GEMMs of a chunk fetch the next one's nine taps from memory, a quarter each.
+    gemm.prefetch_step = cols * sizeof(float) / 4;
+    for (int64_t first = 0; first < conv_.inputs; first += kc_) {
+      gemm.kc = std::min(kc_, conv_.inputs - first);
+      gemm.accumulate = first > 0;
+      const int64_t next = first + kc_ < conv_.inputs ? (first + kc_) * cols : panel_floats();
+      for (int plane = 0; plane < kWinogradPlanes; ++plane, inputs += input_plane_) {
+        const int row = plane / kWinogradInputs, col = plane % kWinogradInputs;
+        if (col == 0) {
+          transform_weights(panel + first * cols, row, {weights, weights_plane_, gemm.kc * cols});
+        }
+        gemm.b = weights + col * weights_plane_;
+        gemm.prefetch =
+            uintptr_t(panel) +
+            (next + plane / 4 * tap_floats() + plane % 4 * kc_ * cols / 4) * sizeof(float);
+        gemm.out.data = products + plane * product_plane_;
+        multiply(gemm, inputs, tiles_);
+      }
+    }
+  }
+
+  void write_outputs(float* products, Range tiles, Range panels, const Output& dst) const {
+    const int64_t cols = kernels_->gemm_f32.nr, left = panels.begin * cols;
+    const int64_t channels = std::min(conv_.outputs, panels.end * cols) - left;
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, products += panels_at_once_ * cols) {
+      const Corner at = corner(tile);
+      const int64_t pixel = (at.image * height().output + at.y) * width().output + at.x;
+      kernels_->winograd_output(
+          {products, product_plane_, channels},
+          {dst.data + pixel * dst.stride + left, dst.stride, dst.epilogue, pixel, dst.col + left},
+          width().output, int(std::min<int64_t>(kWinogradOutputs, height().output - at.y)),
+          int(std::min<int64_t>(kWinogradOutputs, width().output - at.x)));
+    }
+  }
+
+  const Kernels* kernels_;
+  int threads_;
+  Convolution conv_;
+  EpiloguePlan epilogue_;
+  std::vector<float> zeros_;
+  int64_t tiles_across_, tiles_per_image_, tiles_, panels_;
+  bool shares_weights_;
+  int64_t kc_;  // input channels in a chunk
+  int64_t tasks_, tiles_per_task_, panels_at_once_ = 1;
+  int64_t input_plane_, weights_plane_, product_plane_;  // strides
+  int64_t shared_;
+  PerThread<> own_, products_;
+};
+
+}  // namespace
+
+Runner plan_winograd_convolution(Request& request, const Kernels& kernels) {
+  auto& op = request.op<ps_convolution_desc_t>();
+  const auto epilogue = resolve_activations(request);
+  Convolution conv(op);
+  if (!epilogue || !conv.suits_winograd() || (conv.transposed && !conv.mirror(op.src_desc)))
+    return {};
+  const bool was_asked_for = op.alg_kind == ps_convolution_winograd;
+  if (!resolve_algorithm(op, ps_convolution_winograd) || !all_f32({&op.weights_desc}) ||
+      !resolve_panels(op, kernels))
+    return {};
+  const Winograd winograd(request, kernels, conv, *epilogue);
+  return was_asked_for || winograd.pays() ? winograd : Runner{};
+}
+
+}  // namespace primserve
