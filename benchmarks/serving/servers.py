@@ -34,6 +34,7 @@ wrk.body = io.open("request.json", "rb"):read("*a")
 class Server:
     process: subprocess.Popen[bytes]
     port: int
+    grpc_port: int | None = None
 
     @property
     def url(self) -> str:
@@ -51,11 +52,15 @@ class Server:
             return reply.status, reply.read()
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 @contextmanager
 def start(*command: object) -> Iterator[Server]:
     """Runs a command that takes `--port`, from the moment that it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen([*map(str, command), "--port", str(port)], stderr=log) as process,

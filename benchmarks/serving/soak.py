@@ -1,12 +1,15 @@
 """Bounded stress runs against the server. Prints a Markdown table, and exits with 1 if any fails.
 
-python -m benchmarks.serving.soak [burst] [stalls] [reloads] [shapes] [cycles] [idle] [schema]
+    python -m benchmarks.serving.soak [RUN...]
+
+A RUN is the name of a function here or in `hard_clients`, or `capped` for all of the latter.
 """
 
 import asyncio
 import itertools
 import json
 import multiprocessing
+import resource
 import shutil
 import socket
 import subprocess
@@ -16,6 +19,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,10 +28,17 @@ import psutil
 import typer
 
 from benchmarks.report import header, row
-from benchmarks.serving.servers import Server, start, tool, workload
+from benchmarks.serving.hard_clients import CLIENTS, Outcomes
+from benchmarks.serving.servers import Server, free_port, start, tool, workload
 
 MB = 1e6
 _MODELS = Path(__file__).parents[2] / "models"
+
+_PROBE_MS = 250
+
+# The capped runs' budget. Their server may not map more than the cap, which counts the untouched
+# parts of its threads' stacks too, and may rise above its idle size by the budget and the margin.
+_BUDGET, _CAP, _MARGIN_MB = 300 * 2**20, 2**30, 50
 
 # What a run found, and whether it passed.
 Verdict = tuple[str, bool]
@@ -60,20 +71,29 @@ def _network(folder: Path, shape: list[int | str], *ops: str) -> Path:
     return folder / "chain.json"
 
 
-def _probe(server: Server, stop: Any, worst: Any) -> None:
-    while not stop.wait(0.02):
+def _probe(server: Server, stop: Any, worst: Any, model: str | None) -> None:
+    for number in itertools.count():
+        if stop.wait(0.02):
+            return
         started = time.perf_counter()
         status, _ = server.ask("GET", "/v2/health/ready")
         worst[0] = max(worst[0], (time.perf_counter() - started) * 1e3 if status == 200 else np.inf)
         worst[1] = max(worst[1], _resident(server))
+        if model:
+            body = b'{"inputs": {"x": [[%d]]}}' % number
+            _, reply = server.ask("POST", f"/models/{model}/infer", body)
+            worst[2 if json.loads(reply) == {"outputs": {"y": [[number]]}} else 3] += 1
 
 
 @contextmanager
-def _probing(server: Server) -> Iterator[Any]:
-    """Gives the slowest probe in ms and the most memory in MB, from a process of its own."""
+def _probing(server: Server, model: str | None = None) -> Iterator[Any]:
+    """Gives the slowest probe in ms and the most memory in MB, from a process of its own.
+
+    With an identity `model`, then also how many small requests it answered, and how many not.
+    """
     context = multiprocessing.get_context("fork")
-    stop, worst = context.Event(), context.Array("d", 2)
-    (prober := context.Process(target=_probe, args=(server, stop, worst))).start()
+    stop, worst = context.Event(), context.Array("d", 4)
+    (prober := context.Process(target=_probe, args=(server, stop, worst, model))).start()
     try:
         yield worst
     finally:
@@ -111,7 +131,7 @@ def burst(folder: Path) -> Verdict:
     return (
         f"statuses {_counts(statuses)}; memory {before:.0f} to {worst[1]:.0f} MB at most; "
         f"slowest probe {worst[0]:.0f} ms",
-        statuses.keys() <= {200, 503} and statuses[200] > 0 and bounded and worst[0] < 250,
+        statuses.keys() <= {200, 503} and statuses[200] > 0 and bounded and worst[0] < _PROBE_MS,
     )
 
 
@@ -134,7 +154,7 @@ def stalls(folder: Path) -> Verdict:
             slowest[name] = worst[0]
     return (
         "slowest probe during " + ", ".join(f"{name} {ms:.0f} ms" for name, ms in slowest.items()),
-        statuses == {200} and max(slowest.values()) < 1000,
+        statuses == {200} and max(slowest.values()) < _PROBE_MS,
     )
 
 
@@ -237,13 +257,62 @@ def schema(folder: Path) -> Verdict:
     return (result.stdout, False) if result.returncode else (f"test cases: {summary}", True)
 
 
+def _write_small_models(folder: Path) -> None:
+    outer: dict[str, Any] = {"op": "MatMul", "inputs": ["x", "x"], "attrs": {"transpose_b": True}}
+    for name, op in {"echo": {"op": "Reorder", "inputs": ["x"]}, "outer": outer}.items():
+        inputs = [{"name": "x", "dtype": "f32", "shape": ["batch", "n"]}]
+        network = {
+            "format": 1,
+            "inputs": inputs,
+            "ops": [op | {"outputs": ["y"]}],
+            "outputs": ["y"],
+        }
+        (folder / name).mkdir()
+        (folder / name / "model.json").write_text(json.dumps(network))
+
+
+def _capped(client: Callable[[Server], Outcomes]) -> Callable[[Path], Verdict]:
+    """The client beside a well-behaved one, against a server with little memory and few files."""
+
+    @wraps(client)
+    def run(folder: Path) -> Verdict:
+        _write_small_models(folder)
+        limits, grpc_port = ("prlimit", f"--data={_CAP}", "--nofile=1024"), free_port()
+        flags = "--memory-budget", _BUDGET, "--grpc-port", grpc_port
+        with start(*limits, tool("primserve"), "serve", folder, *flags) as server:
+            server.grpc_port, before = grpc_port, _resident(server)
+            with _probing(server, "echo") as found:
+                outcomes = client(server)
+            status = Path(f"/proc/{server.process.pid}/status").read_text()
+            peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / MB
+            time.sleep(3)  # the server returns memory once a second
+            after = _resident(server)
+        slowest, _, answered, lost = found
+        return (
+            f"{_counts(outcomes)}; memory {before:.0f}, {peak:.0f} at most, then {after:.0f} MB; "
+            f"slowest probe {slowest:.0f} ms; "
+            f"{lost:.0f} of {answered + lost:.0f} other requests lost",
+            not outcomes.keys() & {500, "500", "CANCELLED", "INTERNAL", "UNKNOWN"}
+            and peak - before < _BUDGET / MB + _MARGIN_MB
+            and after - before < _MARGIN_MB
+            and slowest < _PROBE_MS
+            and not lost,
+        )
+
+    return run
+
+
+_CAPPED = {client.__name__: _capped(client) for client in CLIENTS}
 _RUNS = {run.__name__: run for run in (burst, stalls, reloads, shapes, cycles, idle, schema)}
+_RUNS |= _CAPPED
 
 
 def main(names: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     print(header("Run", "Result"))
     failed = []
-    for name in names or _RUNS:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    for name in _CAPPED if names == ["capped"] else names or _RUNS:
         with tempfile.TemporaryDirectory() as folder:
             found, passed = _RUNS[name](Path(folder))
         print(row(str(_RUNS[name].__doc__).removesuffix("."), found), flush=True)

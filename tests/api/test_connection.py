@@ -173,8 +173,9 @@ def test_an_offer_to_upgrade_is_passed_over(server):
         (request(1, "content-length: 5"), 400, "Content-Length"),
         (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400, "no proxy"),
         (b"GET / HTTP/1.1\r\ncookie: ".ljust(2**16 + 1, b"a"), 431, "bytes of headers"),
+        (b"GET / HTTP/1.1\r\n" + b"a: b\r\n" * 300 + b"\r\n", 431, "at most 256 headers"),
     ],
-    ids=["space", "two lengths", "connect", "endless"],
+    ids=["space", "two lengths", "connect", "endless", "many"],
 )
 def test_what_is_no_request_fails_in_the_common_form(server, sent, status, cause):
     with talk(server) as (send, replies):

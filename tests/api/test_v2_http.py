@@ -138,3 +138,32 @@ def test_bad_files_are_refused_and_leave_nothing(server, repository, parameters,
         *repository.glob(".staged/*"),
         *repository.rglob("escaped*"),
     ]
+
+
+@pytest.mark.parametrize("shape", [[], [1]])
+def test_a_scalar_may_come_as_one_element(server, shape):
+    reply = server.http.post("/v2/models/scalar/infer", json=request(shape=shape, data=[1.5]))
+    assert reply.json()["outputs"][0]["data"] == [1.5]
+
+
+def test_the_servers_metadata_may_be_asked_for_with_a_slash(server):
+    assert server.http.get("/v2/").json()["name"] == "primserve"
+
+
+def test_inference_is_only_posted(server):
+    refusal(reply := server.http.get(ROUTE), 405)
+    assert reply.headers["allow"] == "POST"
+
+
+def test_a_reply_is_not_compressed_where_that_would_only_take_time(server):
+    def coding(data, **headers):
+        document = request(shape=[1, len(data)], data=data)
+        reply = server.http.post(
+            ROUTE, json=document, headers={"accept-encoding": "gzip"} | headers
+        )
+        assert np.float32(reply.json()["outputs"][0]["data"]).tolist() == [2 * x for x in data]
+        return reply.headers.get("content-encoding")
+
+    assert coding([1], **{"user-agent": "Go-http-client/1.1"}) is None
+    assert coding(np.random.default_rng(0).random(100_000, np.float32).tolist()) is None
+    assert coding([0, 1] * 100_000) == "gzip"

@@ -68,6 +68,13 @@ def grpc_span(method: str, metadata: Headers) -> AbstractContextManager[trace.Sp
     return _tracer.start_as_current_span(method, parent, trace.SpanKind.SERVER, attributes)
 
 
+def name_route(template: str) -> None:
+    """For a request that FastAPI's router, which would name its span, does not see."""
+    span = trace.get_current_span()
+    span.update_name(f"POST {template}")
+    span.set_attribute("http.route", template)
+
+
 def record(inference: Inference) -> None:
     """Adds the spans of a request's wait and of its run, which it may have shared with others."""
     if not trace.get_current_span().is_recording():

@@ -1,5 +1,6 @@
 """Inference in the Open Inference Protocol over gRPC."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,6 @@ _CONTENTS = {
 # protobuf gives typed contents as Python numbers, of which this many take a few milliseconds.
 _STEP = 32 * 1024
 
-# A reply's tensors are copied into the message, by its encoder, and into the result.
-_COPIES = 3
-
 
 def parameters(message: Any) -> dict[str, Any]:
     given = message.parameters.items()
@@ -40,22 +38,24 @@ def _typed(values: Any, dtype: Any, charge: Charge) -> Array:
     return array
 
 
-def _data(tensor: Any, raw: bytes | None, charge: Charge) -> Any:
+def _data(tensor: Any, raw: memoryview | None, charge: Charge) -> Any:
     typed = tensor.contents.ListFields()
     if len(typed) + (raw is not None) > 1:
         raise InputError(f"input {tensor.name!r} has more than one kind of contents")
     if not typed:
-        return np.empty(0) if raw is None else memoryview(raw)
+        return np.empty(0) if raw is None else raw
     ((field, values),) = typed
     if field.name not in _CONTENTS:
         raise InputError(f"input {tensor.name!r}: expected numbers, got {field.name}")
     return _typed(values, _CONTENTS[field.name], charge)
 
 
-def decode(served: ServedModel, message: Any, charge: Charge) -> v2.V2Request:
+def decode(
+    served: ServedModel, message: Any, tensors: Sequence[memoryview], charge: Charge
+) -> v2.V2Request:
     if max(len(message.inputs), len(message.outputs)) > v2.MOST_TENSORS:
         raise InputError(f"the request lists more than {v2.MOST_TENSORS} tensors")
-    raw = list(message.raw_input_contents) or [None] * len(message.inputs)
+    raw: Sequence[memoryview | None] = tensors or [None] * len(message.inputs)
     if len(raw) != len(message.inputs):
         raise InputError(f"expected {len(message.inputs)} raw_input_contents, got {len(raw)}")
     inputs = [
@@ -75,9 +75,7 @@ def decode(served: ServedModel, message: Any, charge: Charge) -> v2.V2Request:
 
 def encode(
     served: ServedModel, request: v2.V2Request, outputs: Tensors, charge: Charge
-) -> dict[str, Any]:
-    """Always raw, since tritonclient reads nothing else. Charges for serializing the result."""
+) -> tuple[dict[str, Any], list[memoryview]]:
+    """The reply's fields, and its tensors. They are raw, since tritonclient reads nothing else."""
     fields, arrays = v2.reply(served, request, outputs, charge)
-    contents = [v2.as_bytes(array, charge) for array in arrays]
-    charge.grow(_COPIES * sum(map(len, contents)))
-    return fields | {"raw_output_contents": map(bytes, contents)}
+    return fields, [v2.as_bytes(array, charge) for array in arrays]

@@ -1,6 +1,6 @@
 """What each call answers."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from primserve.ledger import Charge
 from primserve.serving.errors import RequestError
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class Call:
     """One request. `data` and `charge` are its own, and then those of its reply."""
 
@@ -23,25 +23,31 @@ class Call:
     data: bytes = b""
     size: int = 0
     message: Any = None
+    raw: Sequence[memoryview] = ()
     id: str = ""
     # Whether it has got as far as the serving core, which counts it from there on.
     has_begun: bool = False
 
     def close(self) -> None:
-        self.data, self.message = b"", None
+        self.data, self.message, self.raw = b"", None, ()
         self.charge.release()
 
 
-async def infer(service: Service, call: Call, encode: Callable[..., bytes]) -> bytes:
+async def infer(
+    service: Service, call: Call, encode: Callable[..., bytes], admit_reply: Callable[[Call], None]
+) -> bytes:
     """gRPC cancels it when the client leaves or its deadline passes."""
     call.id, call.has_begun = call.message.id, True
     with service.core.begin(call.message.model_name, call.message.model_version) as inference:
+        call.charge.resize(call.charge.size - call.size)  # its bytes move to the queue's count
         await service.watchdog.make_room_for(inference.hold, call.size)
         decoded = await service.decode(
-            inference, call.size, call.charge, v2_grpc.decode, call.message
+            inference, call.size, call.charge, v2_grpc.decode, call.message, call.raw
         )
-        call.message = None  # before the wait for a turn
-        return await service.answer(inference, *decoded, encode, call.charge)
+        call.message, call.raw = None, ()  # before the wait for a turn
+        reply = await service.answer(inference, *decoded, encode, call.charge)
+        admit_reply(call)
+        return reply
 
 
 def health(service: Service, name: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import grpc
 
@@ -18,8 +19,8 @@ from primserve.api.grpc.reads import Reads
 from primserve.api.service import Service
 from primserve.api.watchdog import NOTABLE_BYTES, Watch
 from primserve.errors import InputError
-from primserve.ledger import Charge
-from primserve.serving.errors import drop_locals, message_of, status_of
+from primserve.ledger import Charge, ledger
+from primserve.serving.errors import RequestError, drop_locals, message_of, status_of
 from primserve.serving.logs import choose_request_id, log_request
 from primserve.serving.served import ServedModel, Tensors
 
@@ -45,6 +46,9 @@ _LARGE_MESSAGE = 2**20
 # Clients drop a status whose text, once percent-encoded, passes 8 KiB.
 _LONGEST_DETAILS = 2000
 
+# Probes, metadata and new streams wait to be read too, however short the queue is.
+_FEWEST_WAITING = 512
+
 _HEALTH_POLL_SECONDS = 0.5
 
 # Tells a client of Triton that no further reply to this request will come.
@@ -54,12 +58,10 @@ _FINAL = {"parameters": {"triton_final_response": {"bool_param": True}}}
 def _encode(
     method: Any, served: ServedModel, request: Any, outputs: Tensors, charge: Charge
 ) -> bytes:
-    fields = v2_grpc.encode(served, request, outputs, charge)
-    if method.server_streaming:
-        fields = {"infer_response": fields | _FINAL}
-    reply = messages.serialize(method.output_type, fields)
-    charge.resize(2 * len(reply))  # gRPC copies it
-    return reply
+    fields, tensors = v2_grpc.encode(served, request, outputs, charge)
+    charge.grow(2 * sum(map(len, tensors)))  # for the message, and for gRPC's copy of it
+    in_stream = method.server_streaming
+    return messages.serialize_outputs(fields | _FINAL if in_stream else fields, tensors, in_stream)
 
 
 def _fail(context: Any, error: Exception) -> None:
@@ -73,9 +75,13 @@ class Handlers:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        # A turn is long enough for the largest message on a fast link. Probes are short, and an
-        # open stream may have nothing to say.
-        self._reads, self._probe_reads, self._stream_reads = Reads(0.5), Reads(0.1), Reads(0.1)
+        largest = min(service.settings.max_body_size, service.core.queued_bytes.limit)
+        most_waiting = max(service.settings.max_queue_requests, _FEWEST_WAITING)
+        self._large_replies: WeakSet[Call] = WeakSet()
+        # Apart, so that neither large requests nor idle streams keep another kind waiting.
+        self._reads, self._probe_reads, self._stream_reads = (
+            Reads(service.watchdog, largest, most_waiting) for _ in range(3)
+        )
 
     def of(self, method: Any) -> Any:
         if not method.server_streaming:
@@ -107,27 +113,25 @@ class Handlers:
     async def _receive(self, method: Any, call: Call, context: Any) -> None:
         """Reads the one request of a call."""
         reads = self._probe_reads if method.name in PROBES else self._reads
-        reading = await reads.begin(context)
-        try:
-            if not reading.done():
-                with Watch(self._service.watchdog) as watch:
-                    watch.held = self._service.settings.max_body_size
-                    call.charge.resize(min(watch.held, self._service.core.queued_bytes.limit))
-                    await watch.wait(reading)
-            if (data := reading.result()) is grpc.aio.EOF:
-                raise InputError("the call has no request")
-            call.data = data
-        finally:
-            reading.cancel()
+        if (data := await reads.read(context)) is grpc.aio.EOF:
+            raise InputError("the call has no request")
+        call.data = data
 
     async def _parse(self, method: Any, call: Call) -> None:
         call.size = size = len(call.data)
         if size > NOTABLE_BYTES or method.name not in PROBES:  # which answer a full server too
             call.charge.resize(size)
         parse = partial(messages.parse, method.input_type)
-        call.message = await self._service.convert(size, call.charge, parse, call.data)
-        call.data = b""
-        call.charge.resize(max(call.charge.size - size, 0))
+        parsed = await self._service.convert(size, call.charge, parse, call.data)
+        call.data, (call.message, call.raw) = b"", parsed
+
+    def _admit_reply(self, call: Call) -> None:
+        """gRPC cannot take a reply back from a client that does not read, so they share a limit."""
+        if call.charge.size >= NOTABLE_BYTES:
+            held = sum(each.charge.size for each in self._large_replies)
+            if held and held + call.charge.size > ledger.budget / 2:
+                raise RequestError(503, f"gRPC replies of {held} bytes are waiting to be read")
+            self._large_replies.add(call)
 
     async def _unary(self, method: Any, requests: object, context: Any) -> bytes:
         call = Call(dict(context.invocation_metadata()))
@@ -137,7 +141,9 @@ class Handlers:
                 await self._receive(method, call, context)
                 await self._parse(method, call)
                 if method.name not in CALLS:
-                    return await calls.infer(self._service, call, partial(_encode, method))
+                    return await calls.infer(
+                        self._service, call, partial(_encode, method), self._admit_reply
+                    )
                 fields = await CALLS[method.name](self._service, call)
                 return messages.serialize(method.output_type, fields)
         except Exception as error:
@@ -172,7 +178,9 @@ class Handlers:
         try:
             with self._logged(method, call, context):
                 await self._parse(method, call)
-                call.data = await calls.infer(self._service, call, partial(_encode, method))
+                call.data = await calls.infer(
+                    self._service, call, partial(_encode, method), self._admit_reply
+                )
         except Exception as error:
             fields = {
                 "error_message": message_of(error),
@@ -209,7 +217,7 @@ class Handlers:
             await window.has_room.wait()
             call, reads = Call(metadata), self._stream_reads
             call.data = await (
-                context.read() if size < _LARGE_MESSAGE else await reads.begin(context)
+                context.read() if size < _LARGE_MESSAGE else reads.read(context, may_idle=True)
             )
             if call.data is grpc.aio.EOF:
                 return window.answers.put_nowait(None)

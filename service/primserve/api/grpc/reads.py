@@ -4,45 +4,88 @@ Until a handler asks for a message, flow control keeps all but its start with th
 """
 
 import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from primserve.ledger import Charge
+from primserve.api.watchdog import NOTABLE_BYTES, Watch, Watchdog
+from primserve.ledger import Charge, OverBudgetError, ledger
+from primserve.serving.errors import RequestError
 
-# Reads that may be under way with nothing charged for them. Most are over at once.
-_TURNS = 4
+# Reads that may be under way with nothing charged for them.
+_TURNS = 2
+
+# Most reads are over at once. One that outlasts the first of these is charged as the largest
+# message if memory is plentiful, and one that outlasts the second in any case.
+_QUICK_SECONDS, _SLOW_SECONDS = 0.02, 1.0
+
+# gRPC holds a message as it came, in pieces, and joined.
+_COPIES = 3
 
 # What gRPC holds for a call that has not been read: its state, and a flow-control window.
 _WAITING_BYTES = 96 * 1024
 
 
 class Reads:
-    def __init__(self, turn_seconds: float) -> None:
-        self._turn_seconds, self._free = turn_seconds, _TURNS
+    def __init__(self, watchdog: Watchdog, largest: int, most_waiting: int) -> None:
+        self._watchdog, self._largest, self._free = watchdog, largest, _TURNS
+        self._most_waiting, self._last_size = most_waiting, 0
         self._waiting: list[asyncio.Future[None]] = []
 
-    async def begin(self, context: Any) -> "asyncio.Task[Any]":
-        """Gives the read, once it is done or has used up its turn. The caller must end it."""
+    async def read(self, context: Any, may_idle: bool = False) -> Any:
+        """A call that `may_idle` is a stream, which is taken to be silent if its read is slow."""
         await self._take_turn()
-        reading = asyncio.create_task(context.read())
-        try:
-            await asyncio.wait([reading], timeout=self._turn_seconds)
-        except asyncio.CancelledError:
-            reading.cancel()
-            raise
-        finally:
-            self._pass_turn()
-        return reading
+        with Charge() as charge, ExitStack() as turn:
+            turn.callback(self._pass_turn)
+            # A message is likely to be like the last. If it is not, a refusal here would be wrong.
+            with suppress(OverBudgetError):
+                await charge.reserve(_COPIES * self._last_size)
+            reading = asyncio.create_task(context.read())
+            try:
+                data = await self._finish(reading, may_idle, charge, turn.close)
+            finally:
+                reading.cancel()
+            self._last_size = len(data) if data and len(data) >= NOTABLE_BYTES else 0
+            return data
+
+    async def _finish(
+        self,
+        reading: "asyncio.Task[Any]",
+        may_idle: bool,
+        charge: Charge,
+        end_turn: Callable[[], None],
+    ) -> Any:
+        if (await asyncio.wait([reading], timeout=_QUICK_SECONDS))[0]:
+            return reading.result()
+        if ledger.used + self._largest <= ledger.budget / 2:
+            charge.resize(max(charge.size, self._largest))
+            end_turn()
+        if (await asyncio.wait([reading], timeout=_SLOW_SECONDS))[0]:
+            return reading.result()
+        self._last_size = 0
+        end_turn()
+        if may_idle:
+            charge.release()
+            return await reading
+        with Watch(self._watchdog) as watch:
+            watch.held = self._largest
+            charge.resize(self._largest)
+            return await watch.wait(reading)
 
     async def _take_turn(self) -> None:
         if self._free:
             self._free -= 1
             return
+        if len(self._waiting) >= self._most_waiting and not (oldest := self._waiting.pop(0)).done():
+            oldest.set_exception(
+                RequestError(503, "the queue is full: too many calls await reading")
+            )
         with Charge(_WAITING_BYTES):
             self._waiting.append(turn := asyncio.get_running_loop().create_future())
             try:
                 await turn
             except asyncio.CancelledError:
-                if not turn.cancelled():
+                if not turn.cancelled() and not turn.exception():
                     self._pass_turn()
                 raise
 

@@ -10,8 +10,8 @@ from primserve.api.grpc.messages import HEALTH, INFERENCE, METHODS
 from primserve.api.service import Service
 from primserve.errors import Error
 
-# A client keeps further calls to itself until earlier ones have ended.
-_CALLS_PER_CONNECTION = 1024
+# Calls that gRPC has taken and we have not yet seen. We take thousands a second.
+_MOST_PENDING = 65_536
 
 # A connection that says nothing holds a place that others may need.
 _HANDSHAKE_SECONDS = 10
@@ -21,7 +21,6 @@ _HANDSHAKE_SECONDS = 10
 async def serving(service: Service, host: str, most_connections: int) -> AsyncIterator[int]:
     """Gives the port. On the way out it waits for open calls."""
     settings, handlers = service.settings, Handlers(service)
-    most_calls = min(most_connections * _CALLS_PER_CONNECTION, 2**30)
     server = grpc.aio.server(
         handlers=[
             grpc.method_handlers_generic_handler(
@@ -33,10 +32,9 @@ async def serving(service: Service, host: str, most_connections: int) -> AsyncIt
             ("grpc.max_receive_message_length", min(settings.max_body_size, 2**31 - 1)),
             # Probing would widen the window of every call, read or not, to many megabytes.
             ("grpc.http2.bdp_probe", 0),
-            ("grpc.max_concurrent_streams", _CALLS_PER_CONNECTION),
-            # gRPC would cancel calls beyond these unseen. We refuse them by name, and count them.
-            ("grpc.server.max_pending_requests", most_calls),
-            ("grpc.server.max_pending_requests_hard_limit", most_calls),
+            # By default gRPC cancels calls beyond 1,000 unseen. We refuse by name, and count.
+            ("grpc.server.max_pending_requests", _MOST_PENDING),
+            ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING),
             ("grpc.max_allowed_incoming_connections", most_connections),
             ("grpc.max_connection_idle_ms", 1000 * settings.keep_alive),
             ("grpc.server_handshake_timeout_ms", 1000 * _HANDSHAKE_SECONDS),

@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.types import Receive, Send
 
+from primserve.api import tracing
 from primserve.api.access import Headers
 from primserve.api.codecs import compression, plain, v2_http
 from primserve.api.codecs.replies import Reply
@@ -14,6 +15,11 @@ from primserve.api.service import Service
 from primserve.ledger import Charge
 from primserve.tensors.numpy_files import NPZ_MAGIC
 
+TEMPLATES = (
+    "/models/{name}/infer",
+    "/v2/models/{name}/infer",
+    "/v2/models/{name}/versions/{version}/infer",
+)
 PATH = re.compile(r"/models/([^/]+)/infer|/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 
 
@@ -30,6 +36,8 @@ class InferHandler:
         plain_name, v2_name, version = path.groups("")
         decode: Callable[..., Any] = plain.decode if plain_name else v2_http.decode
         encode: Callable[..., Reply] = plain.encode if plain_name else v2_http.encode
+        if service.is_traced:
+            tracing.name_route(TEMPLATES[0 if plain_name else 2 if version else 1])
         limit = settings.max_body_size
         with (
             Client(service.watchdog, receive, limit, "max-body-size", is_timed=True) as client,

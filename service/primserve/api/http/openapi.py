@@ -9,6 +9,7 @@ from pydantic.json_schema import models_json_schema
 
 from primserve.api.codecs.plain import NPY, NPZ
 from primserve.api.codecs.v2 import InferenceRequest
+from primserve.api.http.infer import TEMPLATES
 from primserve.api.service import Service
 from primserve.formats.network_schema import Network
 from primserve.serving.core import Core
@@ -63,8 +64,7 @@ NETWORK_EXAMPLE = {
     "outputs": ["y"],
 }
 
-PLAIN_INFER = "/models/{name}/infer"
-_V2_INFER = "/v2/models/{name}/infer", "/v2/models/{name}/versions/{version}/infer"
+PLAIN_INFER, *_V2_INFER = TEMPLATES
 V2_TAG = "Open Inference Protocol"
 BINARY = {"type": "string", "format": "binary"}
 _REFERENCE = "#/components/schemas/{model}"

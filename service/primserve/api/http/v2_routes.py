@@ -58,7 +58,9 @@ async def ready(service: TheService, request: Request) -> Response:
     """503, with the reason, unless all the models that the server started with are serving."""
     if reason := service.core.why_not_ready():
         if not (service.core.stopping or service.access.knows_caller(request.headers)):
-            reason = "a model is loading or has failed to load; send a key to see which, and why"
+            states = {service.core.repository.entry(n).state for n in service.core.unready_models()}
+            what = "is loading" if "loading" in states else "has failed to load"
+            reason = f"a model {what}; send a key to see more"
         return JSONResponse({"ready": False, "error": reason}, 503)
     return JSONResponse({"ready": True})
 
