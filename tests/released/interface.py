@@ -109,6 +109,7 @@ def python_names():
     adapter = find_spec("primserve.ray_serve").origin
     if "\ndef build(" in Path(adapter).read_text():
         yield "primserve.ray_serve.build"
+    yield from _function("primserve.api.create_app", create_app)
     for module, page in (primserve, "models.md"), (native, "library.md"):
         shown = _shown_in(page)
         for member in shown.intersection(module.__all__):
