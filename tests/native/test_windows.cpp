@@ -184,6 +184,31 @@ TEST(winograd_convolution_in_chunks_of_channels, 2) {
                       ps_convolution_winograd);
 }
 
+// All terms are positive, so that each output can be held to a tolerance of its own.
+TEST(winograd_keeps_an_outlier_within_its_windows, 60) {
+  const Geometry g = three_by_three(one_in(2) ? 9 : 22);
+  const int groups = pick(1, 2), inputs = pick(1, 24), outputs = pick(1, 36);
+  const bool transposed = one_in(3);
+  const Desc src = g.activations(groups * inputs, transposed ? g.outputs : g.inputs),
+             dst = g.activations(groups * outputs, transposed ? g.inputs : g.outputs),
+             weights = g.weights(groups, outputs, inputs);
+  ps_convolution_desc_t op;
+  OK((transposed ? ps_deconvolution_forward_desc_init : ps_convolution_forward_desc_init)(
+      &op, ps_forward_inference, transposed ? ps_deconvolution_winograd : ps_convolution_winograd,
+      &src, &weights, nullptr, &dst, g.strides, g.begin, g.end, ps_padding_zero));
+  const double outlier = pick<double>({1e4, 1e8, 1e20, 3e38, INFINITY, NAN});
+  const int rarity = inputs * pick<int>({1, 60});
+  ps_primitive_attr attr;
+  if (one_in(2)) attr.post_ops.entries.push_back({ps_sum, 1});
+  compare(&op,
+          {.relative = 2e-4,
+           .values = {{PS_ARG_SRC, [=] { return one_in(rarity) ? outlier : pick_real(1, 2); }},
+                      {PS_ARG_WEIGHTS, [] { return pick_real(0.001f, 0.002f); }},
+                      {PS_ARG_DST, [] { return 1; }}},
+           .expected = "winograd"},
+          &attr);
+}
+
 TEST(deconvolution, 120) {
   const int rank = pick(1, 3), groups = one_in(3) ? pick(2, 3) : 1;
   compare_transposed(Geometry(rank, rank == 3 ? 2 : 4, rank == 1 ? 40 : 12 / rank), groups,

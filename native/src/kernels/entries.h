@@ -15,6 +15,7 @@ PS_ENTRY(to_integers);
 PS_ENTRY(add_int8);
 PS_ENTRY(spin);
 PS_ENTRY(winograd_input);
+PS_ENTRY(winograd_is_safe);
 PS_ENTRY(winograd_weights);
 PS_ENTRY(winograd_output);
 PS_ENTRY(cells_forward);

@@ -205,6 +205,9 @@ struct Kernels {
   int64_t (*spin)(int64_t rounds);
   // `pixels` point to the tile's 36 inputs, of which channels from `first` on are read.
   void (*winograd_input)(const float* const* pixels, int64_t first, Planes out);
+  // Whether the tile's first rows x cols outputs are safe from the inputs outside their own
+  // windows.
+  bool (*winograd_is_safe)(const float* const* pixels, int64_t channels, int rows, int cols);
   // Makes the six planes of one row of the tile, from nine taps that lie `tap_stride` apart.
   void (*winograd_weights)(const float* taps, int64_t tap_stride, int row, Planes out);
   // Writes the tile's first rows x cols pixels, in an image that is `width` pixels wide.

@@ -16,6 +16,7 @@ void PS_INSTALL(Kernels& table) {
       .add_int8 = add_int8,
       .spin = spin,
       .winograd_input = winograd_input,
+      .winograd_is_safe = winograd_is_safe,
       .winograd_weights = winograd_weights,
       .winograd_output = winograd_output,
       .cells_forward = cells_forward,

@@ -91,6 +91,41 @@ void winograd_input(const float* const* pixels, int64_t first, Planes out) {
   });
 }
 
+// Every output of a tile is rounded in proportion to the tile's largest input. So that input may
+// not dwarf the largest of any one window, nor be so large that the transforms overflow.
+bool winograd_is_safe(const float* const* pixels, int64_t channels, int rows, int cols) {
+  // Six bits of a float's 24. The activations of trained networks seldom vary more within a tile.
+  constexpr float kMaxRatio = 64, kMaxValue = 1e30f;
+  static_assert(kWinogradOutputs <= kMr, "an unsafe tile's rows run on the GEMM micro-kernel");
+  // As integers, magnitudes keep their order, and NaN comes above infinity.
+  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
+  Ints high = {}, low = INT32_MAX + Ints{}, in_row[kWinogradInputs][kWinogradOutputs];
+  for (int y = 0; y < kWinogradInputs; ++y, pixels += kWinogradInputs) {
+    Ints in_pixel[kWinogradInputs] = {};
+    for_each_vector(channels, [&](int64_t i, int lanes) {
+      PS_UNROLL for (int x = 0; x < kWinogradInputs; ++x) in_pixel[x] =
+          larger(in_pixel[x], Ints(load(pixels[x] + i, lanes)) & INT32_MAX);
+    });
+    PS_UNROLL for (int x = 0; x < kWinogradOutputs; ++x) in_row[y][x] =
+        larger(larger(in_pixel[x], in_pixel[x + 1]), in_pixel[x + 2]);
+    high = larger(high, larger(in_row[y][0], in_row[y][kWinogradOutputs - 1]));
+  }
+  for (int y = 0; y < rows; ++y) {
+    for (int x = 0; x < cols; ++x) {
+      const Ints in_window = larger(larger(in_row[y][x], in_row[y + 1][x]), in_row[y + 2][x]);
+      low = in_window < low ? in_window : low;
+    }
+  }
+  if (nonzero_lanes(high > Ints(splat(kMaxValue)))) return false;
+  // Each lane has its own channels. After a ReLU some lane often has a window of zeros, which is
+  // harmless if another lane fills every window, and most lanes are of that size.
+  const Vec floor = Vec(high) * (1 / kMaxRatio);
+  const Vec needed =
+      across_lanes(floor > Vec(low) ? floor : Vec{}, [](Vec a, Vec b) { return max(a, b); });
+  return nonzero_lanes(Vec(low) >= needed) &&
+         2 * __builtin_popcount(nonzero_lanes(Vec(high) < needed)) <= kLanes;
+}
+
 void winograd_weights(const float* taps, int64_t tap_stride, int row, Planes out) {
   weights_row(taps, tap_stride, row, out);
 }

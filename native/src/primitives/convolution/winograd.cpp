@@ -5,6 +5,10 @@
 // four times as large, and streaming that from memory costs more than the transform.
 // Of the transformed inputs and weights, the smaller is made once and shared by the threads. Each
 // task makes its own pieces of the larger, and uses them while they are in its cache.
+//
+// The transforms mix all 6x6 inputs of a tile, so an outlier, an infinity or a NaN would reach
+// outputs whose windows do not hold it. Such a tile is found from its own inputs, and computed
+// directly.
 #include "platform/scratch.h"
 #include "platform/topology.h"
 #include "primitives/convolution/convolution.h"
@@ -69,6 +73,7 @@ class Winograd {
     const int64_t weights = (shares_weights_ ? kWinogradPlanes : kWinogradInputs) * weights_plane_;
 
     shared_ = request.reserve_scratch(shares_weights_ ? weights : inputs);
+    is_safe_ = request.reserve_scratch<bool>(tiles_);
     products_ = {request, kWinogradPlanes * product_plane_};
     own_ = {request, shares_weights_ ? inputs : weights};
   }
@@ -79,76 +84,94 @@ class Winograd {
     const Epilogue epilogue = epilogue_.bind(args);
     for (int64_t group = 0; group < conv_.groups; ++group) {
       const int64_t col = group * conv_.outputs;
-      run_group(args, args.get(PS_ARG_SRC) + group * conv_.inputs,
-                args.get(PS_ARG_WEIGHTS) + group * panels_ * panel_floats(),
-                {args.get(PS_ARG_DST) + col, epilogue_.dst_stride(), &epilogue, 0, col});
+      run_group(args, {args.get(PS_ARG_SRC) + group * conv_.inputs,
+                       args.get(PS_ARG_WEIGHTS) + group * panels_ * panel_floats(),
+                       {args.get(PS_ARG_DST) + col, epilogue_.dst_stride(), &epilogue, 0, col},
+                       args.scratch<bool>(is_safe_)});
     }
   }
 
  private:
-  void run_group(const Args& args, const float* src, const float* filters,
-                 const Output& dst) const {
+  struct Group {
+    const float *src, *filters;
+    Output dst;
+    bool* is_safe;  // for each tile
+  };
+
+  void run_group(const Args& args, const Group& group) const {
     float* shared = args.scratch(shared_);
     if (shares_weights_) {
       parallel_for(threads_, panels_,
-                   [&](int64_t panel, int) { transform_panel(filters, panel, shared); });
+                   [&](int64_t panel, int) { transform_panel(group.filters, panel, shared); });
     } else {
       parallel_ranges(threads_, tiles_, kWinogradPlanes * conv_.inputs, [&](Range tiles, int) {
-        transform_inputs(src, tiles, shared + tiles.begin * kc_);
+        transform_inputs(group, tiles, shared + tiles.begin * kc_);
       });
     }
     parallel_for(threads_, tasks_, [&](int64_t task, int thread) {
       float *products = products_.of(args, thread), *own = own_.of(args, thread);
       if (!shares_weights_) {
-        multiply_by_filters(shared, filters + task * panel_floats(), own, products);
-        return write_outputs(products, {0, tiles_}, {task, task + 1}, dst);
+        multiply_by_filters(shared, group.filters + task * panel_floats(), own, products);
+        return write_outputs(products, {0, tiles_}, {task, task + 1}, group);
       }
       const Range tiles = split(tiles_, tasks_, task);
-      transform_inputs(src, tiles, own);
+      transform_inputs(group, tiles, own);
       for (int64_t first = 0; first < panels_; first += panels_at_once_) {
         const Range panels{first, std::min(panels_, first + panels_at_once_)};
         multiply_by_shared(own, tiles.size(), shared, panels, products);
-        write_outputs(products, tiles, panels, dst);
+        write_outputs(products, tiles, panels, group);
       }
     });
   }
 
-  struct Corner {
-    int64_t image, y, x;  // of the tile's first output
+  struct Tile {
+    Pixel first;     // output
+    int rows, cols;  // of its outputs that exist
   };
+  using TilePixels = std::array<const float*, kWinogradPlanes>;
 
   const WindowAxis& height() const { return conv_.window.axes[1]; }
   const WindowAxis& width() const { return conv_.window.axes[2]; }
   int64_t tap_floats() const { return conv_.inputs * kernels_->gemm_f32.nr; }
   int64_t panel_floats() const { return 9 * tap_floats(); }
 
-  Corner corner(int64_t tile) const {
-    const int64_t within = tile % tiles_per_image_;
-    return {tile / tiles_per_image_, within / tiles_across_ * kWinogradOutputs,
-            within % tiles_across_ * kWinogradOutputs};
+  Tile tile_at(int64_t index) const {
+    const int64_t within = index % tiles_per_image_;
+    const int64_t y = within / tiles_across_ * kWinogradOutputs,
+                  x = within % tiles_across_ * kWinogradOutputs;
+    return {{index / tiles_per_image_, 0, y, x},
+            int(std::min<int64_t>(kWinogradOutputs, height().output - y)),
+            int(std::min<int64_t>(kWinogradOutputs, width().output - x))};
+  }
+
+  TilePixels inputs_of(const float* src, const Tile& tile) const {
+    const WindowAxis &h = height(), &w = width();
+    const Place corner = conv_.window.corner(tile.first);
+    TilePixels pixels;
+    for (int y = 0; y < kWinogradInputs; ++y) {
+      for (int x = 0; x < kWinogradInputs; ++x) {
+        pixels[y * kWinogradInputs + x] =
+            h.contains(corner.y + y) && w.contains(corner.x + x)
+                ? src + (corner.offset + y * h.src_stride + x * w.src_stride)
+                : zeros_.data();
+      }
+    }
+    return pixels;
   }
 
   // To [chunks of channels][planes][tiles][kc], the order in which the GEMMs read them.
-  void transform_inputs(const float* src, Range tiles, float* out) const {
-    const WindowAxis &h = height(), &w = width();
-    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, out += kc_) {
-      const Corner at = corner(tile);
-      const float* image = src + at.image * conv_.window.batch_stride;
-      const float* pixels[kWinogradPlanes];
-      for (int i = 0; i < kWinogradInputs; ++i) {
-        for (int j = 0; j < kWinogradInputs; ++j) {
-          const int64_t y = at.y - h.pad + i, x = at.x - w.pad + j;
-          pixels[i * kWinogradInputs + j] = h.contains(y) && w.contains(x)
-                                                ? image + y * h.src_stride + x * w.src_stride
-                                                : zeros_.data();
-        }
-      }
+  void transform_inputs(const Group& group, Range tiles, float* out) const {
+    for (int64_t index = tiles.begin; index < tiles.end; ++index, out += kc_) {
+      const Tile tile = tile_at(index);
+      const TilePixels pixels = inputs_of(group.src, tile);
       float* chunk = out;
       for (int64_t first = 0; first < conv_.inputs;
            first += kc_, chunk += kWinogradPlanes * input_plane_) {
-        kernels_->winograd_input(pixels, first,
+        kernels_->winograd_input(pixels.data(), first,
                                  {chunk, input_plane_, std::min(kc_, conv_.inputs - first)});
       }
+      group.is_safe[index] =
+          kernels_->winograd_is_safe(pixels.data(), conv_.inputs, tile.rows, tile.cols);
     }
   }
 
@@ -215,17 +238,43 @@ class Winograd {
     }
   }
 
-  void write_outputs(float* products, Range tiles, Range panels, const Output& dst) const {
-    const int64_t cols = kernels_->gemm_f32.nr, left = panels.begin * cols;
-    const int64_t channels = std::min(conv_.outputs, panels.end * cols) - left;
-    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, products += panels_at_once_ * cols) {
-      const Corner at = corner(tile);
-      const int64_t pixel = (at.image * height().output + at.y) * width().output + at.x;
-      kernels_->winograd_output(
-          {products, product_plane_, channels},
-          {dst.data + pixel * dst.stride + left, dst.stride, dst.epilogue, pixel, dst.col + left},
-          width().output, int(std::min<int64_t>(kWinogradOutputs, height().output - at.y)),
-          int(std::min<int64_t>(kWinogradOutputs, width().output - at.x)));
+  void write_outputs(float* products, Range tiles, Range panels, const Group& group) const {
+    const int64_t nr = kernels_->gemm_f32.nr, left = panels.begin * nr;
+    const int64_t channels = std::min(conv_.outputs, panels.end * nr) - left;
+    for (int64_t index = tiles.begin; index < tiles.end;
+         ++index, products += panels_at_once_ * nr) {
+      const Tile tile = tile_at(index);
+      const Output out = from(
+          group.dst,
+          (tile.first.n * height().output + tile.first.y) * width().output + tile.first.x, left);
+      if (group.is_safe[index]) {
+        kernels_->winograd_output({products, product_plane_, channels}, out, width().output,
+                                  tile.rows, tile.cols);
+      } else {
+        compute_directly(tile, inputs_of(group.src, tile),
+                         group.filters + panels.begin * panel_floats(), channels, out);
+      }
+    }
+  }
+
+  void compute_directly(const Tile& tile, const TilePixels& pixels, const float* filters,
+                        int64_t channels, const Output& out) const {
+    const GemmKernel& kernel = kernels_->gemm_f32;
+    const void* a[9 * kMaxMr];
+    for (int y = 0; y < tile.rows; ++y) {
+      for (int tap = 0; tap < 9; ++tap) {
+        std::copy_n(&pixels[(y + tap / 3) * kWinogradInputs + tap % 3], tile.cols,
+                    a + (conv_.transposed ? 8 - tap : tap) * kernel.mr);
+      }
+      kernel.run({.a = a,
+                  .rows = tile.cols,
+                  .taps = 9,
+                  .kc = conv_.inputs,
+                  .b = filters,
+                  .panel_stride = panel_floats() * int64_t{sizeof(float)},
+                  .cols = channels,
+                  .out = from(out, y * width().output, 0),
+                  .prefetch = uintptr_t(filters)});
     }
   }
 
@@ -239,7 +288,7 @@ class Winograd {
   int64_t kc_;  // input channels in a chunk
   int64_t tasks_, tiles_per_task_, panels_at_once_ = 1;
   int64_t input_plane_, weights_plane_, product_plane_;  // strides
-  int64_t shared_;
+  int64_t shared_, is_safe_;
   PerThread<> own_, products_;
 };
 
