@@ -1,4 +1,6 @@
 // Softmax, reductions and normalisations.
+#include <climits>
+
 #include "harness.h"
 
 namespace {
@@ -168,6 +170,32 @@ TEST(layer_normalization, 60) {
   ps_layer_normalization_desc_t op;
   OK(ps_layer_normalization_forward_desc_init(&op, kind, &data, nullptr, 0.01f, random_flags()));
   compare(&op, normalization_comparison());
+}
+
+TEST(normalization_of_flat_data_large_means_and_outliers, 60) {
+  const Desc data = dense_desc({pick(1, 3), pick(1, 20), pick(1, 800)}, ps_f32,
+                               one_in(2) ? channels_last(3) : row_major(3));
+  const float centre = pick<float>({3.3f, 1e3f, -7e6f, 1e30f, 3e38f}), spread = pick<float>({0, 1});
+  // Among values of 3e38, an outlier would make the scale of a batch norm denormal.
+  const int rarity = centre < 1e38f && one_in(2) ? 300 : INT_MAX;
+  const auto value = [=] { return one_in(rarity) ? 1e25f : centre + pick_real(-spread, spread); };
+  ps_batch_normalization_desc_t batch;
+  ps_layer_normalization_desc_t layer;
+  const Desc rows = row_major_desc(shape(data));
+  OK(ps_batch_normalization_forward_desc_init(&batch, ps_forward_inference, &data, 1e-12f,
+                                              ps_use_scaleshift));
+  OK(ps_layer_normalization_forward_desc_init(&layer, ps_forward_inference, &rows, nullptr, 1e-12f,
+                                              ps_use_scaleshift));
+  compare(&batch, {.of_largest = 1e-5, .values = {{PS_ARG_SRC, value}}});
+  compare(&layer, {.of_largest = 1e-5, .values = {{PS_ARG_SRC, value}}});
+}
+
+TEST(the_mean_of_flat_data_is_exact, 20) {
+  const Desc src = dense_desc({pick(1, 20), pick(1, 3000)}, ps_f32, random_order(2)),
+             dst = any_layout({src.dims[0], 1});
+  ps_reduction_desc_t op;
+  OK(ps_reduction_desc_init(&op, ps_reduction_mean, &src, &dst, 0, 0));
+  compare(&op, {.values = {{PS_ARG_SRC, [value = pick_real(-9, 9)] { return value; }}}});
 }
 
 TEST(prefix_sum, 30) {

@@ -184,7 +184,7 @@ struct Axes {
 };
 
 // kSquaredDeviation measures from the values that the destination holds.
-enum class Fold { kMax, kMin, kSum, kProduct, kSquaredDeviation };
+enum class Fold { kMax, kMin, kSum, kMean, kProduct, kSquaredDeviation };
 
 struct Kernels {
   const char* isa;

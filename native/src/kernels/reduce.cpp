@@ -80,6 +80,20 @@ PS_INLINE void map_axis(Axis axis, float* dst, Term term) {
 
 constexpr auto kAdd = [](Vec a, Vec b) { return a + b; };
 
+// The mean of a nearly flat axis gets a second pass. Otherwise its rounding would be all that is
+// left once it is subtracted, and a norm would magnify that.
+template <class Axis>
+Vec mean_of(Axis axis, const float* src) {
+  const auto mean_from = [&](Vec centre) {
+    return fold_axis(axis, 0, kAdd,
+                     [=](int64_t at, int lanes) { return load(src + at, lanes) - centre; }) /
+           float(axis.count);
+  };
+  const Vec mean = mean_from(Vec{}), first = axis.count ? axis.read_result(src) : Vec{};
+  const Ints is_flat = abs(mean - first) < abs(first) * 0x1p-8f;
+  return nonzero_lanes(is_flat) ? (is_flat ? mean + mean_from(mean) : mean) : mean;
+}
+
 template <class Axis>
 Vec reduce_axis(Fold fold, Axis axis, const float* src, const float* dst) {
   const auto value = [=](int64_t at, int lanes) { return load(src + at, lanes); };
@@ -89,6 +103,7 @@ Vec reduce_axis(Fold fold, Axis axis, const float* src, const float* dst) {
     case Fold::kMin:
       return fold_axis(axis, kInfinity, [](Vec a, Vec b) { return minimum(a, b); }, value);
     case Fold::kSum: return fold_axis(axis, 0, kAdd, value);
+    case Fold::kMean: return mean_of(axis, src);
     case Fold::kProduct: return fold_axis(axis, 1, [](Vec a, Vec b) { return a * b; }, value);
     case Fold::kSquaredDeviation: break;
   }

@@ -18,6 +18,7 @@ Rule rule_of(ps_alg_kind_t alg) {
     case ps_reduction_max: return {Fold::kMax, ps_binary_max, -INFINITY};
     case ps_reduction_min: return {Fold::kMin, ps_binary_min, INFINITY};
     case ps_reduction_mul: return {Fold::kProduct, ps_binary_mul, 1};
+    case ps_reduction_mean: return {Fold::kMean, ps_binary_add, 0};
     default: return {Fold::kSum, ps_binary_add, 0};
   }
 }
@@ -58,10 +59,8 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
     const Fold fold = rule_of(alg).fold;
-    const float divisor = alg == ps_reduction_mean ? float(layout->count) : 1;
     layout->for_each(threads, [&](int64_t from, int64_t to, Axes axes) {
       kernels.reduce(fold, src + from, dst + to, axes);
-      for (int64_t col = 0; col < axes.cols; ++col) dst[to + col] /= divisor;
     });
   };
 }

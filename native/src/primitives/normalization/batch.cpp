@@ -42,7 +42,7 @@ struct BatchNorm {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
     uint8_t* mask = args.get<uint8_t>(PS_ARG_WORKSPACE);
-    float* factors = args.scratch(scratch);
+    float *factors = args.scratch(scratch), *shifts = factors + 3 * channels;
     float* means = n.has_statistics() ? args.get(PS_ARG_MEAN) : factors + channels;
     float* variances = n.has_statistics() ? args.get(PS_ARG_VARIANCE) : factors + 2 * channels;
     if (!(n.flags & ps_use_global_stats)) {
@@ -53,7 +53,14 @@ struct BatchNorm {
     }
     const Operand scale = n.scale(args), shift = n.shift(args);
     for (int64_t c = 0; c < channels; ++c) {
-      factors[c] = scale.data[scale.varies * c] / std::sqrt(variances[c] + n.epsilon);
+      double variance = variances[c], residual = 0;
+      if (!(n.flags & ps_use_global_stats) && needs_double(means[c], variances[c] + n.epsilon)) {
+        const Moments exact(src + c * inner, inner, outer, channels * inner);
+        means[c] = float(exact.mean), variances[c] = float(variance = exact.variance);
+        residual = exact.mean - means[c];
+      }
+      factors[c] = float(scale.data[scale.varies * c] / std::sqrt(variance + n.epsilon));
+      shifts[c] = shift.data[shift.varies * c] - (residual ? float(residual) * factors[c] : 0);
     }
     // A row holds every channel, or a stretch of just one.
     const bool across = inner == 1;
@@ -63,8 +70,7 @@ struct BatchNorm {
         const int64_t c = across ? 0 : row % channels;
         float* result = dst + row * length;
         kernels->standardize(src + row * length, {means + c, across}, 1, {factors + c, across},
-                             {shift.data + shift.varies * c, across && shift.varies}, result,
-                             length);
+                             {shifts + c, across}, result, length);
         if (mask)
           std::transform(result, result + length, mask + row * length,
                          [](float y) { return y > 0; });
@@ -160,7 +166,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
                    layout->outer,
                    layout->count,
                    layout->inner,
-                   request.reserve_scratch(3 * n.channels())};
+                   request.reserve_scratch(4 * n.channels())};
 }
 
 Runner reference(Request& request, const Kernels&) {

@@ -114,17 +114,26 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     parallel_ranges(threads, element_count(n.statistics), length, [&](Range rows, int) {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         const float* x = src + row * length;
-        float own[2];
+        float *y = dst + row * length, own[2];
         float &mean = means ? means[row] : own[0], &variance = means ? variances[row] : own[1];
         if (!(n.flags & ps_use_global_stats)) {
-          // The row stays in L1, so a second pass costs little and loses no digits.
+          // The row stays in L1, so a second pass costs little.
           kernels.reduce(Fold::kSum, x, &mean, {length, 1, 1});
           variance = mean /= float(length);
           kernels.reduce(Fold::kSquaredDeviation, x, &variance, {length, 1, 1});
           variance /= float(length);
+          if (needs_double(mean, variance + n.epsilon)) {
+            const Moments exact(x, length);
+            const double factor = 1 / std::sqrt(exact.variance + n.epsilon);
+            mean = float(exact.mean), variance = float(exact.variance);
+            std::transform(x, x + length, y,
+                           [&](double value) { return (value - exact.mean) * factor; });
+            kernels.standardize(y, kZeros, 1, scale, shift, y, length);
+            continue;
+          }
         }
-        kernels.standardize(x, {&mean, false}, 1 / std::sqrt(variance + n.epsilon), scale, shift,
-                            dst + row * length, length);
+        kernels.standardize(x, {&mean, false}, 1 / std::sqrt(variance + n.epsilon), scale, shift, y,
+                            length);
       }
     });
   };

@@ -37,7 +37,8 @@ void reference_forward(const Normalization& n, int threads, const Args& args) {
       variance = variances.at(group);
     } else {
       const double count = group_size(n);
-      in_group([&](const Index& at) { mean += x.at(at) / count; });
+      in_group([&](const Index& at) { mean += x.at(at); });
+      mean /= std::max(count, 1.);
       in_group([&](const Index& at) { variance += std::pow(x.at(at) - mean, 2) / count; });
       if (n.has_statistics()) {
         means.set(group, mean);
@@ -106,6 +107,18 @@ void reference_backward(const Normalization& n, int threads, const Args& args) {
 }
 
 }  // namespace
+
+Moments::Moments(const float* data, int64_t length, int64_t runs, int64_t stride) {
+  const auto average = [&](auto term) {
+    double sum = 0;
+    for (int64_t run = 0; run < runs; ++run)
+      sum += std::transform_reduce(data + run * stride, data + run * stride + length, 0.,
+                                   std::plus(), term);
+    return sum / double(runs * length);
+  };
+  mean = average([](double x) { return x; });
+  variance = average([&](double x) { return (x - mean) * (x - mean); });
+}
 
 void Normalization::check() const {
   check_layer(prop_kind, data, diff);

@@ -8,6 +8,20 @@ namespace primserve {
 inline constexpr float kZero = 0;
 constexpr Operand kZeros = {&kZero, false};
 
+// An f32 mean is off by a few roundings of its own size, and normalising divides that by the
+// standard deviation. Up to a ratio of 8 the result keeps six digits. Beyond it, or if a sum has
+// overflowed, the statistics are taken again in double.
+inline bool needs_double(float mean, float variance) {
+  return mean * mean > 64 * variance || variance == INFINITY;
+}
+
+struct Moments {
+  // Of `runs` runs of `length` values.
+  Moments(const float* data, int64_t length, int64_t runs = 1, int64_t stride = 0);
+
+  double mean, variance;
+};
+
 // Scales and shifts run along `channel_axis`. Batch normalisation has statistics for each index of
 // that axis, and layer normalisation for each index of the others.
 struct Normalization {
