@@ -1121,6 +1121,8 @@ typedef struct {
   ps_memory_desc_t live_keys_desc;
   ps_memory_desc_t dst_desc;
   float scale;
+  /* A mask value up to this replaces its score, even a NaN. It starts as NaN, so that none does. */
+  float mask_threshold;
 } ps_attention_desc_t;
 
 /* queries [N, H, L, D], keys [N, H, S, D], values [N, H, S, E] -> dst [N, H, L, E]:

@@ -72,7 +72,11 @@ TEST(attention, 60) {
   ps_primitive_attr attr;
   if (one_in(2)) want_some_rows(&attr, {n, 1, queries, 1});
   Comparison how = with_flags();
-  how.values[PS_ARG_MASK] = [] { return one_in(3) ? -INFINITY : pick_real(-2, 2); };
+  how.values[PS_ARG_MASK] = [] {
+    return one_in(3) ? pick<float>({-INFINITY, -1e35f}) : pick_real(-2, 2);
+  };
+  if (present(op.mask_desc) && one_in(2)) op.mask_threshold = -1e30f;
+  how.values[PS_ARG_KEYS] = [=] { return one_in(4 * keys * depth) ? NAN : pick_real(-2, 2); };
   compare(&op, how, &attr);
 }
 

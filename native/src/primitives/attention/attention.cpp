@@ -116,7 +116,12 @@ class Attention {
       const int64_t top = rows.begin + part.begin;
       multiply(part.size(), live.size(), key_size_, queries.row(top), queries.stride, keys,
                {scores, score_stride_, &scale_and_mask, top, live.begin});
-      for (float* row = scores; row < scores + part.size() * score_stride_; row += score_stride_) {
+      for (int64_t query = 0; query < part.size(); ++query) {
+        float* const row = scores + query * score_stride_;
+        if (const float threshold = op_.mask_threshold; mask.data && threshold == threshold) {
+          std::transform(row, row + live.size(), mask.row(top + query) + live.begin, row,
+                         [=](float score, float bias) { return bias <= threshold ? bias : score; });
+        }
         for (int64_t key = 0; has_holes && key < live.size(); ++key) {
           if (!flags[live.begin + key]) row[key] = -INFINITY;
         }

@@ -70,7 +70,8 @@ Runner reference(Request& request, const Kernels&) {
         double dot = 0;
         for (int64_t d = 0; d < op.keys_desc.dims[3]; ++d)
           dot += q.at({n, h, query, d}) * k.at({n, h, key, d});
-        scores[key] = op.scale * dot + (present(op.mask_desc) ? mask.at({n, h, query, key}) : 0);
+        const double bias = present(op.mask_desc) ? mask.at({n, h, query, key}) : 0;
+        scores[key] = (bias <= op.mask_threshold ? 0 : op.scale * dot) + bias;
         peak = std::max(peak, scores[key]);
       }
       for (auto& [key, score] : scores) sum += score = std::exp(score - peak);

@@ -22,11 +22,12 @@ def _unrepeated(tensor: Tensor) -> Tensor:
 
 
 class _Scores(NamedTuple):
-    """scale * matmul + mask"""
+    """scale * matmul + mask. If it `selects`, the masked scores are replaced and not added to."""
 
     scale: float
     matmul: Tensor
     mask: Tensor | None = None
+    selects: bool = False
 
 
 def _split(scores: Tensor, uses: Counter[Tensor], masks_left: int = 3) -> _Scores | None:
@@ -45,7 +46,8 @@ def _split(scores: Tensor, uses: Counter[Tensor], masks_left: int = 3) -> _Score
             condition, *choices = scores.inputs
             kept = found.mask or constant(0, "f32")
             choices = [kept if each is inner else each for each in choices]
-            return found._replace(mask=apply(Select(), _unrepeated(condition), *choices))
+            mask = apply(Select(), _unrepeated(condition), *choices)
+            return found._replace(mask=mask, selects=True)
     return None
 
 
@@ -71,7 +73,7 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     parts = _split(found["scores"], uses)
     if not parts or weights.op.axis != weights.rank - 1 or uses[weights] != 1:
         return None
-    scale, matmul, mask = parts
+    scale, matmul, mask, selects = parts
     (query_scale, queries), (key_scale, keys) = map(_unscaled, matmul.inputs)
     if not queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2] == tensor.shape[:-2]:
         return None
@@ -81,7 +83,8 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
         if mask.shape[3] not in (1, keys.shape[-1]):
             return None
         inputs.append(apply(Broadcast(with_size(mask.shape, 3, keys.shape[-1])), mask))
-    op = Attention(scale * query_scale * key_scale, weights.op.algorithm())
+    scale *= query_scale * key_scale
+    op = Attention(scale, weights.op.algorithm(), MASKED if selects else None)
     return reshape(apply(op, *map(_with_heads, inputs)), tensor.shape)
 
 

@@ -22,6 +22,7 @@ class Attention(Op):
 
     scale: float
     softmax: str
+    mask_threshold: float | None = None  # a mask value up to this replaces its score, even a NaN
 
     arity = (3, 5)
 
@@ -48,6 +49,7 @@ class Attention(Op):
             flops=flops,
             scale=self.scale,
             softmax=self.softmax,
+            mask_threshold=self.mask_threshold,
             dst=dst,
             **views,
         )

@@ -222,9 +222,12 @@ def attention(
     live_rows: MemoryDesc | None = None,
     scale: float,
     softmax: str,
+    mask_threshold: float | None = None,
 ) -> Primitive:
     tensors = (queries, keys, values, mask, live_keys, dst)
     desc = describe("attention", lib.ps_attention_desc_init, constant(softmax), *tensors, scale)
+    if mask_threshold is not None:
+        desc.mask_threshold = mask_threshold
     return Primitive.best(engine, desc, live_rows=live_rows)
 
 
