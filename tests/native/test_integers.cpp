@@ -135,6 +135,23 @@ TEST(int8_sums_never_saturate, 4) {
   }
 }
 
+TEST(int8_sums_beyond_32_bits, 2) {
+  const int k = pick(70000, 70003), cols = pick(1, 3);
+  const Desc src = row_major_desc({2, k}, ps_u8), weights = open_layout({k, cols}, ps_s8),
+             dst = row_major_desc({2, cols});
+  ps_matmul_desc_t op;
+  OK(ps_matmul_desc_init(&op, &src, &weights, nullptr, &dst));
+  const Desc zero_points = row_major_desc({2, 1}, ps_u8);
+  ps_primitive_attr attr;
+  OK(ps_primitive_attr_set_quantization(&attr, PS_ARG_SRC, nullptr, &zero_points));
+  compare(&op,
+          {.values = {{PS_ARG_SRC, [] { return pick(254, 255); }},
+                      {PS_ARG_WEIGHTS, [] { return pick(-128, -127); }},
+                      {PS_ARG_ZERO_POINTS + PS_ARG_SRC, [] { return pick(0, 3); }}},
+           .expected = "int8"},
+          &attr);
+}
+
 TEST(int8_convolution, 60) {
   compare_convolution(pick<int>({1, 1, 3}), pick<int>({3, 4, 10}), pick<int>({1, 5, 34}), ps_s8,
                       "int8");

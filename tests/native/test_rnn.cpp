@@ -154,3 +154,17 @@ TEST(rnn_cells, 1) {
   FAILS(ps_rnn_cell_desc_init(nullptr, ps_vanilla_gru, ps_alg_kind_undef, 0, 0, 0),
         ps_invalid_arguments);
 }
+
+TEST(an_rnn_refuses_what_it_would_not_compute, 1) {
+  const Desc data = any_layout({2, 1, 3}), weights = any_layout({1, 1, 3, 1, 3});
+  for (unsigned flags : {ps_rnn_cell_with_relu, ps_rnn_cell_with_clipping}) {
+    for (float value : {0.f, 0.5f}) {
+      ps_rnn_cell_desc_t cell;
+      ps_rnn_desc_t op;
+      OK(ps_rnn_cell_desc_init(&cell, ps_vanilla_rnn, ps_eltwise_relu, flags, value, value));
+      FAILS(ps_rnn_forward_desc_init(&op, ps_forward_inference, &cell, ps_unidirectional_left2right,
+                                     &data, nullptr, &weights, &weights, nullptr, &data, nullptr),
+            value == 0 ? ps_success : ps_unimplemented);
+    }
+  }
+}

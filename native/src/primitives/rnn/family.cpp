@@ -34,7 +34,11 @@ void check_op(const Request& request) {
   const Op& op = request.op<Op>();
   const bool is_backward = op.prop_kind == ps_backward;
   if (!is_backward) check_forward(op.prop_kind);
-  check_cell(op.cell_desc);
+  const ps_rnn_cell_desc_t& cell = op.cell_desc;
+  check_cell(cell);
+  const bool is_relu = cell.cell_kind == ps_vanilla_rnn && cell.activation_kind == ps_eltwise_relu;
+  if ((is_relu && cell.alpha != 0) || cell.clipping != 0)
+    fail(ps_unimplemented, "an RNN cell takes no clipping, and its ReLU no alpha");
   require(unsigned(op.direction) <= ps_bidirectional_sum, "unknown direction ", int(op.direction));
   for (const Slot& slot : kSlots) {
     const Desc &desc = op.*slot.desc, &diff = op.*slot.diff;
