@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -189,3 +190,52 @@ def test_it_asks_for_a_key_and_notices_a_first_model_and_its_precision(visit, tm
         assert json.loads(send(page)) == {"outputs": {"y": [[258]]}}  # the nearest in 8 bits
     page.get_by_role("button", name="Refresh").click()
     expect(page.locator("#trouble")).to_have_text("The server does not answer.")
+
+
+def test_it_offers_the_models_own_request_and_says_what_came_of_it(visit, site):
+    page = visit(site, "digits")
+    page.set_viewport_size({"width": 900, "height": 500})
+    expect(page.locator("#body")).to_have_value((DIGITS / "request.json").read_text())
+    expect(page.locator("#steps tr")).not_to_have_count(0)
+    send(page)
+    label = (DIGITS / "labels.txt").read_text().split("\n")[2]  # the request is a picture of a 2
+    expect(page.locator("#answer")).to_contain_text(f"[1, 10] is largest at {label} (")
+    expect(page.locator("#reply")).to_be_in_viewport()
+
+
+def test_a_size_is_sent_without_being_timed_and_a_long_reply_can_be_saved(visit, site):
+    page = visit(site, "marked")
+    expect(page.locator("#body")).not_to_be_empty()
+    page.get_by_label("batch").fill("3000")
+    assert send(page).endswith("more characters")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the reply").click()
+    assert json.loads(download.value.path().read_text()) == {"outputs": {BOLD: [[2, 2]] * 3000}}
+
+
+def test_switching_models_keeps_the_focus_and_what_was_typed(visit, site):
+    page = visit(site, "heavy")
+    expect(page.locator("#body")).not_to_be_empty()
+    page.locator("#body").fill('{"inputs": {"x": [["a"]], "\\"": 1}}')
+    for model in "digits", "heavy":
+        page.get_by_role("link", name=model).press("Enter")
+        expect(page.locator("#name")).to_have_text(model)
+        expect(page.get_by_role("link", name=model)).to_be_focused()
+    assert send(page, 400).startswith("the model has no input '\"'")
+
+
+def test_a_server_that_hangs_is_reported_until_it_answers_again(visit, site):
+    page = visit(site)
+    expect(page.locator("#steps tr")).not_to_have_count(0)
+    site.process.send_signal(signal.SIGSTOP)
+    try:
+        expect(page.locator("#trouble")).to_have_text("The server does not answer.")
+    finally:
+        site.process.send_signal(signal.SIGCONT)
+    expect(page.locator("#trouble")).to_be_empty()
+
+
+def test_the_reference_loads_nothing_from_elsewhere(visit, site):
+    page = visit(site)
+    page.goto(f"{site.url}/docs")
+    expect(page.locator('[data-path="/models/{name}/infer"]')).to_be_visible()

@@ -1,5 +1,6 @@
 """One version of a model. It is described at all times, and compiled while it is resident."""
 
+import json
 import math
 import time
 import weakref
@@ -47,6 +48,9 @@ _CLOCK_TICK_SECONDS, _WRITTEN_PER_SECOND = 0.02, 500e6
 
 # A warm-up spares the first request some milliseconds. It is not worth holding other loads up.
 _LONGEST_WARM_UP_SECONDS = 2
+
+# A longer example is too much to read or to edit on the page.
+_LONGEST_EXAMPLE = 64 * 1024
 
 
 @dataclass(slots=True)
@@ -133,6 +137,16 @@ class ServedModel:
         """A model whose files have changed stays, since it could not be loaded again as it is."""
         if self.model and not self.leases and not self._pinned and not self._files.first_changed():
             self.model = None
+
+    def example_request(self) -> str | None:
+        """The text of a short `request.json` in the model's folder, or in its version's."""
+        folder = self._file.parent
+        for each in (folder, folder.parent) if folder.name == self.version else (folder,):
+            path = each / "request.json"
+            if path.is_file() and path.stat().st_size <= _LONGEST_EXAMPLE:
+                data = path.read_bytes()
+                return data.decode(json.detect_encoding(data), errors="replace")
+        return None
 
     def moved(self, old: Path, new: Path) -> None:
         """Follows a folder that was renamed."""

@@ -64,6 +64,11 @@ class Stream(BaseModel):
     primitives: list[StepProfile]
 
 
+class Example(BaseModel):
+    request: str | None = Field(description="The text of a `request.json` in the model's folder")
+    labels: dict[str, list[str]] = Field(description="The names of each output's classes")
+
+
 class _Collected(NamedTuple):
     families: list[Metric]
 
@@ -159,6 +164,13 @@ async def unload(service: TheService, name: UploadName, request: Request) -> Mod
     """Frees the model's memory. Its files stay in the repository."""
     service.access.check_change(request.headers)
     return _status(await service.core.repository.unload(name))
+
+
+@router.get("/models/{name}/example", tags=["models"])
+async def example(core: TheCore, name: ModelName) -> Example:
+    """What it takes to try the model, and to read its answer."""
+    served = core.repository.find(name)
+    return Example(request=await asyncio.to_thread(served.example_request), labels=served.labels)
 
 
 @router.get("/models/{name}/stream", tags=["models"])

@@ -4,6 +4,11 @@ const SHOWN_CHARACTERS = 4000;
 // The kinds that take the most time have a colour each, and the rest share one.
 const COLOURS = 5;
 const LOADING_POLL_MS = 1000;
+// The server is asked this often whether it is there, and has this long to say so.
+const HEARTBEAT_MS = 3000;
+const SILENT = "The server does not answer.";
+// The values that are named for each output.
+const BEST = 3;
 
 const $ = (id) => document.getElementById(id);
 const sum = (values) => values.reduce((a, b) => a + b, 0);
@@ -12,7 +17,11 @@ const bytes = (n) => (n < 1e6 ? `${(n / 1e3).toFixed(1)} kB` : `${(n / 1e6).toFi
 const shapeText = (shape) => `[${shape.join(", ")}]`;
 const routeOf = (model) => `models/${encodeURIComponent(model.name)}`;
 
-let models = [], shown, shownAs, steps = [], shapes, sample = "", poll;
+let models = [], shown, shownAs, steps = [], sample = "", poll;
+// The sizes that the server chose for free dimensions, and what the model's folder offers.
+let chosen, example;
+// What has been typed for each model, by its name.
+const drafts = new Map();
 
 // Every string becomes a text node, so a name from a model is never markup.
 function make(tag, properties, ...children) {
@@ -26,7 +35,7 @@ async function call(route, options) {
   const key = sessionStorage.getItem("key");
   const headers = key ? { authorization: `Bearer ${key}` } : {};
   const reply = await fetch(route, { ...options, headers }).catch(() => {
-    throw new Error("The server does not answer.");
+    throw new Error(SILENT);
   });
   if (reply.status === 401) {
     document.querySelector("main").hidden = true;
@@ -70,6 +79,14 @@ async function refresh() {
   if (models.some((model) => model.state === "loading")) poll = setTimeout(refresh, LOADING_POLL_MS);
 }
 
+async function heartbeat() {
+  const signal = AbortSignal.timeout(HEARTBEAT_MS);
+  const answers = await fetch("v2/health/live", { signal }).then((reply) => reply.ok, () => false);
+  if (!answers) $("trouble").textContent = SILENT;
+  else if ($("trouble").textContent === SILENT) refresh();
+  setTimeout(heartbeat, HEARTBEAT_MS);
+}
+
 function showModels() {
   const link = (model) => `#${encodeURIComponent(model.name)}`;
   shown =
@@ -77,11 +94,13 @@ function showModels() {
     models.find((model) => model.name === shown?.name) ??
     models.find((model) => model.state === "ready") ??
     models[0];
+  const focused = $("models").contains(document.activeElement) && document.activeElement.hash;
   $("models").replaceChildren(
     ...models.map((model) =>
       make("a", { href: link(model), ariaCurrent: model === shown },
         model.name, make("small", { className: model.state }, model.state))),
   );
+  [...$("models").children].find((each) => each.hash === focused)?.focus();
   $("empty").hidden = Boolean(shown);
   $("model").hidden = !shown;
   $("upload").textContent = `curl -T model.onnx ${new URL("models/mine", location)}`;
@@ -124,39 +143,68 @@ function showModel(model) {
         `${dim} `, make("input", { type: "number", min: 0, title: dim }))),
   );
   $("route").textContent = `POST /${routeOf(model)}/infer`;
-  $("body").value = sample = $("status").textContent = $("reply").textContent = "";
-  if (ready) time(model);
+  $("body").value = drafts.get(model.name) ?? "";
+  [sample, chosen, example] = ["", new Map(), { request: null, labels: {} }];
+  showReply("", "");
+  if (ready) begin(model);
+}
+
+async function begin(model) {
+  const isLatest = turn("example");
+  time(model);
+  const found = await get(`${routeOf(model)}/example`).catch(() => example);
+  if (!isLatest()) return;
+  example = found;
+  if (example.request) showSample(model);
+}
+
+const typedSizes = () =>
+  [...$("dims").querySelectorAll("input")]
+    .filter((field) => field.value !== "")
+    .map((field) => [field.title, field.valueAsNumber]);
+
+function shapesOf(model) {
+  const sizes = new Map([...chosen, ...typedSizes()]);
+  const size = (dim) => (typeof dim === "string" ? (sizes.get(dim) ?? 1) : dim);
+  return model.inputs.map(({ shape }) => shape.map(size));
+}
+
+// Leaves alone what the user has typed.
+function showSample(model) {
+  if ($("body").value === sample) {
+    const isValid = $("timing").checkValidity();
+    const ones = () => (isValid && sampleSize(model) <= SHOWN_VALUES ? sampleBody(model) : "");
+    $("body").value = (typedSizes().length ? null : example.request) ?? ones();
+    sample = $("body").value;
+  }
+  const shapes = shapesOf(model).map(shapeText).join(", ");
+  $("body").placeholder = `Left empty, it sends ones in ${shapes}.`;
 }
 
 async function time(model) {
-  const isLatest = turn("time"), fields = [...$("dims").querySelectorAll("input")];
-  const given = fields.filter((field) => field.value !== "");
-  const query = new URLSearchParams(given.map((f) => ["dim", `${f.title}=${f.valueAsNumber}`]));
+  const isLatest = turn("time"), typed = new Map(typedSizes());
+  const query = new URLSearchParams([...typed].map((pair) => ["dim", pair.join("=")]));
   steps = [];
   showSteps();
   $("stream-fault").textContent = "";
   $("total").textContent = "Timing…";
-  const sizes = new Map(given.map((field) => [field.title, field.valueAsNumber]));
-  const sized = ({ shape }) => shape.map((d) => (typeof d === "string" ? (sizes.get(d) ?? 1) : d));
-  shapes = model.inputs.map(sized);
   try {
     const stream = await get(`${routeOf(model)}/stream?${query}`);
     if (!isLatest()) return;
     for (const { name, shape } of model.inputs) {
-      shape.forEach((dim, axis) => sizes.set(dim, stream.shapes[name][axis]));
+      shape.forEach((dim, axis) => typed.has(dim) || chosen.set(dim, stream.shapes[name][axis]));
     }
-    for (const field of fields) field.placeholder = sizes.get(field.title);
-    [steps, shapes] = [stream.primitives, model.inputs.map(sized)];
+    for (const field of $("dims").querySelectorAll("input")) {
+      field.placeholder = chosen.get(field.title) ?? "";
+    }
+    steps = stream.primitives;
     showSteps();
   } catch (error) {
     if (!isLatest()) return;
     $("total").textContent = "";
     $("stream-fault").textContent = error.message;
   }
-  if ($("body").value === sample) {
-    $("body").value = sample = sampleSize() <= SHOWN_VALUES ? sampleBody(model) : "";
-  }
-  $("body").placeholder = `Left empty, it sends ones in ${shapes.map(shapeText).join(", ")}.`;
+  showSample(model);
 }
 
 function showSteps() {
@@ -202,31 +250,59 @@ function showSteps() {
   );
 }
 
-const sampleSize = () => sum(shapes.map((shape) => shape.reduce((a, b) => a * b, 1)));
+const sampleSize = (model) => sum(shapesOf(model).map((shape) => shape.reduce((a, b) => a * b, 1)));
 
 function sampleBody(model) {
-  if (sampleSize() > MADE_VALUES) throw new Error("These shapes are too large to send as JSON.");
+  const shapes = shapesOf(model);
+  if (sampleSize(model) > MADE_VALUES) throw new Error("These shapes are too large to send as JSON.");
   const filled = ([n, ...rest], one) => (n === undefined ? one : Array(n).fill(filled(rest, one)));
   const inputs = model.inputs.map((t, i) => [t.name, filled(shapes[i], t.dtype === "boolean" || 1)]);
   return JSON.stringify({ inputs: Object.fromEntries(inputs) });
 }
 
+// The largest values of an output's first row, which for a classifier are its answer.
+function summary(name, values) {
+  const shape = [];
+  let row = [values];
+  for (; Array.isArray(row[0]); row = row[0]) shape.push(row[0].length);
+  const labels = Object.hasOwn(example.labels, name) ? example.labels[name] : [];
+  const best = row.map((value, index) => [Number(value), index]).sort((a, b) => b[0] - a[0]);
+  const named = best.slice(0, BEST).map(([value, index]) =>
+    `${labels[index] || `#${index}`} (${Number(value.toPrecision(4))})`);
+  const where = shape.slice(0, -1).some((size) => size > 1) ? " in its first row" : "";
+  return make("p", {}, make("code", {}, `${name} ${shapeText(shape)}`),
+    named.length ? ` is largest${where} at ${named.join(", ")}` : " is empty");
+}
+
+function showReply(status, className, text = "", outputs = {}) {
+  Object.assign($("status"), { textContent: status, className });
+  const rest = text.length - SHOWN_CHARACTERS;
+  $("reply").textContent =
+    text.slice(0, SHOWN_CHARACTERS) + (rest > 0 ? `… and ${rest} more characters` : "");
+  $("answer").replaceChildren(...Object.entries(outputs).map((each) => summary(...each)));
+  URL.revokeObjectURL($("download").href);
+  $("download").hidden = className !== "ready";
+  $("download").href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
+}
+
 async function send(model, given) {
   const isLatest = turn("send");
-  $("status").textContent = "Sending…";
-  $("reply").textContent = "";
+  showReply("Sending…", "quiet");
   try {
     const body = given || sampleBody(model), started = performance.now();
     const reply = await call(`${routeOf(model)}/infer`, { method: "POST", body });
     const text = await reply.text(), ms = performance.now() - started;
     if (!isLatest()) return;
-    const rest = text.length - SHOWN_CHARACTERS;
-    $("status").textContent = `${reply.status} after ${ms.toFixed(1)} ms`;
-    $("status").className = reply.ok ? "ready" : "failed";
-    $("reply").textContent = text.slice(0, SHOWN_CHARACTERS) + (rest > 0 ? `… and ${rest} more characters` : "");
+    const status = `${reply.status} after ${ms.toFixed(1)} ms`;
+    // A proxy's failure may be no JSON.
+    const parsed = reply.headers.get("content-type") === "application/json" ? JSON.parse(text) : {};
+    if (reply.ok) showReply(status, "ready", text, parsed.outputs);
+    else showReply(status, "failed", parsed.error ?? text);
   } catch (error) {
-    if (isLatest()) Object.assign($("status"), { textContent: error.message, className: "failed" });
+    if (!isLatest()) return;
+    showReply(error.message, "failed");
   }
+  $("request").scrollIntoView({ block: "end" });
 }
 
 function onSubmit(id, act) {
@@ -248,7 +324,10 @@ $("file").addEventListener("change", async ({ target }) => {
   if (target.files.length) await send(shown, target.files[0]);
   target.value = ""; // so that the same file can be chosen again
 });
+$("dims").addEventListener("input", () => showSample(shown));
+$("body").addEventListener("input", () => drafts.set(shown.name, $("body").value));
 $("slowest").addEventListener("change", () => steps.length && showSteps());
 $("refresh").addEventListener("click", refresh);
 addEventListener("hashchange", showModels);
 refresh();
+setTimeout(heartbeat, HEARTBEAT_MS);
