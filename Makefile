@@ -5,8 +5,12 @@ export PATH := $(BIN):$(PATH)
 
 NATIVE := CMakeLists.txt $(shell find native -type f)
 FORMATTED := $(shell find native tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.c')
+# The native tests link the objects in this folder too, so each is compiled once.
+EDITABLE := --quiet --no-build-isolation --config-settings=build-dir=build/host --editable
+# A file's tests share fixtures and servers, so each file stays in one process.
+PYTEST := $(BIN)/pytest -q -rfEs --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: serve install test lint format docs protos clean
+.PHONY: serve install test test-all lint format docs protos clean
 
 serve: install
 	$(BIN)/primserve serve $(ARGS)
@@ -17,17 +21,20 @@ install: .venv/installed
 .venv/installed: pyproject.toml $(NATIVE)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet scikit-build-core cffi cmake ninja
-	$(BIN)/pip install --quiet --no-build-isolation --editable . --config-settings=build-dir=build/package
+	$(BIN)/pip install $(EDITABLE) .
 	$(BIN)/python -m compileall -q service
 	touch $@
 
 .venv/%-extra: .venv/installed
-	$(BIN)/pip install --quiet --no-build-isolation --editable '.[$*]' --config-settings=build-dir=build/package
+	$(BIN)/pip install $(EDITABLE) '.[$*]'
 	touch $@
 
 test: .venv/test-extra
 	tests/native/run host
-	$(BIN)/pytest -q
+	$(PYTEST) --suite light
+
+test-all: test .venv/test-all-extra
+	$(PYTEST) --suite heavy
 
 lint: .venv/lint-extra
 	$(BIN)/ruff check .

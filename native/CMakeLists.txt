@@ -8,10 +8,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(flags_avx2_vnni ${flags_avx2} -mavxvnni)
   set(flags_avx512_vnni ${flags_avx512} -mavx512vnni)
   if(PS_SIMDE)
-    set(flags_avx512 ${flags_avx2} -Wno-psabi -isystem ${PS_SIMDE})
+    # Only these files change, so the compiler's cache has the rest from the host's build.
+    set(flags_avx512 ${flags_avx2} -O1 -Wno-psabi -isystem ${PS_SIMDE} -DPS_EMULATE_AVX512)
     set(flags_avx2_vnni ${flags_avx512})
     set(flags_avx512_vnni ${flags_avx512})
-    add_compile_definitions(PS_EMULATE_AVX512)
+    set_property(SOURCE src/platform/cpu.cpp PROPERTY COMPILE_DEFINITIONS PS_EMULATE_AVX512)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND isas neon)
@@ -35,6 +36,9 @@ foreach(name IN LISTS isas extensions)
   target_compile_definitions(
     kernels_${name} PRIVATE PS_ISA=${isa} PS_ISA_HEADER="simd/${isa}.h" PS_INSTALL=install_${name}
                             PS_INSTALL_INT8=install_${name}_int8)
+  if(NOT name IN_LIST PS_UNSANITIZED)
+    target_compile_options(kernels_${name} PRIVATE ${sanitize_flags})
+  endif()
   list(APPEND kernel_objects $<TARGET_OBJECTS:kernels_${name}>)
 endforeach()
 
@@ -44,8 +48,10 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(REMOVE_ITEM sources ${kernel_sources})
 add_library(baseline OBJECT ${sources})
 target_include_directories(baseline PUBLIC include src)
-# Parsing the standard library is most of the work of compiling these files.
-target_precompile_headers(baseline PRIVATE src/core/primitive.h <chrono> <optional>)
+target_compile_options(baseline PUBLIC ${sanitize_flags})
+# Parsing the standard library is most of the work of compiling these files. Angle brackets keep the
+# checkout's path out of the generated header, where it would defeat the compiler's cache.
+target_precompile_headers(baseline PRIVATE <core/primitive.h> <chrono> <optional>)
 
 add_library(primserve SHARED $<TARGET_OBJECTS:baseline> ${kernel_objects})
 target_include_directories(primserve PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -93,7 +93,11 @@ def run_json(code):
         model.run(model.sample_inputs())
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
+def marks(name):
+    return [pytest.mark.heavy] if any("tritonclient" in code for _, code in examples(name)) else []
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=marks(n)) for n in PAGES if examples(n)])
 def test_the_examples_run(name, tmp_path, monkeypatch):
     """In order, in a folder with the bundled models and a model.onnx of the reader's own."""
     monkeypatch.chdir(tmp_path)

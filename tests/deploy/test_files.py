@@ -4,8 +4,8 @@ import json
 import subprocess
 import sys
 from dataclasses import fields
-from importlib.util import find_spec
 
+import kubernetes_validate
 import pytest
 import typer
 import yaml
@@ -60,13 +60,13 @@ def test_prometheus():
 
 @pytest.mark.parametrize("kind", KUBERNETES)
 def test_kubernetes_schemas(kind):
-    schemas = pytest.importorskip("kubernetes_validate")
-    schemas.validate(KUBERNETES[kind], "1.33", strict=True)
-    with pytest.raises(schemas.ValidationError):
-        schemas.validate(KUBERNETES[kind] | {"spec": {"misspelt": 1}}, "1.33", strict=True)
+    kubernetes_validate.validate(KUBERNETES[kind], "1.33", strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(
+            KUBERNETES[kind] | {"spec": {"misspelt": 1}}, "1.33", strict=True
+        )
 
 
-@pytest.mark.skipif(not find_spec("kserve"), reason="kserve is not installed")
 def test_kserve_schema():
     misspelt = KSERVE | {"spec": KSERVE["spec"] | {"misspelt": 1}}
     lines = "\n".join(map(json.dumps, (KSERVE, misspelt)))
