@@ -56,10 +56,10 @@ ps_status_t ps_sgemm(const char* transa, const char* transb, const int* M, const
                          deref(beta)};
     if (m == 0 || n == 0) return;
     // As in BLAS, a zero alpha leaves A and B unread.
-    const int depth = c.alpha == 0 ? 0 : k;
-    require(C && (depth == 0 || (A && B)), "a matrix is NULL");
+    const int k_read = c.alpha == 0 ? 0 : k;
+    require(C && (k_read == 0 || (A && B)), "a matrix is NULL");
     ScratchLayout layout;
-    const Sgemm sgemm(layout, usable_kernels().front(), default_thread_count(), n, m, depth);
+    const Sgemm sgemm(layout, usable_kernels().front(), default_thread_count(), n, m, k_read);
     struct alignas(kAlignment) Line {
       std::byte bytes[kAlignment];
     };

@@ -92,37 +92,7 @@ class Blocking {
   bool by_rows_;
 };
 
-void strided_rows(const void* a, int64_t lda, Range rows, const void** pointers) {
-  for (int64_t row = rows.begin; row < rows.end; ++row) *pointers++ = plus_bytes(a, row * lda);
-}
-
-// Runs `count` row tiles over one block of B. next(tile) fills in tile.a, and returns its rows.
-template <class Next>
-void run_tiles(const GemmKernel& kernel, TileArgs tile, int count, Next next) {
-  const void* pointers[kMaxTileTaps * kMaxMr];
-  const Output c = tile.out;
-  tile.a = pointers;
-  tile.prefetch_step = (int(tile.prefetch_step) + count - 1) / count;
-  for (int i = 0; i < count; ++i) {
-    const Range rows = next(tile);
-    tile.rows = int(rows.size());
-    tile.out = from(c, rows.begin, 0);
-    kernel.run(tile);
-    tile.prefetch += tile.prefetch_step * tile.taps * tile.kc;
-  }
-}
-
 }  // namespace
-
-void gemm_block(const GemmKernel& kernel, const TileArgs& tile, const void* a, int64_t lda,
-                int rows) {
-  int left = (rows + kernel.mr - 1) / kernel.mr, top = 0;
-  run_tiles(kernel, tile, left, [&](TileArgs& each) {
-    const Range part{top, top += (rows - top) / left--};
-    strided_rows(a, lda, part, each.a);
-    return part;
-  });
-}
 
 void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
           FunctionRef<GemmOperands(int64_t batch)> operands, std::optional<LocateRows> locate) {
@@ -138,6 +108,7 @@ void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
     const Task task = blocking.task(index);
     const GemmOperands own = operands(task.batch);
     const int64_t left = task.panels.begin * kernel.nr;
+    const void* pointers[kMaxTileTaps * kMaxMr];
     for (int64_t i = 0; i < blocking.k_blocks(); ++i) {
       const KBlock k = blocking.k_block(i);
       const bool is_last = i + 1 == blocking.k_blocks();
@@ -145,6 +116,7 @@ void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
       const Task next = is_last ? blocking.task(std::min(index + 1, blocking.tasks() - 1)) : task;
       const void* next_b = next.batch == task.batch ? own.b : operands(next.batch).b;
       TileArgs tile{
+          .a = pointers,
           .taps = int(k.taps.size()),
           .kc = k.groups.size(),
           .b = block_of(own.b, task, k),
@@ -157,13 +129,13 @@ void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
           .k_groups = own.k_groups};
       if (!is_last) tile.out.epilogue = nullptr;
       int64_t row_tile = task.row_tiles.begin;
-      run_tiles(kernel, tile, int(task.row_tiles.size()), [&](TileArgs& each) {
+      run_tiles(kernel, tile, int(task.row_tiles.size()), [&] {
         const Range rows = blocking.rows(row_tile++);
-        locate ? (*locate)(own.a, rows, k.taps, thread, each)
-               : strided_rows(own.a, own.lda, rows, each.a);
+        locate ? (*locate)(own.a, rows, k.taps, thread, tile)
+               : strided_rows(own.a, own.lda, rows, pointers);
         // Only a block of a single tap begins within it.
         for (int row = 0; k.groups.begin && row < rows.size(); ++row)
-          each.a[row] = plus_bytes(each.a[row], k.groups.begin * kernel.a_bytes);
+          pointers[row] = plus_bytes(pointers[row], k.groups.begin * kernel.a_bytes);
         return rows;
       });
     }

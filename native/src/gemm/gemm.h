@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "kernels/kernels.h"
 #include "platform/thread_pool.h"
@@ -35,6 +36,8 @@ struct GemmOperands {
   KGroups k_groups = {};
 };
 
+constexpr int64_t kFloatBytes = sizeof(float);
+
 inline const void* plus_bytes(const void* pointer, int64_t bytes) {
   return static_cast<const std::byte*>(pointer) + bytes;
 }
@@ -57,9 +60,40 @@ using LocateRows =
 void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
           FunctionRef<GemmOperands(int64_t batch)> operands, std::optional<LocateRows> locate = {});
 
-// For callers that make their own blocks: `rows` of A times the block of B that `tile` describes,
-// on this thread. The calls of the micro-kernel share tile.prefetch_step among them.
-void gemm_block(const GemmKernel& kernel, const TileArgs& tile, const void* a, int64_t lda,
-                int rows);
+inline void strided_rows(const void* a, int64_t lda, Range rows, const void** pointers) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) *pointers++ = plus_bytes(a, row * lda);
+}
+
+// The one walk over a micro-kernel: `count` row tiles on one block of B. next() fills in tile.a,
+// and returns the rows. The tiles share tile.prefetch_step among them. That field, `prefetch` and
+// `out` are changed in place, since copying the arguments would cost Winograd's short GEMMs 5%.
+template <class Next>
+void run_tiles(const GemmKernel& kernel, TileArgs& tile, int count, Next next) {
+  tile.prefetch_step = (int(tile.prefetch_step) + count - 1) / count;
+  for (int64_t top = 0; count > 0; --count) {
+    const Range rows = next();
+    tile.rows = int(rows.size());
+    const int64_t down = rows.begin - std::exchange(top, rows.begin);
+    tile.out.row += down;
+    if (tile.out.data) tile.out.data += down * tile.out.stride;
+    kernel.run(tile);
+    tile.prefetch += tile.prefetch_step * tile.taps * tile.kc;
+  }
+}
+
+// For callers that make their own blocks: `rows` of a strided A times the block of B that `tile`
+// describes, on this thread.
+inline void gemm_block(const GemmKernel& kernel, TileArgs& tile, const void* a, int64_t lda,
+                       int rows) {
+  const void* pointers[kMaxMr];
+  int left = (rows + kernel.mr - 1) / kernel.mr, top = 0;
+  tile.a = pointers;
+  run_tiles(kernel, tile, left, [&] {
+    const Range part{top, top += (rows - top) / left--};
+    strided_rows(a, lda, part, pointers);
+    return part;
+  });
+  tile.a = nullptr;
+}
 
 }  // namespace primserve

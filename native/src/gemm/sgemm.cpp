@@ -125,7 +125,7 @@ void Sgemm::run(const Scratch& memory, Matrix a, PackB pack_b, const ScaledOutpu
       if (k.size()) pack_b(batch, k, cols, {packed_b, panel_stride_, nr});
       const TileArgs tile{.kc = k.size(),
                           .b = packed_b,
-                          .panel_stride = panel_stride_ * int64_t{sizeof(float)},
+                          .panel_stride = panel_stride_ * kFloatBytes,
                           .cols = cols.size(),
                           .out = from({own.data, own.stride, &epilogue, 0, 0}, 0, cols.begin),
                           .prefetch = uintptr_t(packed_b)};

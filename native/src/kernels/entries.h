@@ -6,35 +6,18 @@
 
 namespace primserve::PS_ISA {
 
+// clang-format off
+#define PS_SLOTS(X) \
+  X(gemv) X(from_integers) X(to_integers) X(add_int8) X(spin) X(winograd_input) \
+  X(winograd_is_safe) X(winograd_weights) X(winograd_output) X(cells_forward) X(cells_backward) \
+  X(depthwise) X(weighted_taps) X(pool_max) X(pool_sum) X(pool_winners) X(eltwise) \
+  X(eltwise_backward) X(binary) X(standardize) X(reduce) X(softmax) X(softmax_backward) \
+  X(transpose)
+// clang-format on
+
 // Declares a function with the signature of its slot.
-#define PS_ENTRY(name) __typeof__(*Kernels{}.name) name
-
-PS_ENTRY(gemv);
-PS_ENTRY(from_integers);
-PS_ENTRY(to_integers);
-PS_ENTRY(add_int8);
-PS_ENTRY(spin);
-PS_ENTRY(winograd_input);
-PS_ENTRY(winograd_is_safe);
-PS_ENTRY(winograd_weights);
-PS_ENTRY(winograd_output);
-PS_ENTRY(cells_forward);
-PS_ENTRY(cells_backward);
-PS_ENTRY(depthwise);
-PS_ENTRY(weighted_taps);
-PS_ENTRY(pool_max);
-PS_ENTRY(pool_sum);
-PS_ENTRY(pool_winners);
-PS_ENTRY(eltwise);
-PS_ENTRY(eltwise_backward);
-PS_ENTRY(binary);
-PS_ENTRY(standardize);
-PS_ENTRY(reduce);
-PS_ENTRY(softmax);
-PS_ENTRY(softmax_backward);
-PS_ENTRY(transpose);
-
-#undef PS_ENTRY
+#define PS_DECLARE(name) __typeof__(*Kernels{}.name) name;
+PS_SLOTS(PS_DECLARE)
 
 void gemm_f32(const TileArgs& args);
 void gemm_bf16(const TileArgs& args);

@@ -1,4 +1,4 @@
-// What a recurrent cell does between its matrix products.
+// What a recurrent cell does between its GEMMs.
 #include "kernels/entries.h"
 #include "kernels/math.h"
 

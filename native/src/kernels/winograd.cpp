@@ -53,7 +53,8 @@ PS_INLINE void weights_row(const float* taps, int64_t tap_stride, int row, Plane
   if constexpr (Row + 1 < kWinogradInputs) {
     if (row != Row) return weights_row<Row + 1>(taps, tap_stride, row, out);
   }
-  // The taps often share one set of the cache, so a line is used whole before it can be evicted.
+  // The taps often share one set of the cache, so a cache line is used whole before it can be
+  // evicted.
   for (int64_t i = 0; i < out.count; i += 2 * kLanes) {
     Vec along[2][3];
     PS_UNROLL for (int x = 0; x < 3; ++x) {

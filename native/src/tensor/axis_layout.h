@@ -38,9 +38,9 @@ struct AxisLayout {
     parallel_ranges(threads, outer * blocks, count * std::min(inner, kColumns),
                     [&](Range part, int) {
                       for (int64_t item = part.begin; item < part.end; ++item) {
-                        const int64_t slab = item / blocks;
+                        const int64_t index = item / blocks;
                         const Range cols = piece(inner, kColumns, item % blocks);
-                        body(slab * count * inner + cols.begin, slab * inner + cols.begin,
+                        body(index * count * inner + cols.begin, index * inner + cols.begin,
                              Axes{count, inner, cols.size()});
                       }
                     });

@@ -35,14 +35,14 @@ class Stencil {
           Tap* taps = taps_.of(args, thread);
           float* weights = weights_.of(args, thread);
           for (int64_t pixel = part.begin; pixel < part.end;) {
-            const int64_t line = pixel / width, end = std::min(part.end, (line + 1) * width);
-            const float* image = src + line / (height * depth) * batch_stride_;
-            const auto &zs = axes_[0][line / height % depth], &ys = axes_[1][line % height];
+            const int64_t row = pixel / width, end = std::min(part.end, (row + 1) * width);
+            const float* image = src + row / (height * depth) * batch_stride_;
+            const auto &zs = axes_[0][row / height % depth], &ys = axes_[1][row % height];
             for (; pixel < end; ++pixel) {
               int64_t count = 0;
               for (const AxisTap& z : zs) {
                 for (const AxisTap& y : ys) {
-                  for (const AxisTap& x : axes_[2][pixel - line * width]) {
+                  for (const AxisTap& x : axes_[2][pixel - row * width]) {
                     double weight = rank_ > 1 ? combine(y.weight, x.weight) : x.weight;
                     weights[count] = float(rank_ > 2 ? combine(z.weight, weight) : weight);
                     taps[count] = {image + z.from + y.from + x.from, weights + count};

@@ -62,7 +62,7 @@ class Attention {
   void multiply(int64_t m, int64_t n, int64_t k, const float* a, int64_t lda, const float* b,
                 const Output& c) const {
     gemm(kernels_->gemm_f32, 1, {1, m, n, 1, k},
-         [&](int64_t) { return GemmOperands{a, lda * int64_t{sizeof(float)}, b, c}; });
+         [&](int64_t) { return GemmOperands{a, lda * kFloatBytes, b, c}; });
   }
 
   void pack_keys(Head<float> keys, Range live, float* panels) const {

@@ -36,7 +36,7 @@ class DirectConvolution {
     const Epilogue bound = epilogue_.bind(args);
     const auto operands = [&](int64_t group) {
       return GemmOperands{args.get(PS_ARG_SRC) + group * conv_.inputs,
-                          lda_.value_or(0) * int64_t{sizeof(float)},
+                          lda_.value_or(0) * kFloatBytes,
                           plus_bytes(args.get<void>(PS_ARG_WEIGHTS), group * group_bytes_),
                           from(epilogue_.output(args, bound), 0, group * conv_.outputs)};
     };

@@ -157,21 +157,24 @@ Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const C
                 scratch = request.reserve_scratch(taps * tap_stride);
   const int64_t tap_floats = conv.inputs * kernels.gemm_f32.nr,
                 group_stride = stride(op.weights_desc, 0);
-  constexpr int64_t kFloat = sizeof(float);
   return [=, &kernels, phases = Phases(request, conv, epilogue),
           threads = request.threads](const Args& args) {
     float* const terms = args.scratch(scratch);
     for (int64_t index = 0; index < blocks.count(); ++index) {
       const RowBlock block = blocks[index];
       // A GEMM for each group and tap. Together they fill [taps][pixels][channels].
-      const GemmShape shape{
-          conv.groups * taps,        block.src.size(), conv.outputs, 1, conv.inputs, false,
-          taps * tap_floats * kFloat};
+      const GemmShape shape{conv.groups * taps,
+                            block.src.size(),
+                            conv.outputs,
+                            1,
+                            conv.inputs,
+                            false,
+                            taps * tap_floats * kFloatBytes};
       gemm(kernels.gemm_f32, threads, shape, [&](int64_t batch) {
         const int64_t group = batch / taps, tap = batch % taps;
         return GemmOperands{
             args.get(PS_ARG_SRC) + block.src.begin * *src_stride + group * conv.inputs,
-            *src_stride * kFloat,
+            *src_stride * kFloatBytes,
             args.get(PS_ARG_WEIGHTS) + group * group_stride + tap * tap_floats,
             {terms + tap * tap_stride + group * conv.outputs, channels, nullptr, 0, 0}};
       });

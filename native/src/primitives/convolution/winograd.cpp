@@ -190,50 +190,47 @@ class Winograd {
     }
   }
 
-  // The GEMM of one plane.
-  void multiply(TileArgs gemm, const float* inputs, int64_t tiles) const {
-    gemm.out.stride = panels_at_once_ * kernels_->gemm_f32.nr;
-    gemm_block(kernels_->gemm_f32, gemm, inputs, kc_ * sizeof(float), int(tiles));
+  TileArgs plane_gemm(int64_t panels, int64_t k, bool accumulate) const {
+    const int64_t nr = kernels_->gemm_f32.nr;
+    return {.kc = k,
+            .panel_stride = tap_floats() * kFloatBytes,
+            .cols = panels * nr,
+            .accumulate = accumulate,
+            .out = {nullptr, panels_at_once_ * nr, nullptr, 0, 0}};
   }
 
   void multiply_by_shared(const float* inputs, int64_t tiles, const float* weights, Range panels,
                           float* products) const {
-    TileArgs gemm{};
-    gemm.kc = conv_.inputs;
-    gemm.panel_stride = tap_floats() * sizeof(float);
-    gemm.cols = panels.size() * kernels_->gemm_f32.nr;
-    gemm.prefetch_step = kernels_->gemm_f32.nr * sizeof(float);
+    const GemmKernel& kernel = kernels_->gemm_f32;
+    TileArgs gemm = plane_gemm(panels.size(), conv_.inputs, false);
     for (int plane = 0; plane < kWinogradPlanes; ++plane) {
       gemm.b = weights + plane * weights_plane_ + panels.begin * tap_floats();
-      gemm.prefetch = uintptr_t(gemm.b) + weights_plane_ * sizeof(float);
+      gemm.prefetch = uintptr_t(gemm.b) + weights_plane_ * kFloatBytes;
+      gemm.prefetch_step = kernel.nr * kFloatBytes;
       gemm.out.data = products + plane * product_plane_;
-      multiply(gemm, inputs + plane * input_plane_, tiles);
+      gemm_block(kernel, gemm, inputs + plane * input_plane_, kc_ * kFloatBytes, int(tiles));
     }
   }
 
   // All tiles by one panel of filters, transformed a few channels and six planes at a time.
   void multiply_by_filters(const float* inputs, const float* panel, float* weights,
                            float* products) const {
-    const int64_t cols = kernels_->gemm_f32.nr;
-    TileArgs gemm{};
-    gemm.cols = cols;
-    // The 36 GEMMs of a chunk fetch the next one's nine taps from memory, a quarter each.
-    gemm.prefetch_step = cols * sizeof(float) / 4;
+    const GemmKernel& kernel = kernels_->gemm_f32;
+    const int64_t nr = kernel.nr;
     for (int64_t first = 0; first < conv_.inputs; first += kc_) {
-      gemm.kc = std::min(kc_, conv_.inputs - first);
-      gemm.accumulate = first > 0;
-      const int64_t next = first + kc_ < conv_.inputs ? (first + kc_) * cols : panel_floats();
+      TileArgs gemm = plane_gemm(1, std::min(kc_, conv_.inputs - first), first > 0);
+      const int64_t next = first + kc_ < conv_.inputs ? (first + kc_) * nr : panel_floats();
       for (int plane = 0; plane < kWinogradPlanes; ++plane, inputs += input_plane_) {
         const int row = plane / kWinogradInputs, col = plane % kWinogradInputs;
-        if (col == 0) {
-          transform_weights(panel + first * cols, row, {weights, weights_plane_, gemm.kc * cols});
-        }
+        if (col == 0)
+          transform_weights(panel + first * nr, row, {weights, weights_plane_, gemm.kc * nr});
         gemm.b = weights + col * weights_plane_;
-        gemm.prefetch =
-            uintptr_t(panel) +
-            (next + plane / 4 * tap_floats() + plane % 4 * kc_ * cols / 4) * sizeof(float);
+        // The 36 GEMMs of a chunk prefetch the next one's nine taps from memory, a quarter each.
+        gemm.prefetch = uintptr_t(panel) +
+                        (next + plane / 4 * tap_floats() + plane % 4 * kc_ * nr / 4) * kFloatBytes;
+        gemm.prefetch_step = nr * kFloatBytes / 4;
         gemm.out.data = products + plane * product_plane_;
-        multiply(gemm, inputs, tiles_);
+        gemm_block(kernel, gemm, inputs, kc_ * kFloatBytes, int(tiles_));
       }
     }
   }
@@ -271,7 +268,7 @@ class Winograd {
                   .taps = 9,
                   .kc = conv_.inputs,
                   .b = filters,
-                  .panel_stride = panel_floats() * int64_t{sizeof(float)},
+                  .panel_stride = panel_floats() * kFloatBytes,
                   .cols = channels,
                   .out = from(out, y * width().output, 0),
                   .prefetch = uintptr_t(filters)});

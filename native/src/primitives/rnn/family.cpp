@@ -1,5 +1,4 @@
 #include "primitives/reference.h"
-#include "primitives/rnn/reference.h"
 #include "primitives/rnn/rnn.h"
 
 namespace primserve {

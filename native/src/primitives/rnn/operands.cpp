@@ -24,7 +24,6 @@ Matrices layer_of(const Desc& desc, float* data, int64_t layer, int row_axis, in
 
 void multiply(const Kernels& kernels, int threads, const GateGemms& part, const Matrices& a,
               const Matrices& panels, const Matrices& out) {
-  constexpr int64_t kFloat = sizeof(float);
   const GemmKernel& kernel = kernels.gemm_f32;
   const int64_t gates = part.gates.size(), batch = part.directions.size() * gates,
                 left = part.cols.begin;
@@ -39,7 +38,7 @@ void multiply(const Kernels& kernels, int threads, const GateGemms& part, const 
     // The epilogue finds this gate's addend or bias by the output's column.
     const int64_t col = (part.accumulates ? out : part.bias).offset(d, g) + left;
     return GemmOperands{a.data + a.offset(d, g),
-                        a.row * kFloat,
+                        a.row * kFloatBytes,
                         panels.data + panels.offset(d, g) + left * part.k,
                         {out.data + out.offset(d, g) + left, out.row, &epilogue, 0, col}};
   };
@@ -50,13 +49,13 @@ void multiply(const Kernels& kernels, int threads, const GateGemms& part, const 
   // panels.
   for (int64_t i = 0; i < batch; ++i) {
     const GemmOperands own = operands(i);
-    const TileArgs tile{.kc = part.k,
-                        .b = own.b,
-                        .panel_stride = part.k * kernel.nr * kFloat,
-                        .cols = part.cols.size(),
-                        .out = own.c,
-                        .prefetch = uintptr_t(own.b) + kPrefetchBytes,
-                        .prefetch_step = part.rows > 2 ? kernel.nr * kFloat : 0};
+    TileArgs tile{.kc = part.k,
+                  .b = own.b,
+                  .panel_stride = part.k * kernel.nr * kFloatBytes,
+                  .cols = part.cols.size(),
+                  .out = own.c,
+                  .prefetch = uintptr_t(own.b) + kPrefetchBytes,
+                  .prefetch_step = part.rows > 2 ? kernel.nr * kFloatBytes : 0};
     gemm_block(kernel, tile, own.a, own.lda, int(part.rows));
   }
 }

@@ -1,6 +1,6 @@
-#include "primitives/rnn/reference.h"
-
+// The plain reference of the recurrent layers.
 #include "primitives/reference.h"
+
 #include "primitives/rnn/rnn.h"
 
 namespace primserve {

@@ -68,4 +68,7 @@ Runner plan_rnn(Request& request, const Kernels& kernels);
 
 void check_cell(const ps_rnn_cell_desc_t& cell);
 
+// The request's layouts must be resolved.
+Runner rnn_reference(Request& request);
+
 }  // namespace primserve

@@ -1,4 +1,4 @@
-// Products, windows and conversions of bytes, and bf16 weights.
+// GEMMs, windows and conversions in int8, and bf16 weights.
 // Scales are powers of two and biases whole, so that every implementation must be exact.
 #include "harness.h"
 #include "primitives/selection.h"
@@ -24,7 +24,8 @@ struct Quantizing {
     how.values[PS_ARG_SCALES + role] = [=] { return std::ldexp(1, exponent + pick(0, 1)); };
   }
 
-  // As a product has them. Some weights are small, so that both kinds of step occur.
+  // Quantises all arguments of a GEMM. Most weights are small, so that K groups take one pass or
+  // two.
   void add_all(ps_data_type_t src, ps_data_type_t result, int row_axis, int col_axis) {
     add(PS_ARG_SRC, src, row_axis, -2);
     add(PS_ARG_WEIGHTS, ps_s8, one_in(3) ? -1 : col_axis, -6);
