@@ -81,12 +81,18 @@ def test_the_version_policy_picks_the_versions(tmp_path, config, all_versions, e
     assert answer(core, [[1]]) == {"y": [[expected[-1]]]}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_are_read_as_editors_save_them(tmp_path, encoding):
     config = 'output [ {\r\n\tname: "y"\r\n\tlabel_filename: "é.txt" } ]  # café\r\n'
     (with_versions(tmp_path) / "m" / "é.txt").write_bytes("ant \r\n\r\nbée".encode(encoding))
     served = started(tmp_path, config.encode(encoding)).repository.find("m")
     assert served.labels == {"y": ["ant", "", "bée"]}
+
+
+def test_a_file_in_another_encoding_is_refused_by_name(tmp_path):
+    core = started(with_versions(tmp_path), "max_batch_size: 0".encode("utf-16"))
+    with pytest.raises(Error, match=r"config\.pbtxt is not UTF-8"):
+        core.repository.find("m")
 
 
 def test_the_default_model_filename_picks_the_file(tmp_path):

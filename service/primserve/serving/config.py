@@ -1,6 +1,5 @@
 """A model's Triton configuration: what would change an answer is honoured, or else refused."""
 
-import codecs
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -24,12 +23,9 @@ _UNSUPPORTED_FLAGS = ("is_shape_tensor", "allow_ragged_batch", "is_non_linear_fo
 
 
 def read_text(path: Path) -> str:
-    """As editors save it: UTF-8, or UTF-16 with a byte-order mark, and with any line endings."""
     note(path)
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
-        return path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeError as error:
         raise ModelError(f"{path.name} is not UTF-8: {error}") from None
 
