@@ -684,7 +684,7 @@ ps_status_t ps_dilated_convolution_backward_weights_desc_init(
 
 typedef ps_convolution_desc_t ps_deconvolution_desc_t;
 
-/* The transpose of a convolution: src has the extents that a convolution of dst would have. The
+/* The transpose of a convolution: src has the sizes that a convolution of dst would have. The
  * weights are still [O, C, ...] or [G, O / G, C / G, ...], with O the channels of dst. */
 ps_status_t ps_deconvolution_forward_desc_init(
     ps_deconvolution_desc_t *conv_desc, ps_prop_kind_t prop_kind, ps_alg_kind_t alg_kind,
@@ -806,7 +806,7 @@ typedef struct {
   ps_dims_t dilates;
 } ps_pooling_desc_t;
 
-/* src [N, C, ...] -> dst, with the extents of a convolution. Padding never wins a maximum; a
+/* src [N, C, ...] -> dst, with the sizes of a convolution. Padding never wins a maximum; a
  * window that holds only padding gives -infinity, or an average of 0. */
 ps_status_t ps_pooling_forward_desc_init(ps_pooling_desc_t *pool_desc, ps_prop_kind_t prop_kind,
                                          ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
@@ -1245,7 +1245,7 @@ ps_status_t ps_sum_primitive_desc_create(ps_primitive_desc_t *sum_primitive_desc
                                          const float *scales, const_ps_primitive_desc_t *input_pds);
 
 /* Makes one primitive of n convolutions and poolings, each of which reads the result of the one
- * before. It works on bands of rows, so that those results stay in the cache. PS_ARG_SRC is the
+ * before. It works on blocks of rows, so that those results stay in the cache. PS_ARG_SRC is the
  * first stage's and PS_ARG_DST the last one's; for the other arguments, see PS_ARG_STAGE. */
 ps_status_t ps_chain_primitive_desc_create(ps_primitive_desc_t *chain_primitive_desc, int n,
                                            const_ps_primitive_desc_t *stages);

@@ -12,7 +12,7 @@ Shape random_shape(int rank) {
 }
 
 Shape with_some_ones(Shape shape) {
-  for (int64_t& extent : shape) extent = one_in(3) ? 1 : extent;
+  for (int64_t& dim : shape) dim = one_in(3) ? 1 : dim;
   return shape;
 }
 
@@ -50,9 +50,9 @@ std::shared_ptr<ps_primitive_attr> random_attributes(const Shape& dst, const Ord
                                     alg == ps_eltwise_relu ? 0 : -1.5f, 50));
       continue;
     }
-    Shape extents = one_in(2) ? dst : Shape(dst.size(), 1);
-    if (one_in(2)) extents[order.back()] = dst[order.back()];
-    const Desc operand = dense_desc(extents, ps_f32, order);
+    Shape sizes = one_in(2) ? dst : Shape(dst.size(), 1);
+    if (one_in(2)) sizes[order.back()] = dst[order.back()];
+    const Desc operand = dense_desc(sizes, ps_f32, order);
     const auto alg =
         pick<ps_alg_kind_t>({ps_binary_add, ps_binary_add, ps_binary_mul, ps_binary_sub});
     OK(ps_post_ops_append_binary(chain, alg, &operand));

@@ -35,8 +35,8 @@ void check_gemm(Gemm gemm) {
           int32_t(std::clamp<double>(std::nearbyint(value), INT32_MIN, INT32_MAX));
     }
   }
-  const auto run = [&](const char* offsetc, int depth, int leading) {
-    return gemm(&transa, &transb, offsetc, &m, &n, &depth, &alpha, a.data(), &lda, &ao, b.data(),
+  const auto run = [&](const char* offsetc, int inner, int leading) {
+    return gemm(&transa, &transb, offsetc, &m, &n, &inner, &alpha, a.data(), &lda, &ao, b.data(),
                 &ldb, &bo, &beta, c.data(), &leading, co.data());
   };
   // None of these may touch C.

@@ -237,9 +237,9 @@ def test_random_descriptors_are_refused_or_run(name):
     named = [each for info in ENGINE.primitives() if info.kind in name for each in info.algorithms]
     algorithms = [library.constant(each) for each in named] or [0]
     for _ in range(ROUNDS):
-        extents = choose([[1], [2], [1, 2, 3], [0, 1, 2]])
+        sizes = choose([[1], [2], [1, 2, 3], [0, 1, 2]])
         ranks = [choose(range(1, 7)) for _ in range(2)] + [1]
-        shapes = [[choose(extents) for _ in range(rank)] for rank in [ranks[0], *ranks]]
+        shapes = [[choose(sizes) for _ in range(rank)] for rank in [ranks[0], *ranks]]
         arguments = [random_argument(kind, algorithms, shapes, choose) for kind in kinds]
         op, desc = ffi.new(op_type), ffi.new("ps_primitive_desc_t *")
         status = function(op, *arguments)

@@ -6,7 +6,7 @@
 
 namespace {
 
-int pick_extent(int largest) { return one_in(20) ? 0 : pick(1, largest); }
+int pick_size(int largest) { return one_in(20) ? 0 : pick(1, largest); }
 
 void want_some_rows(ps_primitive_attr_t attr, Shape rows) {
   rows.back() = 1;
@@ -45,8 +45,8 @@ void compare_matmul(Shape batch, int m, int k, int n) {
 
 TEST(matmul, 100) {
   Shape batch(pick(0, 2));
-  for (int64_t& extent : batch) extent = pick(1, 3);
-  compare_matmul(batch, pick_extent(20), pick_extent(30), pick_extent(70));
+  for (int64_t& size : batch) size = pick(1, 3);
+  compare_matmul(batch, pick_size(20), pick_size(30), pick_size(70));
 }
 
 TEST(matmul_of_several_blocks, 2) {
@@ -55,12 +55,12 @@ TEST(matmul_of_several_blocks, 2) {
 }
 
 TEST(attention, 60) {
-  const int n = pick(1, 2), h = pick(1, 3), depth = pick(1, 20), width = pick(1, 36);
-  const int queries = one_in(12) ? 200 : pick_extent(20), keys = pick_extent(40);
+  const int n = pick(1, 2), h = pick(1, 3), head_size = pick(1, 20), width = pick(1, 36);
+  const int queries = one_in(12) ? 200 : pick_size(20), keys = pick_size(40);
   const auto heads = [&](int rows, int cols) {
     return with_gaps({n, h, rows, cols}, ps_f32, one_in(2) ? Order{0, 2, 1, 3} : row_major(4));
   };
-  const Desc q = heads(queries, depth), k = heads(keys, depth), v = heads(keys, width),
+  const Desc q = heads(queries, head_size), k = heads(keys, head_size), v = heads(keys, width),
              dst = heads(queries, width);
   Shape mask_shape = with_some_ones({n, h, queries, keys});
   mask_shape[3] = keys;
@@ -76,16 +76,16 @@ TEST(attention, 60) {
     return one_in(3) ? pick<float>({-INFINITY, -1e35f}) : pick_real(-2, 2);
   };
   if (present(op.mask_desc) && one_in(2)) op.mask_threshold = -1e30f;
-  how.values[PS_ARG_KEYS] = [=] { return one_in(4 * keys * depth) ? NAN : pick_real(-2, 2); };
+  how.values[PS_ARG_KEYS] = [=] { return one_in(4 * keys * head_size) ? NAN : pick_real(-2, 2); };
   compare(&op, how, &attr);
 }
 
 TEST(inner_product, 40) {
   Shape sample(pick<int>({1, 3, 4}));
-  for (int64_t& extent : sample) extent = pick(1, sample.size() == 1 ? 60 : 4);
-  Shape in = {pick_extent(14)}, filters = {pick(1, 50)};
+  for (int64_t& size : sample) size = pick(1, sample.size() == 1 ? 60 : 4);
+  Shape in = {pick_size(14)}, filters = {pick(1, 50)};
   const Shape out = {in[0], filters[0]};
-  for (int64_t extent : sample) in.push_back(filters.emplace_back(extent));
+  for (int64_t size : sample) in.push_back(filters.emplace_back(size));
   const Order order = one_in(2) ? channels_last(int(in.size())) : row_major(int(in.size()));
   const Desc src = dense_desc(in, ps_f32, order), bias = any_layout({out[1]}),
              dst = any_layout(out);
@@ -97,7 +97,7 @@ TEST(inner_product, 40) {
 }
 
 TEST(inner_product_backward, 60) {
-  Shape in = {pick_extent(one_in(5) ? 600 : 14)}, filters = {one_in(8) ? 1 : pick(1, 50)};
+  Shape in = {pick_size(one_in(5) ? 600 : 14)}, filters = {one_in(8) ? 1 : pick(1, 50)};
   const Shape out = {one_in(8) ? in[0] = 1 : in[0], filters[0]};
   for (int rank = pick<int>({1, 3}), axis = 0; axis < rank; ++axis)
     in.push_back(filters.emplace_back(pick(1, rank == 1 ? 60 : 4)));
@@ -113,17 +113,17 @@ TEST(inner_product_backward, 60) {
 }
 
 TEST(sgemm_follows_the_definition, 300) {
-  // One extent may span several blocks, and any may be a vector's.
-  const auto extent = [](bool is_long, int longest) {
-    return is_long ? pick(41, longest) : one_in(5) ? 1 : pick_extent(40);
+  // One dimension may span several blocks, and any may be a vector's.
+  const auto dimension = [](bool is_long, int longest) {
+    return is_long ? pick(41, longest) : one_in(5) ? 1 : pick_size(40);
   };
   const int long_one = pick(0, 5);
-  const int m = extent(long_one == 0, 700), n = extent(long_one == 1, 700),
-            k = extent(long_one == 2, 5000);
+  const int m = dimension(long_one == 0, 700), n = dimension(long_one == 1, 700),
+            k = dimension(long_one == 2, 5000);
   const char ta = pick<char>({'N', 'n', 'T', 't'}), tb = pick<char>({'N', 'T'});
-  const bool a_turned = std::toupper(ta) == 'T', b_turned = tb == 'T';
-  const int lda = std::max(1, a_turned ? k : m) + pick(0, 2),
-            ldb = std::max(1, b_turned ? n : k) + pick(0, 2);
+  const bool a_transposed = std::toupper(ta) == 'T', b_transposed = tb == 'T';
+  const int lda = std::max(1, a_transposed ? k : m) + pick(0, 2),
+            ldb = std::max(1, b_transposed ? n : k) + pick(0, 2);
   const int ldc = std::max(1, m) + pick(0, 2);
   const float alpha = pick<float>({0, 1, -0.5f}), beta = pick<float>({0, 1, 2});
   // Small integers make every sum exact. What must not be read is NaN.
@@ -132,8 +132,8 @@ TEST(sgemm_follows_the_definition, 300) {
     for (float& value : values) value = is_read ? float(pick(-8, 8)) : NAN;
     return values;
   };
-  const auto a = filled(lda * (a_turned ? m : k), alpha != 0),
-             b = filled(ldb * (b_turned ? k : n), alpha != 0);
+  const auto a = filled(lda * (a_transposed ? m : k), alpha != 0),
+             b = filled(ldb * (b_transposed ? k : n), alpha != 0);
   const auto old = filled(ldc * n, beta != 0);
   auto c = old;
   OK(ps_sgemm(&ta, &tb, &m, &n, &k, &alpha, a.data(), &lda, b.data(), &ldb, &beta, c.data(), &ldc));
@@ -141,8 +141,8 @@ TEST(sgemm_follows_the_definition, 300) {
     for (int i = 0; i < m; ++i) {
       float expected = beta == 0 ? 0 : beta * old[i + j * ldc];
       for (int p = 0; p < k && alpha != 0; ++p) {
-        expected += alpha * a[a_turned ? p + i * lda : i + p * lda] *
-                    b[b_turned ? j + p * ldb : p + j * ldb];
+        expected += alpha * a[a_transposed ? p + i * lda : i + p * lda] *
+                    b[b_transposed ? j + p * ldb : p + j * ldb];
       }
       CHECK(c[i + j * ldc] == expected);
     }

@@ -68,8 +68,8 @@ def random_case(name, seed):
         y = getattr(functional, f"conv_transpose{rank}d")(x, w, **theirs)
         return pad(y, -begin, large + begin - reach) + bias.reshape(-1, *[1] * rank)
 
-    oracle, extents = (convolution, large) if name == "convolution" else (deconvolution, small)
-    shapes = (2, groups * inputs, *extents), filters[groups == 1 :], (groups * outputs,)
+    oracle, sizes = (convolution, large) if name == "convolution" else (deconvolution, small)
+    shapes = (2, groups * inputs, *sizes), filters[groups == 1 :], (groups * outputs,)
     return shapes, {key: value.tolist() for key, value in window.items()}, oracle
 
 
@@ -140,7 +140,7 @@ def test_a_deconvolution_packs_its_weights_alike_for_any_size(stride):
     assert small.argument("weights") == large.argument("weights")
 
 
-def test_a_deconvolution_names_the_extents_that_disagree():
+def test_a_deconvolution_names_the_sizes_that_disagree():
     src, weights, dst = (MemoryDesc.of(normal(1, 1, size, size)) for size in (3, 2, 9))
     with pytest.raises(PrimitiveError, match="dst f32 1x1x9x9 back to its src f32 1x1x3x3"):
         operations.deconvolution(ENGINE, src=src, weights=weights, dst=dst, **square_window(2, 0))

@@ -107,10 +107,10 @@ void compare_convolution(int groups, int inputs, int outputs, ps_data_type_t wei
 }  // namespace
 
 TEST(int8_matmul, 80) {
-  const int batch = pick(1, 2), rows = pick(0, 14), depth = pick<int>({1, 7, 64, 300}),
+  const int batch = pick(1, 2), rows = pick(0, 14), k = pick<int>({1, 7, 64, 300}),
             cols = pick<int>({1, 9, 32, 270});
-  const Desc src = with_gaps({batch, rows, depth}, byte_type(), row_major(3));
-  const Desc weights = open_layout({one_in(2) ? 1 : batch, depth, cols}, ps_s8);
+  const Desc src = with_gaps({batch, rows, k}, byte_type(), row_major(3));
+  const Desc weights = open_layout({one_in(2) ? 1 : batch, k, cols}, ps_s8);
   const Desc bias = random_bias({1, 1, cols}),
              dst = open_layout({batch, rows, cols}, result_type());
   ps_matmul_desc_t op;
@@ -122,11 +122,10 @@ TEST(int8_matmul, 80) {
 }
 
 TEST(int8_sums_never_saturate, 4) {
-  for (int depth : {4, 20000}) {
+  for (int k : {4, 20000}) {
     for (int weight : {127, -128}) {
-      const Desc src = row_major_desc({5, depth}, ps_u8), dst = row_major_desc({5, 20}, ps_s32);
-      const Desc weights =
-          one_in(2) ? open_layout({depth, 20}, ps_s8) : row_major_desc({depth, 20}, ps_s8);
+      const Desc src = row_major_desc({5, k}, ps_u8), dst = row_major_desc({5, 20}, ps_s32);
+      const Desc weights = one_in(2) ? open_layout({k, 20}, ps_s8) : row_major_desc({k, 20}, ps_s8);
       ps_matmul_desc_t op;
       OK(ps_matmul_desc_init(&op, &src, &weights, nullptr, &dst));
       compare(&op, {.values = {{PS_ARG_SRC, [] { return 255; }},
@@ -262,10 +261,10 @@ TEST(dynamic_quantization, 40) {
 
 TEST(bf16_weights, 20) {
   compare_convolution(pick(1, 2), pick<int>({3, 40}), pick<int>({5, 70}), ps_bf16, "gemm");
-  const int batch = pick(1, 2), rows = pick(1, 14), depth = pick<int>({1, 33, 4000}),
+  const int batch = pick(1, 2), rows = pick(1, 14), k = pick<int>({1, 33, 4000}),
             cols = pick(1, 70);
-  const Desc src = row_major_desc({batch, rows, depth}), dst = row_major_desc({batch, rows, cols});
-  const Desc weights = open_layout({batch, depth, cols}, ps_bf16);
+  const Desc src = row_major_desc({batch, rows, k}), dst = row_major_desc({batch, rows, cols});
+  const Desc weights = open_layout({batch, k, cols}, ps_bf16);
   ps_matmul_desc_t op;
   OK(ps_matmul_desc_init(&op, &src, &weights, nullptr, &dst));
   compare(&op, kSums);

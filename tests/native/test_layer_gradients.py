@@ -176,8 +176,8 @@ def check_pooling(algorithm, x, seed, window):
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("algorithm", algorithms("pooling"))
 def test_pooling(seed, algorithm):
-    extents, theirs, ours = random_window(seed)
-    ties = normal(2, 19, *extents).round()
+    sizes, theirs, ours = random_window(seed)
+    ties = normal(2, 19, *sizes).round()
     check_pooling(algorithm, ties, seed, {"kernel": theirs["kernel_shape"], **ours})
 
 
@@ -268,9 +268,7 @@ def test_layer_normalization(seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_prelu(seed):
     x = lay(normal(*random_shape(seed, 4)), seed)
-    w = lay(
-        normal(*(extent if seed >> axis & 1 else 1 for axis, extent in enumerate(x.shape))), seed
-    )
+    w = lay(normal(*(size if seed >> axis & 1 else 1 for axis, size in enumerate(x.shape))), seed)
     y, dy, dx, dw = differentiate(lambda x, w: torch.where(x > 0, x, w * x), seed, x, w)
     check(operations.prelu, {"dst": y}, src=x, weights=w)
     gradients = {"diff_src": dx, "diff_weights": dw}

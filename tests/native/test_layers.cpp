@@ -9,7 +9,7 @@ Desc image(const Shape& shape) {
 }
 
 // Batch and channels; now and then large enough for threads.
-Shape leading_extents() {
+Shape leading_sizes() {
   return one_in(8) ? Shape{3, pick(200, 300)} : Shape{one_in(20) ? 0 : pick(1, 2), pick(1, 40)};
 }
 
@@ -18,7 +18,7 @@ Shape leading_extents() {
 TEST(pooling_in_training, 80) {
   const int rank = pick(1, 3);
   ps_dims_t kernel, strides, dilates, begin, end;
-  Shape in = leading_extents(), out = in;
+  Shape in = leading_sizes(), out = in;
   for (int i = 0; i < rank; ++i) {
     kernel[i] = rank == 1 && one_in(4) ? pick(250, 260) : pick(1, 5 - rank);
     strides[i] = pick(1, 3);
@@ -63,7 +63,7 @@ TEST(pooling_survives_a_workspace_that_it_did_not_write, 10) {
 TEST(lrn_in_training, 30) {
   const auto alg = pick(family_of(ps_lrn).algorithms);
   const int rank = pick(1, 3), size = pick(1, alg == ps_lrn_across_channels ? 7 : 6 - rank);
-  Shape shape = leading_extents();
+  Shape shape = leading_sizes();
   for (int i = 0; i < rank; ++i) shape.push_back(pick(1, 7 - rank));
   const Desc data = image(shape), diff = image(shape);
   ps_lrn_desc_t op;
@@ -89,7 +89,7 @@ TEST(prelu, 80) {
 
 TEST(resampling, 60) {
   const int rank = pick(1, 3);
-  Shape in = leading_extents(), out = in;
+  Shape in = leading_sizes(), out = in;
   for (int i = 0; i < rank; ++i) {
     in.push_back(pick(1, 14 / rank));
     out.push_back(one_in(30) ? 0 : pick(1, 16 / rank));

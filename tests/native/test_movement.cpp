@@ -157,10 +157,10 @@ TEST(concat, 50) {
 }
 
 TEST(gather, 50) {
-  const int rank = pick(1, 3), axis = pick(0, rank - 1), extent = pick(1, 9);
+  const int rank = pick(1, 3), axis = pick(0, rank - 1), size = pick(1, 9);
   Shape table = random_shape(rank);
   const Shape which = one_in(2) ? Shape{pick(0, 7)} : Shape{pick(1, 3), pick(1, 3)};
-  table[axis] = extent;
+  table[axis] = size;
   Shape result = table;
   result.insert(result.erase(result.begin() + axis), which.begin(), which.end());
   const auto type = pick(kAllTypes);
@@ -168,5 +168,5 @@ TEST(gather, 50) {
   const Desc indices = row_major_desc(which, one_in(2) ? ps_s32 : ps_s64);
   ps_gather_desc_t op;
   OK(ps_gather_desc_init(&op, &src, &indices, &dst, axis));
-  compare(&op, {.values = {{PS_ARG_SRC_1, [=] { return pick(-extent, extent - 1); }}}});
+  compare(&op, {.values = {{PS_ARG_SRC_1, [=] { return pick(-size, size - 1); }}}});
 }

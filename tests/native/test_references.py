@@ -54,9 +54,9 @@ def random_window(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_convolution(seed):
-    extents, theirs, ours = random_window(seed)
+    sizes, theirs, ours = random_window(seed)
     groups = seed % 2 + 1
-    x, w, bias = normal(2, 3 * groups, *extents), normal(4, 3, *theirs["kernel_shape"]), normal(4)
+    x, w, bias = normal(2, 3 * groups, *sizes), normal(4, 3, *theirs["kernel_shape"]), normal(4)
     expected = onnx_oracle("Conv", x.astype(float), w, bias, group=groups, **theirs)
     weights = w.reshape(groups, -1, *w.shape[1:]) if groups > 1 else w
     check_reference(operations.convolution, expected, src=x, weights=weights, bias=bias, **ours)
@@ -65,8 +65,8 @@ def test_convolution(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("algorithm", ["max", "avg_include_padding", "avg_exclude_padding"])
 def test_pooling(seed, algorithm):
-    extents, theirs, ours = random_window(seed)
-    x, kernel, rank = normal(2, 3, *extents), theirs["kernel_shape"], len(extents)
+    sizes, theirs, ours = random_window(seed)
+    x, kernel, rank = normal(2, 3, *sizes), theirs["kernel_shape"], len(sizes)
     filler = 0 if "include" in algorithm else np.nan
     pads = [(0, 0), (0, 0), *zip(ours["pads_begin"], ours["pads_end"], strict=True)]
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, theirs["dilations"], strict=True)]

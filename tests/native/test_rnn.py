@@ -69,8 +69,8 @@ def random_problem(seed, cell, direction):
     random = np.random.default_rng([seed, GATES[cell], DIRECTIONS.index(direction)])
     layers, steps, batch, inputs, hidden = random.integers(1, [4, 5, 5, 20, 20]).tolist()
     inputs = inputs if layers == 1 else hidden
-    extents = {"layers": layers, "steps": steps, "batch": batch, "inputs": inputs}
-    return random, random_inputs(random, cell, direction, **extents, carried=hidden, hidden=hidden)
+    sizes = {"layers": layers, "steps": steps, "batch": batch, "inputs": inputs}
+    return random, random_inputs(random, cell, direction, **sizes, carried=hidden, hidden=hidden)
 
 
 def described(arrays):
@@ -129,9 +129,9 @@ def test_both_passes(cell, activation, direction, seed):
 @pytest.mark.parametrize("carried", [3, 40])
 def test_one_step_may_come_from_a_state_of_another_width(carried):
     random, kinds = np.random.default_rng(0), {"cell": "vanilla_rnn", "direction": DIRECTIONS[2]}
-    extents = {"layers": 1, "steps": 1, "batch": 3, "inputs": 5, "carried": carried, "hidden": 9}
+    sizes = {"layers": 1, "steps": 1, "batch": 3, "inputs": 5, "carried": carried, "hidden": 9}
     check_both_passes(
-        random, random_inputs(random, **kinds, **extents), **kinds, activation="eltwise_logistic"
+        random, random_inputs(random, **kinds, **sizes), **kinds, activation="eltwise_logistic"
     )
 
 

@@ -8,26 +8,26 @@ namespace {
 
 // A random window over a channels-last tensor.
 struct Geometry {
-  Geometry(int rank, int largest_kernel, int largest_extent) {
+  Geometry(int rank, int largest_kernel, int largest_size) {
     for (int i = 0; i < rank; ++i) {
       kernel[i] = pick(1, largest_kernel);
       strides[i] = one_in(2) ? 1 : pick(2, 3);
       dilates[i] = one_in(4) ? pick(1, 2) : 0;
       begin[i] = one_in(2) ? 0 : pick(0, kernel[i]);
       end[i] = one_in(2) ? begin[i] : pick(1 - strides[i], kernel[i]);
-      add_axis(pick(1, largest_extent));
+      add_axis(pick(1, largest_size));
     }
   }
 
-  void add_axis(int extent) {
+  void add_axis(int size) {
     const size_t i = inputs.size();
     const int span = (kernel[i] - 1) * (dilates[i] + 1) + 1, pads = begin[i] + end[i];
-    inputs.push_back(std::max(extent, span - pads));
+    inputs.push_back(std::max(size, span - pads));
     outputs.push_back((inputs[i] + pads - span) / strides[i] + 1);
   }
 
   Shape with_spatial(Shape leading, const Shape& spatial) const {
-    for (int64_t extent : spatial) leading.push_back(extent);
+    for (int64_t size : spatial) leading.push_back(size);
     return leading;
   }
 
@@ -119,24 +119,24 @@ void compare_weights(const Geometry& g, int groups, int inputs, int outputs, con
   compare(&op, how);
 }
 
-Geometry three_by_three(int largest_extent) {
+Geometry three_by_three(int largest_size) {
   Geometry g(0, 0, 0);
   for (int i = 0; i < 2; ++i) {
     g.kernel[i] = 3;
     g.strides[i] = 1;
     g.begin[i] = pick(0, 2);
     g.end[i] = pick(0, 2);
-    g.add_axis(pick(1, largest_extent));
+    g.add_axis(pick(1, largest_size));
   }
   return g;
 }
 
-Geometry one_long_axis(int kernel, int stride, int extent) {
+Geometry one_long_axis(int kernel, int stride, int size) {
   Geometry g(0, 0, 0);
   g.kernel[0] = kernel;
   g.strides[0] = stride;
   g.begin[0] = g.end[0] = 30;
-  g.add_axis(extent);
+  g.add_axis(size);
   return g;
 }
 
@@ -219,7 +219,7 @@ TEST(deconvolution_with_more_taps_than_a_strip, 12) {
   compare_transposed(one_long_axis(pick(65, 140), 1, 90), 2, pick(1, 5), pick(2, 9), "gemm");
 }
 
-TEST(deconvolution_in_bands, 4) {
+TEST(deconvolution_in_row_blocks, 4) {
   compare_transposed(one_long_axis(pick(150, 200), 3, 2000), 1, 1, pick(12, 15), "gemm");
   Geometry g = one_long_axis(pick(2, 5), 2, 40);
   g.kernel[1] = 60;
