@@ -1,5 +1,6 @@
-// Runs the tests whose names contain the argument.
+// native_tests [FILTER [SHARD SHARDS]] runs one shard of the tests whose names contain FILTER.
 #include <cstdio>
+#include <cstdlib>
 
 #include "harness.h"
 
@@ -51,12 +52,13 @@ int main(int argc, char** argv) {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   const char* isa = nullptr;
   ps_engine_get_isa(make_engine(1).get(), &isa);
-  std::printf("instruction sets up to %s\n", isa);
-  int passed = 0, failed = 0;
+  const int shard = argc > 3 ? std::atoi(argv[2]) : 0, shards = argc > 3 ? std::atoi(argv[3]) : 1;
+  if (shard == 0) std::printf("instruction sets up to %s\n", isa);
+  int matched = 0, passed = 0, failed = 0;
   for (const Test& test : tests()) {
     if (argc > 1 && std::string(test.name).find(argv[1]) == std::string::npos) continue;
-    ++(passes(test) ? passed : failed);
+    if (matched++ % shards == shard) ++(passes(test) ? passed : failed);
   }
   std::printf("%d passed, %d failed\n", passed, failed);
-  return failed || !passed;
+  return failed || !matched;
 }
