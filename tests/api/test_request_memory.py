@@ -47,6 +47,7 @@ def test_text_among_numbers_is_named(small, zeros):
 
 def test_empty_rows_count_as_json_and_not_as_bytes(small):
     assert post(small, npy(np.empty((100_000, 0)))).json()["outputs"]["y"] == [[]] * 100_000
+    assert "--max-request-memory" in refusal(post(small, npy(np.empty((2 * 10**9, 0)))), 413)
     many = npy(np.empty((10**9, 0)))
     assert "the reply as JSON" in refusal(post(small, many), 413)
     assert np.load(io.BytesIO(post(small, many, accept="application/x-npy").content)).shape == (

@@ -21,7 +21,8 @@ import primserve
 from primserve.api import tracing
 from primserve.api.access import Access
 from primserve.api.http.app import make_app
-from primserve.api.http.connection import Connection, Turns
+from primserve.api.http.connection import Connection
+from primserve.api.http.transport import Turns
 from primserve.api.service import Service, model_paths
 from primserve.errors import Error
 from primserve.serving import logs

@@ -93,7 +93,7 @@ class ServedModel:
         settings: Settings,
         residency: Residency = "at once",
     ) -> None:
-        self.name, self.version, self._file, self._settings = name, str(version), file, settings
+        self.name, self.version, self._file, self.settings = name, str(version), file, settings
         self.format = "onnx" if file.suffix.lower() == ".onnx" else "network"
         self.statistics = Statistics()
         self.costs: dict[Shapes, Cost] = {}
@@ -160,7 +160,7 @@ class ServedModel:
         needed += sum(math.prod(shape) * DTYPES[info.dtype].itemsize for info, shape in given)
         what, limit = (
             f"a run on shapes {list(map(list, shapes))}",
-            self._settings.max_request_memory,
+            self.settings.max_request_memory,
         )
         if needed > limit:
             raise too_large(what, needed, limit, "max-request-memory")
@@ -176,7 +176,7 @@ class ServedModel:
         with ledger.waiting(self._displace_another, self._check_weights), self._files.reading():
             note(self._file)
             _let_writes_end(self._files)
-            graph = formats.read(self._file, self._settings.max_ops)
+            graph = formats.read(self._file, self.settings.max_ops)
             _let_writes_end(self._files)
             yield graph
 
@@ -190,7 +190,7 @@ class ServedModel:
         self.batching_obstacle = batching_obstacle(graph)
 
     def _check_weights(self, size: int) -> None:
-        if size > (limit := self._settings.max_model_memory):
+        if size > (limit := self.settings.max_model_memory):
             raise too_large("the model", size, limit, "max-model-memory")
 
     def _load_size(self, graph: Graph) -> int:
@@ -199,13 +199,13 @@ class ServedModel:
         self._check_weights(sum(sizes))
         packed, peak = 0, 0
         for size in sizes:
-            packed += size // 2 if self._settings.fpmath == "bf16" else size
+            packed += size // 2 if self.settings.fpmath == "bf16" else size
             peak = max(peak, packed + size)
         ledger.check(peak, "loading the model")
         return peak + len(graph.tensors()) * _COMPILING_OP_BYTES
 
     def _compile(self, graph: Graph) -> Model:
-        settings, ops = self._settings, len(graph.tensors())
+        settings, ops = self.settings, len(graph.tensors())
         with Charge(ops * (_COMPILING_OP_BYTES - _COMPILED_OP_BYTES)):
             kept = Charge(ops * _COMPILED_OP_BYTES)
             model = Model(

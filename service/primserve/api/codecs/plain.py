@@ -35,7 +35,8 @@ def decode(
 
 def encode(served: ServedModel, request: PlainRequest, outputs: Tensors, charge: Charge) -> Reply:
     if request.reply_type == JSON:
-        body = json_text({"outputs": outputs}, outputs.values(), charge)
+        limit = served.settings.max_request_memory
+        body = json_text({"outputs": outputs}, outputs.values(), limit, charge)
     else:
         charge.resize(sum(map(numpy_files.memory_to_write, outputs.values())))
         is_npz = request.reply_type == NPZ

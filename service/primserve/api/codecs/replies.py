@@ -7,6 +7,7 @@ from typing import Any
 
 from primserve.ledger import SMALLEST_TRACKED, Charge, ledger
 from primserve.native import Array
+from primserve.serving.errors import too_large
 from primserve.tensors import json_writer
 
 # A server or a compressor copies what it is given, so a long reply goes in pieces of this size.
@@ -28,8 +29,8 @@ class Reply:
                 yield memoryview(part)[start : start + _PIECE]
 
 
-def json_text(document: Any, arrays: Iterable[Array], charge: Charge) -> bytes:
-    """`arrays` are those that the document holds."""
+def json_text(document: Any, arrays: Iterable[Array], limit: int, charge: Charge) -> bytes:
+    """`arrays` are those that the document holds, and `limit` is --max-request-memory."""
     count = json_writer.count_values(arrays)
     if count <= json_writer.PIECE_VALUES:
         if len(whole := json_writer.write_whole(document)) >= SMALLEST_TRACKED:
@@ -37,6 +38,8 @@ def json_text(document: Any, arrays: Iterable[Array], charge: Charge) -> bytes:
         return whole
     # No value takes less than a digit and a comma, so a hopeless reply is refused at once.
     before, least, text = charge.size, 2 * count, io.BytesIO()
+    if least > limit:
+        raise too_large("the reply as JSON", None, limit, "max-request-memory")
     ledger.check(least, "the reply as JSON")
     for piece in json_writer.write_pieces(document):
         charge.resize(before + max(least, text.tell() + len(piece)))

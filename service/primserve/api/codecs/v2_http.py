@@ -81,7 +81,7 @@ def encode(served: ServedModel, request: v2.V2Request, outputs: Tensors, charge:
         else:
             output["data"] = array.ravel()
             in_json.append(output["data"])
-    text = json_text(document, in_json, charge)
+    text = json_text(document, in_json, served.settings.max_request_memory, charge)
     if not binary:
         return Reply([text], [(b"content-type", b"application/json")])
     length = _JSON_LENGTH.lower().encode(), b"%d" % len(text)

@@ -39,7 +39,7 @@ async def infer(
     """gRPC cancels it when the client leaves or its deadline passes."""
     call.id, call.has_begun = call.message.id, True
     with service.core.begin(call.message.model_name, call.message.model_version) as inference:
-        call.charge.resize(call.charge.size - call.size)  # its bytes move to the queue's count
+        call.charge.resize(max(call.charge.size - call.size, 0))  # the queue counts those now
         await service.watchdog.make_room_for(inference.hold, call.size)
         decoded = await service.decode(
             inference, call.size, call.charge, v2_grpc.decode, call.message, call.raw

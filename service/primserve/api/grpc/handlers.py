@@ -19,7 +19,7 @@ from primserve.api.grpc.reads import Reads
 from primserve.api.service import Service
 from primserve.api.watchdog import NOTABLE_BYTES, Watch
 from primserve.errors import InputError
-from primserve.ledger import Charge, ledger
+from primserve.ledger import Charge, OverBudgetError, ledger
 from primserve.serving.errors import RequestError, drop_locals, message_of, status_of
 from primserve.serving.logs import choose_request_id, log_request
 from primserve.serving.served import ServedModel, Tensors
@@ -39,6 +39,9 @@ _CODES = {
 
 # A stream's requests that may be in the server at once, and their bytes: enough to fill a batch.
 _STREAM_REQUESTS, _STREAM_BYTES = 64, 16 * 2**20
+
+# What gRPC and our tasks keep for a stream that is merely open.
+_OPEN_STREAM_BYTES = 32 * 1024
 
 # A stream that has sent a message of this size waits for a turn to send the next.
 _LARGE_MESSAGE = 2**20
@@ -119,7 +122,7 @@ class Handlers:
 
     async def _parse(self, method: Any, call: Call) -> None:
         call.size = size = len(call.data)
-        if size > NOTABLE_BYTES or method.name not in PROBES:  # which answer a full server too
+        if size > NOTABLE_BYTES:  # a full server still answers a probe, and gives a request's id
             call.charge.resize(size)
         parse = partial(messages.parse, method.input_type)
         parsed = await self._service.convert(size, call.charge, parse, call.data)
@@ -159,19 +162,20 @@ class Handlers:
             with self._logged(method, call, context):
                 await self._receive(method, call, context)
                 await self._parse(method, call)
-            name = call.message.service[:_LONGEST_DETAILS]
+            name, charge = call.message.service[:_LONGEST_DETAILS], Charge(_OPEN_STREAM_BYTES)
         except Exception as error:
             return _fail(context, error)
         finally:
             call.close()
-        while True:
-            is_last = self._service.core.stopping  # or else the server would wait for this call
-            if (status := calls.health(self._service, name)) != last:
-                await context.write(messages.serialize(method.output_type, {"status": status}))
-            if is_last:
-                return None
-            last = status
-            await asyncio.sleep(_HEALTH_POLL_SECONDS)
+        with charge:
+            while True:
+                is_last = self._service.core.stopping  # or else the server would wait for this call
+                if (status := calls.health(self._service, name)) != last:
+                    await context.write(messages.serialize(method.output_type, {"status": status}))
+                if is_last:
+                    return None
+                last = status
+                await asyncio.sleep(_HEALTH_POLL_SECONDS)
 
     async def _answer_in_stream(self, method: Any, call: Call, context: Any) -> None:
         """Leaves the reply in `call.data`. A failure is a reply too."""
@@ -197,7 +201,7 @@ class Handlers:
         """Requests run side by side, and their replies keep their order."""
         window = _Window()
         try:
-            with Watch(self._service.watchdog) as watch:
+            with Charge(_OPEN_STREAM_BYTES), Watch(self._service.watchdog) as watch:
                 watch.held, watch.is_reading = NOTABLE_BYTES, True
                 async with asyncio.TaskGroup() as group:
                     group.create_task(self._read_stream(method, context, window, group))
@@ -206,6 +210,8 @@ class Handlers:
                         await _write(window.pop(), context, watch)
         except ExceptionGroup as failures:
             _fail(context, failures.exceptions[0])
+        except OverBudgetError as error:
+            _fail(context, error)
         finally:
             window.close()
 

@@ -10,6 +10,7 @@ from starlette.types import Receive, Send
 from primserve.api.access import Headers
 from primserve.api.codecs.replies import Reply
 from primserve.api.watchdog import NOTABLE_BYTES, Watch, Watchdog
+from primserve.ledger import Charge
 from primserve.serving.errors import CLIENT_GONE, RequestError, too_large
 
 
@@ -53,10 +54,12 @@ class Client(Watch):
                 return chunk
         return b""
 
-    async def read_start(self) -> None:
+    async def read_start(self, charge: Charge) -> None:
         """Returns once the body has ended, or enough of it has come to show that it is meant."""
         while self._has_more and self._size < NOTABLE_BYTES:
+            charge.resize(len(self._early))
             self._early += await self.next_chunk()
+        charge.release()
 
     async def read_body(self, hold: Callable[[int], None]) -> bytes:
         """Tells `hold` how much has come so far."""

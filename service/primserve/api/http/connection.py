@@ -1,8 +1,6 @@
 """The bounds that uvicorn's HTTP connection lacks. It is given to uvicorn as its `http=` option."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
 from time import monotonic
 from typing import Any, cast
 
@@ -10,6 +8,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from primserve.api.http.middleware import failure
+from primserve.api.http.transport import Transport, Turns
 from primserve.ledger import Charge, OverBudgetError
 from primserve.serving.errors import RequestError, status_of
 from primserve.serving.logs import choose_request_id, log
@@ -21,73 +20,6 @@ _PIPELINED_BYTES, _HEADER_BYTES = 3072, 160
 
 # The parser keeps a head or a trailer whole, however long. No honest one comes near these.
 _LONGEST_HEAD, _MOST_HEADERS = 64 * 1024, 256
-
-# What a round of the event loop gives to long reads, however many are waiting.
-_TURNS_PER_ROUND, _SECONDS_PER_ROUND = 8, 0.002
-
-
-class Turns:
-    """Makes the calls that it is given in order, a few in each round of the event loop."""
-
-    def __init__(self) -> None:
-        self._waiting: deque[Callable[[], None]] = deque()
-
-    def add(self, call: Callable[[], None]) -> None:
-        if not self._waiting:
-            asyncio.get_running_loop().call_soon(self._round)
-        self._waiting.append(call)
-
-    def _round(self) -> None:
-        end = monotonic() + _SECONDS_PER_ROUND
-        try:
-            for _ in range(min(len(self._waiting), _TURNS_PER_ROUND)):
-                self._waiting.popleft()()
-                if monotonic() > end:
-                    break
-        finally:
-            if self._waiting:
-                asyncio.get_running_loop().call_soon(self._round)
-
-
-class _Transport:
-    """Lets two parties pause the reading, and sends short writes together at the end of a round.
-
-    A head and its body would otherwise cost two packets, and wake the client twice.
-    """
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self.is_closing = transport, transport.is_closing
-        self._call_soon = asyncio.get_running_loop().call_soon
-        self._unsent, self._pauses = b"", 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if not self._unsent:
-            self._call_soon(self._flush)
-        self._unsent += data
-        if len(self._unsent) > _SLICE:
-            self._flush()
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        data, self._unsent = self._unsent, b""
-        if data and not self.is_closing():
-            self._transport.write(data)
-
-    def pause_reading(self) -> None:
-        self._pauses += 1
-        if self._pauses == 1 and not self.is_closing():
-            self._transport.pause_reading()
-
-    def resume_reading(self) -> None:
-        self._pauses -= 1
-        if not self._pauses and not self.is_closing():
-            self._transport.resume_reading()
 
 
 class Connection(HttpToolsProtocol):
@@ -105,7 +37,7 @@ class Connection(HttpToolsProtocol):
         self._last_heard = self._last_answered = monotonic()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, _Transport(transport)))
+        super().connection_made(cast(asyncio.Transport, Transport(transport)))
         # A reply is then finished only once the system has taken all of it.
         transport.set_write_buffer_limits(1, 0)
         self.app_state = {**self.app_state, "abort": self._abort}

@@ -44,7 +44,7 @@ class InferHandler:
             Charge() as charge,
         ):
             if self._senders >= self._many_senders:
-                await self._await_body_outside_queue(client)
+                await self._await_body_outside_queue(client, charge)
             with service.core.begin(plain_name or v2_name, version) as inference:
                 check_announced_size(headers, limit, "max-body-size")
                 self._senders += 1
@@ -69,9 +69,9 @@ class InferHandler:
                     )
             await client.reply(send, reply)
 
-    async def _await_body_outside_queue(self, client: Client) -> None:
+    async def _await_body_outside_queue(self, client: Client, charge: Charge) -> None:
         """So that silent connections cannot fill the queue."""
-        await client.read_start()
+        await client.read_start(charge)
         if self._senders > self._settings.max_queue_requests // 2:
             await self._service.watchdog.make_room(readers_too=False)
 
