@@ -1336,10 +1336,19 @@ ps_status_t ps_plan_create(ps_plan_t *plan, size_t nsteps, const const_ps_primit
 /* In bytes. Each concurrent run needs a scratchpad of its own. */
 size_t ps_plan_get_scratchpad_size(const_ps_plan_t plan);
 
+/* The bytes that a buffer must have, to hold every argument that is bound to it. */
+size_t ps_plan_get_buffer_size(const_ps_plan_t plan, size_t buffer);
+
 /* Allocates nothing. If not NULL, `seconds` receives each step's time, and `failed_step` the
  * index of a step that fails. */
 ps_status_t ps_plan_run(const_ps_plan_t plan, size_t nbuffers, void *const *buffers,
                         void *scratchpad, double *seconds, size_t *failed_step);
+
+/* A part of a run, so that a caller can give up on a long one. It begins with step `*step`, and
+ * returns after the first step that ends more than `limit` seconds later. `*step` is then the next
+ * step, or the one that failed; the run is complete when it is `nsteps`. */
+ps_status_t ps_plan_run_slice(const_ps_plan_t plan, size_t nbuffers, void *const *buffers,
+                              void *scratchpad, double *seconds, double limit, size_t *step);
 ps_status_t ps_plan_destroy(ps_plan_t plan);
 
 /* ---- BLAS ------------------------------------------------------------------------------------ */

@@ -221,6 +221,14 @@ TEST(a_plan_runs_on_the_buffers_of_each_call, 1) {
   FAILS(ps_plan_run(plan, 1, buffers, scratchpad.get(), nullptr, nullptr), ps_invalid_arguments);
   OK(ps_plan_run(plan, 2, buffers, scratchpad.get(), nullptr, nullptr));
   CHECK((y == std::vector<float>{3, 5, 7, 7, 11, 15}));
+  CHECK(ps_plan_get_buffer_size(plan, 0) == 12 && ps_plan_get_buffer_size(plan, 1) == 24);
+
+  std::ranges::fill(y, 0);
+  size_t next = 0;
+  OK(ps_plan_run_slice(plan, 2, buffers, scratchpad.get(), nullptr, 0, &next));
+  CHECK((next == 1 && y == std::vector<float>{3, 5, 7, 0, 0, 0}));
+  OK(ps_plan_run_slice(plan, 2, buffers, scratchpad.get(), nullptr, 0, &next));
+  CHECK((next == 2 && y == std::vector<float>{3, 5, 7, 7, 11, 15}));
 }
 
 TEST(a_view_is_a_window_on_its_memory, 1) {

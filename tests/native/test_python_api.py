@@ -9,6 +9,7 @@ from primserve.native import (
     Engine,
     Memory,
     MemoryDesc,
+    Plan,
     PostOp,
     PrimitiveError,
     Stream,
@@ -131,3 +132,23 @@ def test_the_library_lists_its_propagation_kinds():
     for kind in ("eltwise", "softmax", "pooling", "lrn", "batch_normalization", "shuffle", "rnn"):
         assert {"backward", "backward_data"} & set(kinds[kind]), kind
     assert kinds["sum"] == []
+
+
+@pytest.mark.parametrize(
+    ("floats", "scratch_missing", "seconds", "reason"),
+    [
+        ((5, 7), 0, 1, "buffer 0 needs 24 bytes, got 20"),
+        ((6, 6), 0, 1, "buffer 1 needs 28 bytes, got 24"),
+        ((6,), 0, 1, "needs buffer 1"),
+        ((6, 7), 1, 1, "the scratchpad needs"),
+        ((6, 7), 0, 0, "the seconds of 1 steps"),
+    ],
+)
+def test_a_plan_refuses_buffers_that_are_too_small(floats, scratch_missing, seconds, reason):
+    plan = Plan([linear()], np.int64([[0, role("src"), 0, 0], [0, role("dst"), 1, 4]]))
+    scratchpad = np.empty(plan.scratchpad_size, np.uint8)
+    buffers = [np.ones(count, np.float32) for count in floats]
+    with pytest.raises(PrimitiveError, match=reason):
+        plan.run(buffers, scratchpad[scratch_missing:], np.zeros(seconds))
+    plan.run([np.ones(6, np.float32), dst := np.zeros(7, np.float32)], scratchpad)
+    assert dst.tolist() == [0, 3, 3, 3, 3, 3, 3]

@@ -1,4 +1,6 @@
 #include <chrono>
+#include <cmath>
+#include <map>
 
 #include "api/handles.h"
 
@@ -9,13 +11,13 @@ struct ps_plan {
     int64_t buffer = -1;
     int64_t offset = 0;
   };
-  struct PostOpArgs {
+  struct Step {
     std::shared_ptr<const Operation> operation;
     std::vector<Place> places;  // one for each argument
   };
 
-  std::vector<PostOpArgs> steps;
-  size_t buffer_count = 0;
+  std::vector<Step> steps;
+  std::map<size_t, int64_t> buffer_bytes;  // by the index of each buffer that has a binding
   size_t most_arguments = 0;
   int64_t scratch_bytes = 0;
 
@@ -28,16 +30,47 @@ namespace {
 void bind(ps_plan& plan, const ps_binding_t& binding) {
   require(size_t(binding.step) < plan.steps.size() && binding.buffer >= 0 && binding.offset >= 0,
           "a binding is out of range");
-  ps_plan::PostOpArgs& step = plan.steps[binding.step];
+  ps_plan::Step& step = plan.steps[binding.step];
   const std::vector<Argument>& arguments = step.operation->arguments;
   const auto argument = std::ranges::find(arguments, binding.arg, &Argument::role);
   require(argument != arguments.end(), "step ", binding.step, " has no argument ", binding.arg);
   ps_plan::Place& place = step.places[argument - arguments.begin()];
   require(place.buffer < 0, "argument ", binding.arg, " of step ", binding.step, " is repeated");
   const Desc& desc = argument->desc;
+  const int64_t bytes = byte_size(desc);
+  require(binding.offset <= INT64_MAX - bytes, "a binding is out of range");
   place = {binding.buffer,
            binding.offset + blocking(desc).offset_padding * size_of(desc.data_type)};
-  plan.buffer_count = std::max(plan.buffer_count, size_t(binding.buffer) + 1);
+  int64_t& needed = plan.buffer_bytes[binding.buffer];
+  if (bytes > 0) needed = std::max(needed, binding.offset + bytes);
+}
+
+void check_buffers(const ps_plan& plan, size_t nbuffers, void* const* buffers, void* scratchpad) {
+  const size_t needed = plan.buffer_bytes.empty() ? 0 : plan.buffer_bytes.rbegin()->first + 1;
+  require(nbuffers >= needed && (needed == 0 || buffers) &&
+              std::count(buffers, buffers + needed, nullptr) == 0 && scratchpad,
+          "the plan needs ", needed, " buffers and a scratchpad");
+}
+
+// Advances `index` past each step that succeeds.
+void run_steps(const ps_plan& plan, void* const* buffers, void* scratchpad, double* seconds,
+               double limit, size_t& index) {
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+  void** data = reinterpret_cast<void**>(round_up(intptr_t(scratchpad), alignof(void*)));
+  const auto start = Clock::now();
+  for (auto before = start; index < plan.steps.size();) {
+    const ps_plan::Step& step = plan.steps[index];
+    std::ranges::transform(step.places, data, [&](ps_plan::Place place) {
+      return static_cast<std::byte*>(buffers[place.buffer]) + place.offset;
+    });
+    step.operation->execute(data, static_cast<std::byte*>(scratchpad) + plan.pointer_bytes());
+    const auto now = Clock::now();
+    if (seconds) seconds[index] = Seconds(now - before).count();
+    before = now;
+    ++index;
+    if (Seconds(now - start).count() >= limit) break;
+  }
 }
 
 }  // namespace
@@ -66,28 +99,29 @@ size_t ps_plan_get_scratchpad_size(const_ps_plan_t plan) {
   return plan ? plan->pointer_bytes() + plan->scratch_bytes : 0;
 }
 
+size_t ps_plan_get_buffer_size(const_ps_plan_t plan, size_t buffer) {
+  return plan && plan->buffer_bytes.contains(buffer) ? plan->buffer_bytes.at(buffer) : 0;
+}
+
 ps_status_t ps_plan_run(const_ps_plan_t plan, size_t nbuffers, void* const* buffers,
                         void* scratchpad, double* seconds, size_t* failed_step) {
-  using Clock = std::chrono::steady_clock;
   size_t index = SIZE_MAX;
   const ps_status_t status = guard([&] {
-    const size_t needed = deref(plan).buffer_count;
-    require(nbuffers >= needed && (needed == 0 || buffers) &&
-                std::count(buffers, buffers + needed, nullptr) == 0 && scratchpad,
-            "the plan needs ", needed, " buffers and a scratchpad");
-    void** data = reinterpret_cast<void**>(round_up(intptr_t(scratchpad), alignof(void*)));
-    for (index = 0; index < plan->steps.size(); ++index) {
-      const ps_plan::PostOpArgs& step = plan->steps[index];
-      std::ranges::transform(step.places, data, [&](ps_plan::Place place) {
-        return static_cast<std::byte*>(buffers[place.buffer]) + place.offset;
-      });
-      const auto start = seconds ? Clock::now() : Clock::time_point{};
-      step.operation->execute(data, static_cast<std::byte*>(scratchpad) + plan->pointer_bytes());
-      if (seconds) seconds[index] = std::chrono::duration<double>(Clock::now() - start).count();
-    }
+    check_buffers(deref(plan), nbuffers, buffers, scratchpad);
+    index = 0;
+    run_steps(*plan, buffers, scratchpad, seconds, INFINITY, index);
   });
   if (status != ps_success && failed_step && index != SIZE_MAX) *failed_step = index;
   return status;
+}
+
+ps_status_t ps_plan_run_slice(const_ps_plan_t plan, size_t nbuffers, void* const* buffers,
+                              void* scratchpad, double* seconds, double limit, size_t* step) {
+  return guard([&] {
+    check_buffers(deref(plan), nbuffers, buffers, scratchpad);
+    require(deref(step) <= plan->steps.size(), "the plan has no step ", *step);
+    run_steps(*plan, buffers, scratchpad, seconds, limit, *step);
+  });
 }
 
 ps_status_t ps_plan_destroy(ps_plan_t plan) { return destroy(plan); }
