@@ -67,7 +67,10 @@ def test_a_timeout_stops_the_run(model):
 
 
 def test_a_shutdown_stops_the_run(model):
-    with Server(model, "--threads", 1, "--shutdown-timeout", 1) as server, server.connect() as client:
+    with (
+        Server(model, "--threads", 1, "--shutdown-timeout", 1) as server,
+        server.connect() as client,
+    ):
         client.sendall(INFER % (len(BODY), BODY))
         await_work(server.process)
         server.process.send_signal(signal.SIGTERM)

@@ -60,6 +60,6 @@ _current = ContextVar[Snapshot | None]("snapshot", default=None)
 
 
 def note(path: Path) -> None:
-    """Call it before reading a file that belongs to a model."""
+    """Call it before reading a file that belongs to a model. A pipe changes as it is read."""
     if (snapshot := _current.get()) is not None and not path.is_fifo():
         snapshot.setdefault(path, stamp(path))

@@ -8,7 +8,6 @@ from primserve.native.library import PrimitiveError, check, create, ffi, lib
 from primserve.native.memory import Array
 from primserve.native.primitive import Primitive
 
-
 # A run returns to Python this often, where Ctrl-C or a checkpoint can stop it. Each return may
 # wait for the interpreter, so it should be rare beside the 5 ms of a thread switch.
 _SLICE_SECONDS = 0.05

@@ -145,6 +145,7 @@ class PlanCache:
 
     def evict(self) -> None:
         self._plans = {}
+        self._factory.forget()
 
     def _make(self, shapes: Shapes) -> Plan:
         try:

@@ -45,6 +45,9 @@ class PrimitiveFactory:
         ]
         self._last: dict[int, tuple[tuple[int, ...], Primitive]] = {}
 
+    def forget(self) -> None:
+        self._last = {}
+
     def primitives(self, sizes: Sizes) -> list[Primitive]:
         """One for each spec."""
         descs: dict[Layout, MemoryDesc] = {}

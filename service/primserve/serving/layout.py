@@ -105,6 +105,8 @@ def _name(path: Path) -> str:
 
 
 def _models_in(path: Path) -> dict[str, Source]:
+    if not path.exists():
+        return {}
     if not is_repository(path):
         return {_name(path): Source(path) if path.is_dir() else Source(file=path)}
     found: dict[str, Source] = {}

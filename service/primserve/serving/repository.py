@@ -1,9 +1,9 @@
 """The models of a server, and their life cycle."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -13,16 +13,15 @@ from primserve.formats.snapshot import ChangedError, Snapshot
 from primserve.ledger import OverBudgetError
 from primserve.runtime import Model
 from primserve.serving import layout, memory, uploads
-from primserve.serving.config import Config
 from primserve.serving.errors import RequestError, message_of
 from primserve.serving.layout import Source
+from primserve.serving.loader import Loader, Versions
 from primserve.serving.logs import log
 from primserve.serving.served import Residency, ServedModel
 from primserve.serving.settings import Settings
 from primserve.serving.uploads import NewVersion, Override, Upload
 
 State = Literal["loading", "ready", "failed", "unloaded"]
-Versions = dict[str, ServedModel]
 _Result = TypeVar("_Result")
 _Upload = TypeVar("_Upload", bound=Upload)
 
@@ -68,24 +67,16 @@ class Entry:
         )
 
 
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
-
-
 class Repository:
     """Changes happen one at a time: slow work on a thread, and the swap on the event loop."""
 
     def __init__(self, paths: Sequence[Path], settings: Settings) -> None:
-        self._paths, self._settings = paths, settings
+        self._loader = Loader(paths, settings)
         if settings.name is not None:
             layout.check_name(settings.name)
-        for folder in self._repositories():
+        for folder in self._loader.repositories():
             uploads.clear_abandoned(folder)
-        self._first_found = self._find_models()
+        self._first_found = self._loader.find_models()
         self.entries = {name: Entry(name, "loading", required=True) for name in self._first_found}
         self._changing = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "loader")
@@ -110,7 +101,10 @@ class Repository:
 
     async def refresh(self) -> None:
         """Notices the models that have come to the repository or left it, and loads none."""
-        sources = await asyncio.to_thread(self._find_models)
+        try:
+            sources = await asyncio.to_thread(self._loader.find_models)
+        except ModelError:
+            return  # what is serving can still be listed, and a load will say what is wrong
         for name in sources:
             self.entries.setdefault(name, Entry(name))
         for name, entry in list(self.entries.items()):
@@ -139,7 +133,7 @@ class Repository:
 
     def stage(self, name: str) -> AbstractAsyncContextManager[NewVersion]:
         """An empty version, to be filled and then passed to `install`."""
-        return self._staged(name, self._new_version)
+        return self._staged(name, self._loader.new_version)
 
     def stage_override(self, name: str) -> AbstractAsyncContextManager[Override]:
         """An empty model folder, to be filled and then passed to `override`."""
@@ -162,14 +156,14 @@ class Repository:
         before: dict[str, tuple[Source, Snapshot]] = {}
         while True:
             await asyncio.sleep(seconds)
+            known = {name: entry.files for name, entry in self.entries.items()}
             try:
-                now = await self._aside(self._look, dict(self.entries))
+                now = await self._aside(self._loader.look, known)
             except Error as error:
                 log("cannot read the repository", error)
                 continue
             for name, (source, files) in now.items():
-                known = self.entries[name].files if name in self.entries else None
-                if now[name] == before.get(name) and files != known:
+                if now[name] == before.get(name) and files != known.get(name):
                     with suppress(Exception):  # it is logged, and kept as the entry's reason
                         await self._change(self._load_if_changed, name, source)
             before = now
@@ -180,10 +174,8 @@ class Repository:
         self.entries = {}
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    # These run on the event loop, as the one change that is under way.
-
     async def _find_and_load(self, name: str, config: str | None) -> Entry:
-        if (source := (await self._aside(self._find_models)).get(name)) is None:
+        if (source := (await self._aside(self._loader.find_models)).get(name)) is None:
             layout.check_name(name)
             raise RequestError(404, f"the repository has no model {name!r}")
         return await self._load(name, source, config)
@@ -203,7 +195,7 @@ class Repository:
         entry = self.entries.setdefault(name, Entry(name))
         entry.state, files = "ready" if entry.versions else "loading", Snapshot()
         try:
-            built = await self._aside(self._build, name, source, config, files, residency)
+            built = await self._aside(self._loader.build, name, source, config, files, residency)
         except Exception as error:
             entry.fail(error)
             if isinstance(error, OverBudgetError) and not error.permanent:
@@ -239,15 +231,17 @@ class Repository:
     async def _install(self, upload: NewVersion) -> Entry:
         entry = self.entries.get(upload.name) or Entry(upload.name)
         serving = {} if entry.is_overridden else entry.versions
-        built, files = await self._aside(self._build_and_store, upload, serving, entry.files)
+        built, files = await self._aside(self._loader.build_and_store, upload, serving, entry.files)
         entry = self._swap(upload.name, built, None)
         entry.files = files
         return entry
 
     async def _override(self, upload: Override, config: str | None) -> Entry:
         source = Source(upload.folder)
-        built = await self._aside(self._build, upload.name, source, config, Snapshot(), "for good")
-        return self._swap(upload.name, built, config, persisted=False)
+        built = await self._aside(
+            self._loader.build, upload.name, source, config, Snapshot(), "for good"
+        )
+        return self._swap(upload.name, built, None, persisted=False)
 
     async def _unload(self, name: str) -> Entry:
         entry = self.entry(name)
@@ -272,72 +266,6 @@ class Repository:
             "model loaded", model=name, versions=list(built), persisted=persisted, resident=resident
         )
         return entry
-
-    # These run on a thread.
-
-    def _find_models(self) -> dict[str, Source]:
-        with _reading():
-            return layout.find_models(self._paths, self._settings.name)
-
-    def _repositories(self) -> list[Path]:
-        """With --name, a further model would make the name ambiguous."""
-        return [] if self._settings.name else [*filter(layout.is_repository, self._paths)]
-
-    def _look(self, entries: dict[str, Entry]) -> dict[str, tuple[Source, Snapshot]]:
-        return {
-            name: (source, source.snapshot(entries[name].files if name in entries else ()))
-            for name, source in self._find_models().items()
-        }
-
-    def _build(
-        self,
-        name: str,
-        source: Source,
-        override: str | None,
-        files: Snapshot,
-        residency: Residency,
-    ) -> Versions:
-        """`files` receives the files that it looked at, even if it fails."""
-        files |= source.snapshot()
-        layout.check_name(name)
-        built, read = {}, Snapshot()
-        try:
-            with _reading(), read.reading():
-                config = Config(source.folder, override, name if source.repository else None)
-                found = source.versions()
-                for version in config.choose_versions(found, self._settings.all_versions):
-                    file = config.model_file(found[version])
-                    served = ServedModel(name, version, file, config, self._settings, residency)
-                    built[served.version] = served
-        finally:
-            files |= read
-        return built
-
-    def _new_version(self, name: str) -> NewVersion:
-        if (source := self._find_models().get(name)) is None:
-            return NewVersion(name, self._repositories())
-        return NewVersion(name, [source.repository] if source.repository else [])
-
-    def _build_and_store(
-        self, upload: NewVersion, serving: Versions, known: Snapshot
-    ) -> tuple[Versions, Snapshot]:
-        """Returns the versions to serve from now on, and the model's files."""
-        name, settings = upload.name, self._settings
-        with _reading():
-            source = self._find_models().get(name)
-            found = [*source.versions()] if source else []
-            version = max([*found, *map(int, serving)], default=0) + 1
-            config = Config(upload.target if upload.target.is_dir() else None, None, name)
-            chosen = config.choose_versions([*found, version], settings.all_versions)
-            if version not in chosen:
-                raise RequestError(409, f"{config.origin} would not serve version {version}")
-            upload.follow(config)
-            served = ServedModel(name, version, config.model_file(upload.folder), config, settings)
-        served.moved(upload.folder, upload.commit(version))
-        built = {number: each for number, each in serving.items() if int(number) in chosen}
-        return built | {served.version: served}, self._find_models()[name].snapshot(known)
-
-    # How work gets there.
 
     async def _aside(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
