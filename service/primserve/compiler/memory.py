@@ -35,7 +35,10 @@ def store_constants(buffers: Sequence[Buffer], engine: Engine) -> tuple[Array, d
     for buffer in sorted(buffers, key=lambda each: -dims.evaluate(each.size, {})):
         assert buffer.make
         assert buffer.desc
-        values = np.require(buffer.make().reshape(buffer.desc.shape), requirements="A")
+        values = buffer.make()
+        # A view that is not dense may have to be copied.
+        values = ledger.array(values.nbytes, values.reshape, buffer.desc.shape)
+        values = np.require(values, requirements="A")
         written.grow(dims.evaluate(buffer.size, {}))
         reorder = operations.reorder(engine, src=MemoryDesc.of(values), dst=buffer.desc)
         reorder.execute(src=values, dst=block[starts[buffer] :])

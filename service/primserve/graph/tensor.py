@@ -161,18 +161,21 @@ def _fold(op: Op, inputs: Sequence[Tensor], result: TensorType) -> Tensor | None
 
     dtype = DTYPES[result.dtype]
 
-    def compute() -> Array:
+    def compute(values: list[Array]) -> Array:
         with np.errstate(all="ignore"):
-            values = [tensor.value for tensor in inputs]
-            return ledger.array(size * dtype.itemsize, lambda: np.asarray(fold(*values)))
+            return np.asarray(fold(*values))
+
+    def load() -> Array:
+        values = [tensor.value for tensor in inputs]
+        return ledger.array(size * dtype.itemsize, lambda: _converted(compute(values), dtype))
 
     constants = [tensor.op for tensor in inputs if isinstance(tensor.op, Constant)]
     if len(constants) == len(inputs):
         folds = 1 + sum(each.folds for each in constants)
-        return deferred_constant(*result, lambda: _converted(compute(), dtype), folds)
+        return deferred_constant(*result, load, folds)
     if op.folds_symbolic and result.dtype in ("s64", "boolean") and size <= SMALL:
         with contextlib.suppress(TypeError):  # the answer depends on the sizes' values
-            return constant(compute(), result.dtype)
+            return constant(compute([tensor.value for tensor in inputs]), result.dtype)
     return None
 
 

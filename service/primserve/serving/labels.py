@@ -18,7 +18,7 @@ def _read(path: Path, charge: Charge) -> list[str]:
     charge.grow(4 * path.stat().st_size)
     text = read_text(path)
     charge.grow(_BYTES_PER_LABEL * text.count("\n"))
-    return [line.strip() for line in text.split("\n")]
+    return [line.strip() for line in text.rstrip().split("\n")]
 
 
 def read_labels(
