@@ -9,7 +9,7 @@ COPY native /source/native
 COPY service /source/service
 # The hash that /version reports: --build-arg PRIMSERVE_COMMIT=$(git rev-parse HEAD)
 ARG PRIMSERVE_COMMIT=unknown
-RUN /opt/primserve/bin/pip install --no-cache-dir --no-compile "/source[grpc]"
+RUN /opt/primserve/bin/pip install --no-cache-dir --no-compile "/source[grpc,otel]"
 # A layer rounds the files' times, which would make any bytecode that depends on them stale.
 RUN python3 -m compileall -q -f --invalidation-mode unchecked-hash /opt/primserve/lib
 

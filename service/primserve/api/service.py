@@ -14,7 +14,8 @@ from primserve.api.access import Access
 from primserve.api.watchdog import Watchdog
 from primserve.errors import Error
 from primserve.ledger import Charge, OverBudgetError
-from primserve.serving.core import Core, Inference
+from primserve.serving.core import Core
+from primserve.serving.inference import Inference
 from primserve.serving.scheduler import Request
 from primserve.tensors.json_writer import count_values
 

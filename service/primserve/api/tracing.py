@@ -9,7 +9,7 @@ from opentelemetry import propagate, trace
 
 from primserve.api.access import Headers
 from primserve.errors import Error
-from primserve.serving.core import Inference
+from primserve.serving.inference import Inference
 from primserve.serving.logs import log
 
 _tracer = trace.get_tracer("primserve")

@@ -1,37 +1,20 @@
 """All that the server does, apart from how it is spoken to."""
 
 import asyncio
-import math
-import time
 from collections import Counter
-from collections.abc import Awaitable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
 
-from primserve.ledger import Charge, OverBudgetError, ledger
+from primserve.ledger import ledger
 from primserve.native import Engine
-from primserve.runtime import Model, StepProfile
-from primserve.runtime.plan import Shapes
+from primserve.runtime import StepProfile
 from primserve.serving import memory
 from primserve.serving.admission import Budget
-from primserve.serving.batching import Job
-from primserve.serving.errors import RequestError, status_of
+from primserve.serving.errors import RequestError
+from primserve.serving.inference import Inference
 from primserve.serving.repository import Entry, Repository
-from primserve.serving.scheduler import Request, Scheduler, expired
-from primserve.serving.served import ServedModel, Tensors
+from primserve.serving.scheduler import Scheduler
 from primserve.serving.settings import Settings
-
-_Result = TypeVar("_Result")
-
-# Less than a request's own objects take, which the number of places in the queue bounds.
-_UNCHARGED_BYTES = 4096
-
-_BYTES = attrgetter("nbytes")
-
-
-def _size(tensors: Tensors) -> int:
-    return sum(map(_BYTES, tensors.values()))
 
 
 class Core:
@@ -83,7 +66,7 @@ class Core:
     def _unready(self) -> list[Entry]:
         return [e for e in self.repository.entries.values() if e.required and not e.versions]
 
-    def begin(self, name: str, version: str) -> "Inference":
+    def begin(self, name: str, version: str) -> Inference:
         try:
             return Inference(self, self.repository.find(name, version), version)
         except RequestError as error:
@@ -95,150 +78,8 @@ class Core:
     ) -> tuple[dict[str, list[int]], list[StepProfile]]:
         """The shapes of a sample, and the time of each primitive on it. It waits like a request."""
         inference = Inference(self, self.repository.find(name), "")
+        inference.admit()
         try:
-            inference.admit()
             return await inference.profile(sizes)
         finally:
             inference.leave()
-
-
-class Inference:
-    """One request's way through the server. Within `with`: `hold`, `lease`, `run`, `record`.
-
-    Cancelling the task that awaits any of these drops the request, and stops its run.
-    """
-
-    # For a trace, as `time.perf_counter` counts.
-    queued_at = started_at = finished_at = 0.0
-
-    def __init__(self, core: Core, served: ServedModel, version: str) -> None:
-        self._core, self.served, self._version = core, served, version
-        self._arrived = time.perf_counter()
-        self._deadline = self._arrived + core.settings.request_timeout
-        self._shared = len(core.repository.entries) > 1
-        self._admitted, self._size, self._charge = False, 0, Charge()
-        self._model: Model | None = None
-
-    def __enter__(self) -> Self:
-        try:
-            self.admit()
-        except RequestError as error:
-            self._count(error)
-            raise
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.leave()
-        self._count(error)
-
-    def admit(self, size: int = 0) -> None:
-        """Takes a place in the queue, or refuses the request."""
-        if not self._admitted:
-            self._core.queued_requests.take(self.served.name, 1, self._shared)
-            self._admitted = True
-        self.hold(size)
-
-    def leave(self) -> None:
-        self._end_lease()
-        if self._admitted:
-            self._core.queued_requests.add(self.served.name, -1)
-            self._core.queued_bytes.add(self.served.name, -self._size)
-            self._charge.release()
-
-    def hold(self, size: int) -> None:
-        """Makes sure that the request counts for at least `size` bytes, or refuses it."""
-        if size > self._size:
-            budget = self._core.queued_bytes
-            budget.take(self.served.name, size - self._size, self._shared, self._size)
-            try:
-                if size > _UNCHARGED_BYTES:
-                    self._charge.resize(size)
-            except OverBudgetError:
-                budget.add(self.served.name, self._size - size)
-                raise
-            self._size = size
-
-    async def lease(self) -> ServedModel:
-        """Keeps the model resident until the run has ended, and loads it if need be.
-
-        If the model's files have changed meanwhile, it gives the model that they hold now.
-        """
-        while self._model is None:
-            served = self.served
-            served.leases += 1
-            try:
-                self._model = served.model or await self._in_time(
-                    self._core.repository.make_resident(served)
-                )
-            finally:
-                served.leases -= self._model is None
-            if self._model is None:
-                self.served = self._core.repository.find(served.name, self._version)
-        return self.served
-
-    async def run(self, request: Request) -> Tensors:
-        """Only after `lease`."""
-        inputs, signature = request.inputs, self.served.signature
-        self.hold(_size(inputs))
-        self._deadline = min(self._deadline, self._arrived + request.timeout)
-        if signature.is_configured:
-            inputs = signature.to_model(inputs)
-        outputs: Tensors = await self._queue(inputs, request.priority, False)
-        return signature.from_model(outputs) if signature.is_configured else outputs
-
-    async def profile(
-        self, sizes: Mapping[str, int]
-    ) -> tuple[dict[str, list[int]], list[StepProfile]]:
-        def sample(model: Model) -> Tensors:
-            served.price(model, tuple(model.sample_shapes(sizes).values()))
-            return model.sample_inputs(sizes)
-
-        served = await self.lease()
-        inputs = await self._in_time(self._core.scheduler.plan(sample, self._model))
-        shapes = {name: list(array.shape) for name, array in inputs.items()}
-        return shapes, await self._queue(inputs, math.inf, True)
-
-    def record(self, decoding: float, encoding: float) -> None:
-        """Counts the stages of a request that has succeeded. The arguments are seconds."""
-        waited, computed = self.started_at - self.queued_at, self.finished_at - self.started_at
-        self.served.statistics.add_stages(decoding, waited, computed, encoding)
-
-    async def _queue(self, inputs: Tensors, priority: float, is_profile: bool) -> Any:
-        served, scheduler = self.served, self._core.scheduler
-        assert self._model is not None
-        self.queued_at = time.perf_counter()
-        if self.queued_at > self._deadline:
-            raise expired()
-        shapes: Shapes = tuple([array.shape for array in inputs.values()])
-        cost = served.costs.get(shapes) or await self._in_time(
-            scheduler.plan(served.price, self._model, shapes)
-        )
-        answer = asyncio.get_running_loop().create_future()
-        scheduler.submit(
-            served, Job(self._model, inputs, cost, priority, self._deadline, answer, is_profile)
-        )
-        try:
-            result, self.started_at, self.finished_at = await answer
-        finally:
-            del answer  # which may hold an error, whose traceback holds this frame
-        self._end_lease()
-        return result
-
-    async def _in_time(self, work: Awaitable[_Result]) -> _Result:
-        try:
-            async with asyncio.timeout(self._deadline - time.perf_counter()):
-                return await work
-        except TimeoutError:
-            raise expired() from None
-
-    def _end_lease(self) -> None:
-        if self._model is not None:
-            self._model, self.served.last_used = None, time.monotonic()
-            self.served.leases -= 1
-
-    def _count(self, error: BaseException | None) -> None:
-        statistics = self.served.statistics
-        statistics.statuses[status_of(error) if error else 200] += 1
-        outcome = statistics.failure if error else statistics.success
-        outcome.add(time.perf_counter() - self._arrived)
-        statistics.last_request = time.time()
