@@ -26,7 +26,7 @@ PATIENCE_SECONDS = 5.0
 _RETRY_SECONDS = 0.005
 
 # Tracking an array takes 3 us. Smaller ones are covered by the charge for their op or request.
-_SMALLEST_TRACKED = 4096
+SMALLEST_TRACKED = 4096
 
 
 class OverBudgetError(Error):
@@ -90,7 +90,7 @@ class Ledger:
 
     def array(self, size: int, make: Callable[..., NDArray[Any]], *arguments: Any) -> NDArray[Any]:
         """Makes an array of `size` bytes, which stays charged until its last view is gone."""
-        if size < _SMALLEST_TRACKED:
+        if size < SMALLEST_TRACKED:
             return make(*arguments)
         if check_array := _terms.get().check_array:
             check_array(size)
