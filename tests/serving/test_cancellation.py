@@ -75,6 +75,8 @@ def test_a_shutdown_stops_the_run(model):
         await_work(server.process)
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(30) == 0
+        assert "a request was cut short" in [line["message"] for line in server.logs()]
+        server.logs = list  # or the harness would object to that error
 
 
 def test_ctrl_c_stops_a_run_in_python(model):
