@@ -74,7 +74,7 @@ class Model:
             for dtype, name in (("s8", "int8"), ("bf16", "bf16"))
             if dtype in self._program.weight_types
         ]
-        # "f32"; or what some of the products use instead: "int8", "bf16" or "int8+bf16".
+        # "f32"; or what some of the matmuls use instead: "int8", "bf16" or "int8+bf16".
         self.precision = "+".join(lower) or "f32"
         self.plans = PlanCache(self._program)
         # Stands for the model in the pool, which must not keep its weights alive.

@@ -2,9 +2,9 @@
 
 from primserve.serving.errors import RequestError
 
-# Where models share the queue, one may hold this many times the room that it leaves. A slow model
-# thus fills three quarters at most, and two fill six sevenths.
-_GREED = 3
+# Where models share the queue, one model may fill at most 75% of what the others leave, so a slow
+# model cannot shut them out. That is three times the room that stays free.
+_HELD_PER_FREE = 3
 
 
 class Budget:
@@ -16,10 +16,10 @@ class Budget:
         self._unit = unit
 
     def take(self, model: str, amount: int, shared: bool, mine: int = 0) -> None:
-        """`mine` is what the same request holds already: no request is refused for its own sake."""
+        """`mine` is what this request holds already. A request that is alone is never refused."""
         left, held = self.limit - self.used - amount, self.held.get(model, 0)
-        greedy = shared and held > mine and held + amount > _GREED * left
-        if greedy or (left < 0 and self.used > mine):
+        over_share = shared and held > mine and held + amount > _HELD_PER_FREE * left
+        if over_share or (left < 0 and self.used > mine):
             raise RequestError(
                 503, f"the queue is full: it holds {self.used} of {self.limit} {self._unit}"
             )

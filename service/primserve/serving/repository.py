@@ -158,7 +158,7 @@ class Repository:
             await asyncio.sleep(seconds)
             known = {name: entry.files for name, entry in self.entries.items()}
             try:
-                now = await self._aside(self._loader.look, known)
+                now = await self._on_thread(self._loader.look, known)
             except Error as error:
                 log("cannot read the repository", error)
                 continue
@@ -175,7 +175,7 @@ class Repository:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def _find_and_load(self, name: str, config: str | None) -> Entry:
-        if (source := (await self._aside(self._loader.find_models)).get(name)) is None:
+        if (source := (await self._on_thread(self._loader.find_models)).get(name)) is None:
             layout.check_name(name)
             raise RequestError(404, f"the repository has no model {name!r}")
         return await self._load(name, source, config)
@@ -185,7 +185,7 @@ class Repository:
         # A load since the look may have caught up with the files, so look again.
         if (
             not entry.is_overridden
-            and await self._aside(source.snapshot, entry.files) != entry.files
+            and await self._on_thread(source.snapshot, entry.files) != entry.files
         ):
             await self._load(name, source, None)
 
@@ -195,7 +195,9 @@ class Repository:
         entry = self.entries.setdefault(name, Entry(name))
         entry.state, files = "ready" if entry.versions else "loading", Snapshot()
         try:
-            built = await self._aside(self._loader.build, name, source, config, files, residency)
+            built = await self._on_thread(
+                self._loader.build, name, source, config, files, residency
+            )
         except Exception as error:
             entry.fail(error)
             if isinstance(error, OverBudgetError) and not error.permanent:
@@ -218,7 +220,7 @@ class Repository:
     async def _reload_or_replace(self, entry: Entry, served: ServedModel) -> Model | None:
         try:
             with suppress(ChangedError):
-                return await self._aside(served.make_resident)
+                return await self._on_thread(served.make_resident)
             await self._find_and_load(entry.name, entry.config)
         except OverBudgetError:
             raise
@@ -231,14 +233,16 @@ class Repository:
     async def _install(self, upload: NewVersion) -> Entry:
         entry = self.entries.get(upload.name) or Entry(upload.name)
         serving = {} if entry.is_overridden else entry.versions
-        built, files = await self._aside(self._loader.build_and_store, upload, serving, entry.files)
+        built, files = await self._on_thread(
+            self._loader.build_and_store, upload, serving, entry.files
+        )
         entry = self._swap(upload.name, built, None)
         entry.files = files
         return entry
 
     async def _override(self, upload: Override, config: str | None) -> Entry:
         source = Source(upload.folder)
-        built = await self._aside(
+        built = await self._on_thread(
             self._loader.build, upload.name, source, config, Snapshot(), "for good"
         )
         return self._swap(upload.name, built, None, persisted=False)
@@ -249,7 +253,7 @@ class Repository:
             del self.entries[name]
         entry.versions, entry.state, entry.reason, entry.required = {}, "unloaded", "", False
         entry.persisted, entry.config = True, None
-        await self._aside(memory.give_back)
+        await self._on_thread(memory.give_back)
         log("model unloaded", model=name)
         return entry
 
@@ -267,7 +271,7 @@ class Repository:
         )
         return entry
 
-    async def _aside(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+    async def _on_thread(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     async def _change(

@@ -1,4 +1,4 @@
-"""Holds an upload aside until it has loaded. One rename then adds it to its repository."""
+"""Stages an upload until it has loaded. One rename then adds it to its repository."""
 
 import errno
 import io
