@@ -42,6 +42,8 @@ class Server:
             self.started = eventually(self._start_line)
         except BaseException:
             self.process.kill()
+            self.process.wait()
+            self._log.close()
             raise
         self.url = self.started["url"].replace("0.0.0.0", "127.0.0.1")
         self.address = self.url.partition("://")[2]

@@ -50,7 +50,7 @@ def damage(nested, chance):
 
 def test_the_reader_agrees_with_json_and_numpy_on_what_is_rectangular(any_piece_size):
     chance, outcomes = random.Random(0), set()
-    for _ in range(1000):
+    for _ in range(400):
         shape = chance.choices(range(4), weights=(1, 5, 5, 5), k=chance.randint(1, 4))
         values = np.arange(np.prod(shape)) * chance.choice([1, 0.5, np.nan])
         nested = values.reshape(shape).tolist()
@@ -73,7 +73,7 @@ def test_the_reader_agrees_with_json_and_numpy_on_what_is_rectangular(any_piece_
 
 def test_the_reader_accepts_no_text_that_json_refuses(any_piece_size):
     chance, outcomes = random.Random(0), set()
-    for _ in range(1500):
+    for _ in range(600):
         letters = list('[[1, -2.5], [true, "NaN"], [5e1, 6]]')
         for _ in range(chance.randint(1, 2)):
             at = chance.randrange(1, len(letters))

@@ -33,6 +33,8 @@ _LONGEST_PIECE = 2**20
 _OBJECT_BYTES = 32
 
 _STARTS_EMPTY = re.compile(rb"[\[\s]*+]")
+# The brackets and commas alone show an array's shape.
+_NOT_MARKS = bytes(set(range(256)) - set(b"[],"))
 _NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/=".encode()))
 _WHOLE_ESCAPES = re.compile(rb"(?:[^\\]++|\\u.{4}|\\[^u])*+", re.DOTALL)
 
@@ -57,12 +59,6 @@ def parse_excerpt(excerpt: bytes, text: bytes, locate: Callable[[int], int]) -> 
         raise InputError("invalid JSON: it is nested too deeply") from None
     except ValueError as error:
         raise InputError(f"invalid JSON: {error}") from None
-
-
-def _marks(piece: memoryview) -> bytes:
-    """Only the brackets and commas."""
-    codes = np.frombuffer(piece, np.uint8)
-    return codes.compress((codes == ord(",")) | (codes == ord("[")) | (codes == ord("]"))).tobytes()
 
 
 def _regular_shape(marks: bytes, rank: int) -> list[int] | None:
@@ -90,13 +86,13 @@ class ArraySpan:
         self._text, self.start, self.end = text, start, end
         # Each piece's start and end, and the arrays that are open there.
         self._pieces: list[tuple[int, int, int, int]] = []
-        marks, depth, view = io.BytesIO(), 0, memoryview(text)
+        marks, depth = io.BytesIO(), 0
         with Charge() as scratch:
             while start < end:
                 stop = comma if (comma := text.find(b",", start + PIECE, end)) >= 0 else end
                 if stop - start > _LONGEST_PIECE:
                     raise invalid(text, start, f"expected a comma within {_LONGEST_PIECE} bytes")
-                found = _marks(view[start : min(stop + 1, end)])
+                found = text[start : min(stop + 1, end)].translate(None, _NOT_MARKS)
                 scratch.grow(len(found))
                 marks.write(found)
                 before, depth = depth, depth + found.count(b"[") - found.count(b"]")
