@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from primserve import InputError
-from primserve.ledger import Charge
+from primserve.ledger import Charge, OverBudgetError
 from primserve.tensors.numpy_files import read_npy, read_npz
 
 
@@ -44,6 +44,6 @@ def test_a_damaged_archive_is_read_or_refused_by_name():
             for array in read_npz(bytes(data), Charge(), 10**6).values():
                 assert array.tolist() == [0, 1, 2, 3]
             outcomes.add("read")
-        except InputError:
+        except (InputError, OverBudgetError):
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}
