@@ -904,7 +904,8 @@ typedef struct {
 } ps_binary_desc_t;
 
 /* src0, src1 -> dst. All have one rank, and a source's dimensions of 1 broadcast. The sources
- * share a type. Integers are computed exactly in 64 bits, and saturate when dst is narrower. */
+ * share a type. Integers are computed exactly in 64 bits, and saturate when dst is narrower.
+ * Only pow takes two types: it then computes in double, and rounds an integer dst toward zero. */
 ps_status_t ps_binary_desc_init(ps_binary_desc_t *binary_desc, ps_alg_kind_t alg_kind,
                                 const ps_memory_desc_t *src0_desc,
                                 const ps_memory_desc_t *src1_desc,

@@ -93,6 +93,29 @@ def test_an_int32_reduction_saturates_as_in_onnxruntime(tmp_path, operator):
     check_onnx(tmp_path, lambda b: getattr(b, operator)(x, [1]), 18)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_an_integer_to_a_float_power(tmp_path, dtype):
+    x = dtype([4097**2 - 1, 4097**2, 2**31 - 1, 2**24 + 1, 4097, -3, 5])
+    exponents = np.float32([0.5, 0.5, 0.75, 1, 2, 3, -1])
+    expected = dtype([int(int(a) ** float(b)) for a, b in zip(x, exponents, strict=True)])
+    for found in (
+        run_onnx(tmp_path, lambda b, x, y: b.Pow(x, y), x=x, y=exponents),
+        run_onnx(tmp_path, lambda b, x: b.Pow(x, exponents), x=x),
+    ):
+        assert_array_equal(found, expected, strict=True)
+
+
+def test_a_whole_float_power_is_exact_beyond_f64(tmp_path):
+    found = run_onnx(tmp_path, lambda b, x, y: b.Pow(x, y), x=np.int64([3]), y=np.float32([39]))
+    assert found.tolist() == [3**39]
+
+
+def test_a_large_odd_integer_power_keeps_its_sign(tmp_path):
+    x, odd = np.float32([-1, 1]), np.array(2**24 + 1)
+    check_onnx(tmp_path, lambda b, x: b.Pow(x, odd), x=x)
+    check_onnx(tmp_path, lambda b, x, y: b.Pow(x, y), x=x, y=odd)
+
+
 def test_the_lowest_integer_over_minus_one_wraps_when_folded(tmp_path):
     found = run_onnx(tmp_path, lambda b: b.Div([-(2**63), -7, 7], [-1, 2, -2]))
     assert found.tolist() == [-(2**63), -3, -3]

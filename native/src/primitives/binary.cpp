@@ -6,6 +6,8 @@ namespace {
 
 using Op = ps_binary_desc_t;
 
+bool same_types(const Op& op) { return op.src_desc[0].data_type == op.src_desc[1].data_type; }
+
 void check_op(const Request& request) {
   const Op& op = request.op<Op>();
   const Desc &a = op.src_desc[0], &b = op.src_desc[1], &condition = op.src_desc[2],
@@ -17,7 +19,7 @@ void check_op(const Request& request) {
     require(broadcasts_to(op.src_desc[i], dst), "source ", op.src_desc[i],
             " does not broadcast to dst ", dst);
   }
-  require(a.data_type == b.data_type, "sources ", a, " and ", b, " differ in type");
+  require(same_types(op) || op.alg_kind == ps_binary_pow, a, " and ", b, " differ in type");
   require(op.alg_kind == ps_binary_select ? condition.data_type == ps_boolean : !present(condition),
           "select, and only select, takes a boolean condition");
 }
@@ -49,7 +51,7 @@ void resolve_layouts(Op& op) {
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   resolve_layouts(request.op<Op>());
-  return plan_binary(request, kernels, request.op<Op>());
+  return same_types(request.op<Op>()) ? plan_binary(request, kernels, request.op<Op>()) : Runner{};
 }
 
 Runner reference(Request& request, const Kernels&) {
@@ -60,9 +62,12 @@ Runner reference(Request& request, const Kernels&) {
     const Tensor condition(args, PS_ARG_SRC_2, op.src_desc[2]), y(args, PS_ARG_DST, op.dst_desc);
     const auto combine = [&](const Index& at, auto first, auto second) {
       if (op.alg_kind == ps_binary_select) return condition.at(at) ? first : second;
-      return binary_value(op.alg_kind, first, second);
+      const auto value = binary_value(op.alg_kind, first, second);
+      return same_types(op) || is_float(op.dst_desc.data_type) ? value
+                                                               : decltype(value)(std::trunc(value));
     };
-    if (op.src_desc[0].data_type == ps_f32 || !attr.leaves_values() || !attr.quantization.empty()) {
+    if (op.src_desc[0].data_type == ps_f32 || !same_types(op) || !attr.leaves_values() ||
+        !attr.quantization.empty()) {
       const Quantizers q(args, attr);
       write_results(args, attr, threads, op.dst_desc, [&](const Index& at) {
         return combine(at, q.real(PS_ARG_SRC_0, at, a.at(at)), q.real(PS_ARG_SRC_1, at, b.at(at)));

@@ -155,14 +155,19 @@ def _is_whole(x: Tensor) -> bool:
 def _power(node: Node) -> Tensor:
     """The exponent may have another type than the base and the result."""
     x, exponent = node[0], node[1]
-    if x.dtype == "f32" and exponent.scalar is not None:
-        return apply(
-            eltwise.Pow(exponent.scalar), reshape(x, (1,) * (exponent.rank - x.rank) + x.shape)
-        )
-    if x.dtype != "f32" and exponent.is_constant and _is_whole(exponent):
-        exponent = cast(exponent, "s64")
-    dtype = "f32" if "f32" in (x.dtype, exponent.dtype) else "s64"
-    return cast(apply(binary.Power(), cast(x, dtype), cast(exponent, dtype)), x.dtype)
+    is_whole = exponent.is_constant and _is_whole(exponent)
+    if x.dtype == "f32":
+        exponent = cast(exponent, "f32") if is_whole else exponent
+        if exponent.dtype != "f32" or exponent.scalar is None:
+            return apply(binary.Power(), x, exponent)
+        x = reshape(x, (1,) * (exponent.rank - x.rank) + x.shape)
+        return apply(eltwise.Pow(exponent.scalar), x)
+    integer = cast(exponent, "s64")
+    exact = cast(apply(binary.Power(), cast(x, "s64"), integer), x.dtype)
+    if is_whole or exponent.dtype != "f32":
+        return exact
+    # A float exponent is computed in f64, which would round a whole power beyond 2^53.
+    return where(equal(cast(integer, "f32"), exponent), exact, apply(binary.Power(), x, exponent))
 
 
 @converts("PRelu")

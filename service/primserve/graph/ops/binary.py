@@ -42,12 +42,16 @@ class Binary(Op):
     # The native role of each input.
     roles: ClassVar[tuple[str, ...]] = ("src", "src_1")
 
-    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+    def result_type(self, *inputs: Tensor) -> str:
         check_dtype(inputs[-2].dtype, inputs[-1])
+        return inputs[-1].dtype
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        dtype = self.result_type(*inputs)
         if self.auto_broadcast == "none":
             for tensor in inputs:
                 check.same_shape(tensor, inputs[0])
-        return TensorType(inputs[-1].dtype, check.broadcast(*(tensor.shape for tensor in inputs)))
+        return TensorType(dtype, check.broadcast(*(tensor.shape for tensor in inputs)))
 
     def follow(self, result: Tensor, axis: int) -> InputAxes | None:
         return follow_broadcast(result, axis, result.inputs)
@@ -147,9 +151,12 @@ class Minimum(Arithmetic):
 
 @register
 class Power(Binary):
-    """a^b. For integers, a negative power rounds toward zero"""
+    """a^b, in the type of a. b may have another type. Integer results round toward zero"""
 
     algorithm = "binary_pow"
+
+    def result_type(self, *inputs: Tensor) -> str:
+        return inputs[0].dtype
 
 
 @register
