@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-NATIVE := CMakeLists.txt $(shell find native -type f)
+NATIVE := CMakeLists.txt $(shell find native -type f -not -name "*.pyc")
 FORMATTED := $(shell find native tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.c')
 # The native tests link the objects in this folder too, so each is compiled once.
 EDITABLE := --quiet --no-build-isolation --config-settings=build-dir=build/host --editable
