@@ -3,7 +3,7 @@
 from primserve.serving.errors import RequestError
 
 # Where models share the queue, one model may fill at most 75% of what the others leave, so a slow
-# model cannot shut them out. That is three times the room that stays free.
+# model cannot shut them out. 75% held and 25% free is a ratio of 3.
 _HELD_PER_FREE = 3
 
 
