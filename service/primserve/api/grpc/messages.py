@@ -11,6 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from primserve.errors import InputError
+from primserve.formats import wire
 from primserve.ledger import Charge
 from primserve.serving.protos import messages
 
@@ -52,53 +53,29 @@ _RAW_INPUTS, _RAW_OUTPUTS, _STREAM_REPLY = (
 # Copying this much holds the interpreter's lock for under a millisecond.
 _PIECE = 2**20
 
-_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 127) << 7 * index
-        if byte < 128:
-            return value, at + index + 1
-    raise DecodeError
-
-
-def _survey(data: bytes, descriptor: Any) -> tuple[int, list[tuple[int, int, int]]]:
-    """Walks the fields without their contents, since protobuf's parser has no limit of its own.
-
-    Gives the memory that parsing takes, and for each raw tensor where its field and its bytes
-    begin, and where they end.
-    """
+def _survey(data: bytes, descriptor: Any) -> tuple[int, list[wire.Field]]:
+    """Gives the memory that parsing takes, which protobuf does not limit, and the raw tensors."""
     size, fields, text, tensors = len(data), 0, 0, []
     pending = [(0, len(data), descriptor)]
     while pending:
-        at, end, descriptor = pending.pop()
-        while at < end:
+        start, end, descriptor = pending.pop()
+        for found in wire.fields(lambda at, most: data[at : at + most], start, end):
             if (fields := fields + 1) > _MOST_FIELDS:
                 raise InputError(f"the message has more than {_MOST_FIELDS} fields")
-            tag, at = _varint(data, start := at)
-            if (wire_type := tag & 7) in _FIXED_SIZES:
-                at += _FIXED_SIZES[wire_type]
+            field = descriptor.fields_by_number.get(found.number)
+            if not (field and found.is_delimited):
                 continue
-            if wire_type not in (_VARINT, _DELIMITED):
-                raise DecodeError
-            length, at = _varint(data, at)
-            if wire_type == _VARINT:
-                continue
-            if at + length > end or tag >= 2**32:
-                raise DecodeError
-            field = descriptor.fields_by_number.get(tag >> 3)
-            if field and field.message_type:
-                pending.append((at, at + length, field.message_type))
-            elif field and field.name == _RAW_INPUTS:
-                tensors.append((start, at, at + length))
+            length = found.end - found.payload
+            if field.message_type:
+                pending.append((found.payload, found.end, field.message_type))
+            elif field.name == _RAW_INPUTS:
+                tensors.append(found)
                 size -= length
-            elif field and field.type == field.TYPE_STRING:
+            elif field.type == field.TYPE_STRING:
                 text += length
-            elif field and field.type not in _COPIED_AS_THEY_ARE:
+            elif field.type not in _COPIED_AS_THEY_ARE:
                 size += length * _VARINT_GROWTH
-            at += length
     if text > _MOST_TEXT:
         raise InputError(f"the message has more than {_MOST_TEXT} bytes of text")
     return size + fields * _FIELD_BYTES + text * _TEXT_GROWTH, tensors
@@ -114,20 +91,17 @@ def parse(descriptor: Any, data: bytes, charge: Charge) -> tuple[Any, list[memor
         size, tensors = _survey(data, descriptor)
         charge.grow(size)
         message, done = kind(), 0
-        for start, _, end in (*tensors, (len(data), 0, 0)):
-            message.MergeFromString(view[done:start])
-            done = end
-        return message, [view[start:end] for _, start, end in tensors]
+        for tensor in tensors:
+            message.MergeFromString(view[done : tensor.start])
+            done = tensor.end
+        message.MergeFromString(view[done:])
+        return message, [view[tensor.payload : tensor.end] for tensor in tensors]
     except DecodeError:
         raise InputError("the request is not a valid message for this call") from None
 
 
 def _field_head(descriptor: Any, name: str, length: int) -> bytes:
-    head = bytearray([descriptor.fields_by_name[name].number << 3 | _DELIMITED])
-    while length >= 128:
-        head.append(length & 127 | 128)
-        length >>= 7
-    return bytes([*head, length])
+    return wire.field_head(descriptor.fields_by_name[name].number, length)
 
 
 def serialize(descriptor: Any, fields: dict[str, Any]) -> bytes:

@@ -1,15 +1,15 @@
 """Opens an ONNX file and leaves its weights in it, so that loading never holds two copies."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from primserve.errors import ModelError, UnsupportedError
+from primserve.formats import wire
 from primserve.formats.files import OpenFile, beside
 from primserve.formats.onnx.schema import messages
 from primserve.graph.checks import Checks
@@ -42,43 +42,12 @@ def dtype_of(code: int) -> str:
     return _DTYPES[code]
 
 
-class _Field(NamedTuple):
-    """Where a protobuf field lies in the file."""
-
-    number: int
-    start: int
-    payload: int
-    end: int
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, at + index + 1
-    raise DecodeError
-
-
-def _fields(file: OpenFile, start: int, end: int) -> Iterator[_Field]:
-    while start < end:
-        head = file.peek(start, 20)
-        key, used = _varint(head, 0)
-        length = {1: 8, 5: 4}.get(key & 7, 0)
-        if key & 7 in (0, 2):
-            value, used = _varint(head, used)
-            length = value if key & 7 == 2 else 0
-        if key < 8 or key & 7 not in (0, 1, 2, 5) or start + used + length > end:
-            raise DecodeError
-        yield _Field(key >> 3, start, start + used, start + used + length)
-        start += used + length
-
-
 def _split(
-    file: OpenFile, charge: Charge, start: int, end: int, number: int
-) -> tuple[bytes, list[_Field]]:
+    file: OpenFile, charge: Charge, message: wire.Field, number: int
+) -> tuple[bytes, list[wire.Field]]:
     """Returns a message's bytes without one field, and the positions of that field."""
-    taken = [field for field in _fields(file, start, end) if field.number == number]
+    start, end = message.payload, message.end
+    taken = [f for f in wire.fields(file.peek, start, end) if f.number == number and f.is_delimited]
     kept = zip([start, *(f.end for f in taken)], [*(f.start for f in taken), end], strict=True)
     charge.grow(_PARSED_PER_BYTE * (end - start - sum(f.end - f.start for f in taken)))
     return b"".join(
@@ -111,33 +80,26 @@ class OnnxFile:
         self._file = file = OpenFile(path)
         self._charge = charge = Charge()
         self._external = cache(lambda name: OpenFile(beside(path, name), keep_open=False))
-        self.initializers: dict[str, tuple[messages.TensorProto, _Field | None]] = {}
+        self.initializers: dict[str, tuple[messages.TensorProto, wire.Field | None]] = {}
         try:
-            rest, graphs = _split(
-                file, charge, 0, file.size, messages.ModelProto.GRAPH_FIELD_NUMBER
-            )
+            whole = wire.Field(number=0, is_delimited=True, start=0, payload=0, end=file.size)
+            rest, graphs = _split(file, charge, whole, messages.ModelProto.GRAPH_FIELD_NUMBER)
             self.model = messages.ModelProto.FromString(rest)
             if len(graphs) != 1:
                 raise DecodeError
             rest, stored = _split(
-                file, charge, *graphs[0][2:], messages.GraphProto.INITIALIZER_FIELD_NUMBER
+                file, charge, graphs[0], messages.GraphProto.INITIALIZER_FIELD_NUMBER
             )
             self.model.graph.MergeFromString(rest)
             for field in stored:
-                rest, raw = _split(
-                    file,
-                    charge,
-                    field.payload,
-                    field.end,
-                    messages.TensorProto.RAW_DATA_FIELD_NUMBER,
-                )
+                rest, raw = _split(file, charge, field, messages.TensorProto.RAW_DATA_FIELD_NUMBER)
                 proto = messages.TensorProto.FromString(rest)
                 self.initializers[proto.name] = proto, raw[-1] if raw else None
         except DecodeError:
             raise ModelError("the file is cut off, or is not an ONNX model") from None
         _check_text(self.model, self.initializers)
 
-    def tensor(self, proto: messages.TensorProto, raw: _Field | None = None) -> Tensor:
+    def tensor(self, proto: messages.TensorProto, raw: wire.Field | None = None) -> Tensor:
         dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
         size = math.prod(shape) * DTYPES[dtype].itemsize
         if proto.data_location == messages.TensorProto.EXTERNAL:

@@ -92,8 +92,8 @@ class BatchNormForwardTraining(Op):
         one, zero = (apply(Broadcast(own[0].shape), constant(value, "f32")) for value in (1, 0))
         op = BatchNormInference(self.epsilon, self.data_format)
         y = apply(op, centred, *(affine or (one, zero)), zero, own[1])
-        blend = Sum((self.momentum, 1 - self.momentum))
-        return y, *(apply(blend, *pair) for pair in zip(old, own, strict=True)), *own
+        moving = Sum((self.momentum, 1 - self.momentum))
+        return y, *(apply(moving, *pair) for pair in zip(old, own, strict=True)), *own
 
 
 @register
