@@ -1,4 +1,4 @@
-"""Converters for the operators that work element by element, and for reductions."""
+"""Converters for the operators that work element by element."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,8 @@ import numpy as np
 from primserve.formats.onnx.casts import cast, wrapping
 from primserve.formats.onnx.maths import divide, equal, less, multiply, where
 from primserve.formats.onnx.node import CONVERTERS, Node, converts
-from primserve.graph import dims
 from primserve.graph.op import Op
-from primserve.graph.ops import binary, eltwise, reduction
+from primserve.graph.ops import binary, eltwise
 from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.prelu import PReLU
 from primserve.graph.tensor import Tensor, apply, constant
@@ -80,17 +79,9 @@ def _variadic(op: Op, node: Node) -> Tensor:
     return reduce(partial(_combine, op), node.inputs)
 
 
-def _reduce(op: type[reduction.Reduce], node: Node) -> Tensor:
-    axes = dims.static(node.ints(1, "axes") or ())
-    if not node.flag("noop_with_empty_axes") and not axes:
-        axes = tuple(range(node[0].rank))
-    return apply(op(axes, node.flag("keepdims", 1)), node[0])
-
-
 CONVERTERS.update({name: partial(_direct, make) for name, make in _DIRECT.items()})
 CONVERTERS.update({name: partial(_binary, op) for name, op in _BINARY.items()})
 CONVERTERS.update({name: partial(_variadic, op) for name, op in _VARIADIC.items()})
-CONVERTERS.update({op.__name__: partial(_reduce, op) for op in reduction.Reduce.__subclasses__()})
 
 
 @converts("Neg")

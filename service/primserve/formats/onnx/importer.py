@@ -13,6 +13,7 @@ from primserve.formats.onnx import (  # noqa: F401
     layers,
     quantized,
     recurrent,
+    reductions,
     resize,
     shapes,
     windows,

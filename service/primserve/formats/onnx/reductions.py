@@ -1,0 +1,18 @@
+"""Converters for the operators that reduce some axes."""
+
+from functools import partial
+
+from primserve.formats.onnx.node import CONVERTERS, Node
+from primserve.graph import dims
+from primserve.graph.ops import reduction
+from primserve.graph.tensor import Tensor, apply
+
+
+def _reduce(op: type[reduction.Reduce], node: Node) -> Tensor:
+    axes = dims.static(node.ints(1, "axes") or ())
+    if not node.flag("noop_with_empty_axes") and not axes:
+        axes = tuple(range(node[0].rank))
+    return apply(op(axes, node.flag("keepdims", 1)), node[0])
+
+
+CONVERTERS.update({op.__name__: partial(_reduce, op) for op in reduction.Reduce.__subclasses__()})
