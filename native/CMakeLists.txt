@@ -53,6 +53,14 @@ target_compile_options(baseline PUBLIC ${sanitize_flags})
 # checkout's path out of the generated header, where it would defeat the compiler's cache.
 target_precompile_headers(baseline PRIVATE <core/primitive.h> <chrono> <optional>)
 
+# A program's recipes may call any function that returns a status, so the header is their list.
+file(READ include/primserve.h header)
+string(REGEX MATCHALL "\nps_status_t[ \n]+ps_[a-z0-9_]+" functions "${header}")
+list(TRANSFORM functions REPLACE "\nps_status_t[ \n]+" "")
+list(JOIN functions "," functions)
+set_property(SOURCE src/api/functions.cpp PROPERTY COMPILE_DEFINITIONS PS_FUNCTIONS=${functions})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/primserve.h)
+
 add_library(primserve SHARED $<TARGET_OBJECTS:baseline> ${kernel_objects})
 target_include_directories(primserve PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(primserve PRIVATE Threads::Threads)

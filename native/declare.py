@@ -1,4 +1,4 @@
-"""Writes the cffi declarations of primserve.h as a Python module. The build runs this."""
+"""Writes the cffi declarations of the library as a Python module. The build runs this."""
 
 import re
 import sys
@@ -6,15 +6,19 @@ from pathlib import Path
 
 import cffi
 
+# What the Python package needs beyond the public header.
+PRIVATE_HEADER = Path(__file__).parent / "src/api/program.h"
+
 
 def declarations(header: str) -> str:
     """The header without what cffi cannot parse: conditional blocks, includes and the guard."""
-    body = header.partition("#define PRIMSERVE_H")[2].rpartition("#endif")[0]
+    body = re.split(r"#define PRIMSERVE\w*_H\b", header)[1].rpartition("#endif")[0]
     return re.sub(r"^#if.*?^#endif|^#include[^\n]*", "", body, flags=re.DOTALL | re.MULTILINE)
 
 
 if __name__ == "__main__":
     ffi = cffi.FFI()
-    ffi.cdef(declarations(Path(sys.argv[1]).read_text(encoding="utf-8")))
+    for path in (Path(sys.argv[1]), PRIVATE_HEADER):
+        ffi.cdef(declarations(path.read_text(encoding="utf-8")))
     ffi.set_source("_declarations", None)
     ffi.emit_python_code(sys.argv[2])

@@ -10,11 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from native.declare import PRIVATE_HEADER
 from primserve.native import Engine, MemoryDesc, library, operations
 from primserve.native.library import ffi, lib, text
 
+
+def functions_of(header):
+    return sorted(set(re.findall(r"\b(ps_\w+)\(", re.sub(r"/\*.*?\*/", "", header, flags=re.S))))
+
+
 HEADER = (Path(__file__).parents[2] / "native/include/primserve.h").read_text()
-FUNCTIONS = sorted(set(re.findall(r"\b(ps_\w+)\(", re.sub(r"/\*.*?\*/", "", HEADER, flags=re.S))))
+FUNCTIONS = functions_of(HEADER)
 LIBRARY = next(Path(library._declarations.__file__).parent.glob("libprimserve.*"))
 ENGINE = Engine(2)
 ROUNDS = 300
@@ -26,9 +32,9 @@ def output_of(*command, **options):
 
 
 @on_linux
-def test_the_library_exports_what_the_header_declares_and_nothing_else():
+def test_the_library_exports_what_the_headers_declare_and_nothing_else():
     symbols = output_of("nm", "--dynamic", "--defined-only", LIBRARY).split()[2::3]
-    assert sorted(symbols) == FUNCTIONS
+    assert sorted(symbols) == sorted(FUNCTIONS + functions_of(PRIVATE_HEADER.read_text()))
 
 
 def test_every_function_has_a_comment():

@@ -39,7 +39,7 @@ def c_names():
     text = re.sub(r"/\*.*?\*/", "", declarations(HEADER.read_text()), flags=re.DOTALL)
     ffi = cffi.FFI()
     ffi.cdef(text)
-    for name in dir(lib):
+    for name in sorted(set(dir(lib)) & set(re.findall(r"\w+", text))):
         # Looking a function up proves that the library exports it. A `_last` only counts the rest.
         if isinstance(value := getattr(lib, name), int) and not name.endswith("_last"):
             yield f"{name} = {value}"

@@ -1,40 +1,20 @@
+#include "api/plan.h"
+
 #include <chrono>
 #include <cmath>
-#include <map>
-
-#include "api/handles.h"
 
 using namespace primserve;
-
-struct ps_plan {
-  struct Place {
-    int64_t buffer = -1;
-    int64_t offset = 0;
-  };
-  struct Step {
-    std::shared_ptr<const Operation> operation;
-    std::vector<Place> places;  // one for each argument
-  };
-
-  std::vector<Step> steps;
-  std::map<size_t, int64_t> buffer_bytes;  // by the index of each buffer that has a binding
-  size_t most_arguments = 0;
-  int64_t scratch_bytes = 0;
-
-  // The scratchpad begins with the current step's argument pointers, then alignment slack.
-  size_t pointer_bytes() const { return (most_arguments + 1) * sizeof(void*); }
-};
 
 namespace {
 
 void bind(ps_plan& plan, const ps_binding_t& binding) {
   require(size_t(binding.step) < plan.steps.size() && binding.buffer >= 0 && binding.offset >= 0,
           "a binding is out of range");
-  ps_plan::Step& step = plan.steps[binding.step];
+  const ps_plan::Step& step = plan.steps[binding.step];
   const std::vector<Argument>& arguments = step.operation->arguments;
   const auto argument = std::ranges::find(arguments, binding.arg, &Argument::role);
   require(argument != arguments.end(), "step ", binding.step, " has no argument ", binding.arg);
-  ps_plan::Place& place = step.places[argument - arguments.begin()];
+  ps_plan::Place& place = plan.places[step.first_place + (argument - arguments.begin())];
   require(place.buffer < 0, "argument ", binding.arg, " of step ", binding.step, " is repeated");
   const Desc& desc = argument->desc;
   const int64_t bytes = byte_size(desc);
@@ -61,7 +41,7 @@ void run_steps(const ps_plan& plan, void* const* buffers, void* scratchpad, doub
   const auto start = Clock::now();
   for (auto before = start; index < plan.steps.size();) {
     const ps_plan::Step& step = plan.steps[index];
-    std::ranges::transform(step.places, data, [&](ps_plan::Place place) {
+    std::ranges::transform(plan.places_of(step), data, [&](ps_plan::Place place) {
       return static_cast<std::byte*>(buffers[place.buffer]) + place.offset;
     });
     step.operation->execute(data, static_cast<std::byte*>(scratchpad) + plan.pointer_bytes());
@@ -75,23 +55,33 @@ void run_steps(const ps_plan& plan, void* const* buffers, void* scratchpad, doub
 
 }  // namespace
 
+ps_plan::ps_plan(Operations operations, std::span<const ps_binding_t> bindings) {
+  steps.reserve(operations.size());
+  places.reserve(bindings.size());
+  for (auto& operation : operations) {
+    const size_t first = places.size(), count = operation->arguments.size();
+    most_arguments = std::max(most_arguments, count);
+    scratch_bytes = std::max(scratch_bytes, operation->scratchpad_size());
+    places.resize(first + count);
+    steps.push_back({std::move(operation), first});
+  }
+  for (const ps_binding_t& binding : bindings) bind(*this, binding);
+  for (size_t i = 0; i < steps.size(); ++i) {
+    require(std::ranges::count(places_of(steps[i]), -1, &Place::buffer) == 0,
+            "an argument of step ", i, " has no binding");
+  }
+}
+
 ps_status_t ps_plan_create(ps_plan_t* plan, size_t nsteps, const const_ps_primitive_t* steps,
                            size_t nbindings, const ps_binding_t* bindings) {
   return guard([&] {
-    ps_plan created;
+    ps_plan::Operations operations;
     for (size_t i = 0; i < nsteps; ++i) {
-      const Operation& operation = operation_of((&deref(steps))[i]);
-      const size_t count = operation.arguments.size();
-      created.steps.push_back({steps[i]->desc.operation, std::vector<ps_plan::Place>(count)});
-      created.most_arguments = std::max(created.most_arguments, count);
-      created.scratch_bytes = std::max(created.scratch_bytes, operation.scratchpad_size());
+      operation_of((&deref(steps))[i]);
+      operations.push_back(steps[i]->desc.operation);
     }
-    for (size_t i = 0; i < nbindings; ++i) bind(created, (&deref(bindings))[i]);
-    for (size_t i = 0; i < nsteps; ++i) {
-      require(std::ranges::count(created.steps[i].places, -1, &ps_plan::Place::buffer) == 0,
-              "an argument of step ", i, " has no binding");
-    }
-    publish(plan, std::move(created));
+    publish(plan,
+            ps_plan(std::move(operations), {nbindings ? &deref(bindings) : nullptr, nbindings}));
   });
 }
 

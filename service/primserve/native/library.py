@@ -1,6 +1,7 @@
 """Loads the shared library, and turns its statuses into exceptions."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -17,6 +18,9 @@ MAX_RANK: int = lib.PS_MAX_NDIMS
 MAX_POST_OPS: int = lib.PS_MAX_POST_OPS
 
 Handle = Any
+
+# While this is a `Recorder`, it receives the calls in place of the library.
+recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
 
 class PrimitiveError(Error):
@@ -51,7 +55,15 @@ def check(status: int, step: int | None = None) -> None:
         raise PrimitiveError(text(lib.ps_last_error()), text(lib.ps_status2str(status)), step)
 
 
+def new(pointer_type: Any) -> Any:
+    """A struct of zeros, for a call to fill in."""
+    return active.new(pointer_type) if (active := recorder.get()) else ffi.new(pointer_type)
+
+
 def call(function: Callable[..., int], *arguments: Any) -> None:
+    if active := recorder.get():
+        active.call(function, arguments)
+        return
     try:
         check(function(*arguments))
     except OverflowError as error:
@@ -73,6 +85,8 @@ def _handle_type(kind: str) -> tuple[Any, Any]:
 def create(kind: str, function: Callable[..., int], *arguments: Any) -> Handle:
     """Calls a function whose first argument receives a new object, which the handle then owns."""
     pointer_type, destroy = _handle_type(kind)
+    if active := recorder.get():
+        return active.create(pointer_type, destroy, function, arguments)
     result = ffi.new(pointer_type)
     call(function, result, *arguments)
     return ffi.gc(result[0], destroy)

@@ -11,7 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primserve.native.engine import Engine
-from primserve.native.library import Handle, PrimitiveError, call, constant, create, ffi, lib, text
+from primserve.native.library import (
+    Handle,
+    PrimitiveError,
+    call,
+    constant,
+    create,
+    ffi,
+    lib,
+    new,
+    text,
+)
 
 Array = NDArray[Any]
 
@@ -63,7 +73,7 @@ class MemoryDesc:
     """A tensor's type, shape and layout. To the library, a scalar has shape [1]."""
 
     def __init__(self, source: Any = None) -> None:
-        self.pointer = ffi.new(_DESC_TYPE, None if source is None else source[0])
+        self.pointer = new(_DESC_TYPE) if source is None else ffi.new(_DESC_TYPE, source[0])
 
     @classmethod
     def strided(cls, dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> Self:

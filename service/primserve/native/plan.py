@@ -1,16 +1,29 @@
 """A stream of primitives that runs in one native call."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from primserve.native.library import PrimitiveError, check, create, ffi, lib
+from primserve.native.library import Handle, PrimitiveError, check, create, ffi, lib
 from primserve.native.memory import Array
 from primserve.native.primitive import Primitive
 
 # A run returns to Python this often, where Ctrl-C or a checkpoint can stop it. Each return may
 # wait for the interpreter, so it should be rare beside the 5 ms of a thread switch.
 _SLICE_SECONDS = 0.05
+
+# The bytes of an array, which it keeps alive. Adding a number gives an address within them.
+Pointer = Any
+pointer_to: Callable[[Array], Pointer] = ffi.from_buffer
+
+# Looked up once, since a small model's whole run takes microseconds.
+_NULL, _STEP_TYPE, _new, _run_slice = (
+    ffi.NULL,
+    ffi.typeof("size_t *"),
+    ffi.new,
+    lib.ps_plan_run_slice,
+)
 
 
 def _refuse(message: str) -> PrimitiveError:
@@ -26,12 +39,11 @@ class Plan:
         self._steps = list(steps)
         bindings = np.ascontiguousarray(bindings, np.int64).reshape(-1, 4)
         table = ffi.from_buffer("ps_binding_t[]", bindings)
-        self._handle = create("plan", lib.ps_plan_create, len(steps), handles, len(table), table)
-        self.scratchpad_size: int = lib.ps_plan_get_scratchpad_size(self._handle)
-        self._buffer_sizes = [
-            (index, lib.ps_plan_get_buffer_size(self._handle, index))
-            for index in sorted(set(bindings[:, 2].tolist()))
-        ]
+        handle = create("plan", lib.ps_plan_create, len(steps), handles, len(table), table)
+        self._adopt(handle, len(steps), sorted(set(bindings[:, 2].tolist())))
+
+    def primitive(self, step: int) -> Primitive:
+        return self._steps[step]
 
     def run(
         self,
@@ -44,29 +56,44 @@ class Plan:
 
         A long run calls `checkpoint` between steps, and stops if that raises.
         """
-        pointers, scratch = [*map(ffi.from_buffer, buffers)], ffi.from_buffer(scratchpad)
+        if len(scratch := pointer_to(scratchpad)) < self.scratchpad_size:
+            raise _refuse(f"the scratchpad needs {self.scratchpad_size} bytes, got {len(scratch)}")
+        self.run_on_pointers([*map(pointer_to, buffers)], scratch, seconds, checkpoint)
+
+    def run_on_pointers(
+        self,
+        pointers: list[Pointer],
+        scratch: Pointer,
+        seconds: Array | None,
+        checkpoint: Callable[[], None] | None,
+    ) -> None:
+        """For a caller that keeps its pointers between runs, and has checked its scratchpad."""
+        given, count, times = len(pointers), self._step_count, _NULL
         for index, size in self._buffer_sizes:
-            if index >= len(pointers):
-                raise _refuse(f"the plan needs buffer {index}, but got only {len(pointers)}")
+            if index >= given:
+                raise _refuse(f"the plan needs buffer {index}, but got only {given}")
             if len(pointers[index]) < size:
                 raise _refuse(f"buffer {index} needs {size} bytes, got {len(pointers[index])}")
-        if len(scratch) < self.scratchpad_size:
-            raise _refuse(f"the scratchpad needs {self.scratchpad_size} bytes, got {len(scratch)}")
-        times, count = ffi.NULL, len(self._steps)
         if seconds is not None and len(times := ffi.from_buffer("double[]", seconds)) < count:
             raise _refuse(f"expected room for the seconds of {count} steps, got {len(times)}")
 
-        step = ffi.new("size_t *")
-        while True:
-            status = lib.ps_plan_run_slice(
-                self._handle, len(pointers), pointers, scratch, times, _SLICE_SECONDS, step
+        step = _new(_STEP_TYPE)
+        while not (
+            status := _run_slice(
+                self._handle, given, pointers, scratch, times, _SLICE_SECONDS, step
             )
-            if status or step[0] == count:
-                break
+        ):
+            if step[0] == count:
+                return
             if checkpoint:
                 checkpoint()
         try:
             check(status, step[0])
         except PrimitiveError as error:
-            error.primitive = self._steps[step[0]] if step[0] < count else None
+            error.primitive = self.primitive(step[0]) if step[0] < count else None
             raise
+
+    def _adopt(self, handle: Handle, step_count: int, buffers: Sequence[int]) -> None:
+        self._handle, self._step_count = handle, step_count
+        self.scratchpad_size: int = lib.ps_plan_get_scratchpad_size(handle)
+        self._buffer_sizes = [(i, lib.ps_plan_get_buffer_size(handle, i)) for i in buffers]

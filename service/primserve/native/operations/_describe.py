@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from primserve.native.library import call, ffi, lib
+from primserve.native.library import call, ffi, lib, new
 from primserve.native.memory import MemoryDesc
 
 Sizes = Sequence[int]
@@ -19,7 +19,7 @@ def _desc_type(kind: str) -> Any:
 
 
 def describe(kind: str, function: Any, *arguments: Any) -> Any:
-    desc = ffi.new(_desc_type(kind))
+    desc = new(_desc_type(kind))
     pointers = [
         ffi.NULL if each is None else each.pointer if isinstance(each, MemoryDesc) else each
         for each in arguments
