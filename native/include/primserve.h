@@ -45,7 +45,11 @@ typedef enum {
   ps_bf16 = 7, /* this and f16 are for storage; matmul and convolution take bf16 weights */
   ps_s64 = 16,
   ps_boolean = 17, /* one byte, 0 or 1 */
-  ps_f16 = 18
+  ps_f16 = 18,
+  ps_f64 = 19,
+  ps_u16 = 20,
+  ps_u32 = 21,
+  ps_u64 = 22
 } ps_data_type_t;
 
 typedef enum { ps_round_nearest = 1, ps_round_down = 2 } ps_round_mode_t;
@@ -130,7 +134,8 @@ typedef enum {
   ps_resampling,
   ps_top_k,
   ps_scatter,
-  ps_dynamic_quantization
+  ps_dynamic_quantization,
+  ps_random
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -169,6 +174,9 @@ typedef enum {
   ps_eltwise_ceil = 0x182,
   ps_eltwise_sin = 0x183,
   ps_eltwise_cos = 0x184,
+  ps_eltwise_atan = 0x185,
+  ps_eltwise_expm1 = 0x186, /* e^x - 1 */
+  ps_eltwise_log1p = 0x187, /* ln(1 + x) */
   /* The backward pass of these reads dst in place of src. */
   ps_eltwise_relu_use_dst_for_bwd = 0x100,
   ps_eltwise_tanh_use_dst_for_bwd,
@@ -206,6 +214,11 @@ typedef enum {
   ps_binary_pow,    /* integers: a negative power rounds toward zero */
   ps_binary_mod,    /* the remainder with src1's sign. Integers: a zero divisor gives 0 */
   ps_binary_fmod,   /* the same with src0's sign */
+  ps_binary_and,    /* this and the next four work on the bits of integers */
+  ps_binary_or,
+  ps_binary_xor,
+  ps_binary_shift_left,                          /* a count outside [0, 64) shifts every bit out */
+  ps_binary_shift_right,                         /* keeps the sign */
   ps_resampling_nearest_align_corners = 0x2ffe0, /* the first and last centres coincide */
   ps_resampling_linear_align_corners,
   ps_resampling_nearest = 0x2fff0, /* output o lies at input (o + 1 / 2) I / O - 1 / 2 */
@@ -283,6 +296,7 @@ typedef enum {
   ps_query_top_k_d,
   ps_query_scatter_d,
   ps_query_dynamic_quantization_d,
+  ps_query_random_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -784,7 +798,8 @@ typedef struct {
 } ps_matmul_desc_t;
 
 /* src [..., M, K], weights [..., K, N], optional bias -> dst [..., M, N]. All have one rank.
- * Leading dimensions of 1 broadcast, and so does any dimension of the bias. */
+ * Leading dimensions of 1 broadcast, and so does any dimension of the bias. Where all tensors are
+ * f64, s64 or u64, so are the sums, and integers wrap. */
 ps_status_t ps_matmul_desc_init(ps_matmul_desc_t *matmul_desc, const ps_memory_desc_t *src_desc,
                                 const ps_memory_desc_t *weights_desc,
                                 const ps_memory_desc_t *bias_desc,
@@ -1192,6 +1207,16 @@ ps_status_t ps_dynamic_quantization_desc_init(ps_dynamic_quantization_desc_t *qu
                                               const ps_memory_desc_t *src_desc,
                                               const ps_memory_desc_t *dst_desc,
                                               const ps_memory_desc_t *scales_desc);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t dst_desc;
+} ps_random_desc_t;
+
+/* u64 [1] state (PS_ARG_SRC) -> f32 or f64 dst: the next values of SplitMix64, as numbers in
+ * [0, 1), in row-major order. An execution advances the state in place. That is atomic, so threads
+ * that share a state get different values. */
+ps_status_t ps_random_desc_init(ps_random_desc_t *random_desc, const ps_memory_desc_t *dst_desc);
 
 /* ---- Primitive descriptors ------------------------------------------------------------------- */
 

@@ -1,6 +1,7 @@
-"""The node tests of the `onnx` package that use our operators."""
+"""The node tests of the `onnx` package, and the ways in which we rewrite them."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from primserve.formats.onnx.importer import CONVERTERS
 
-# The inputs from this one on say what shape the result has, and so must be constants.
+# The inputs from this one on say what shape the result has.
 FIRST_CONSTANT = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(
     ["CumSum", "Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split"]
     + ["Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"]
@@ -17,36 +18,41 @@ FIRST_CONSTANT = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(
 )
 
 
-def is_plain(tensor):
-    """f32, integers and booleans count, even of a type that we lack."""
-    is_array = isinstance(tensor, np.ndarray | np.generic)
-    return is_array and (tensor.dtype == np.float32 or tensor.dtype.kind in "iub")
+class Case(NamedTuple):
+    name: str
+    model: onnx.ModelProto
+    inputs: dict
+    outputs: list
+    rtol: float
+    atol: float
 
 
-def in_scope(case):
-    inputs, outputs = case.data_sets[0]
-    return (
-        "expanded" not in case.name
-        and "training" not in case.name
-        and all(node.op_type in CONVERTERS for node in case.model.graph.node)
-        and all(map(is_plain, [*inputs, *outputs]))
-    )
+def _as_we_take_it(value):
+    """A tensor is an array, a sequence a list, and an empty optional None."""
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    if isinstance(value, list):
+        return [*map(_as_we_take_it, value)]
+    return None if value is None else np.asarray(value)
+
+
+def _case(given):
+    inputs, outputs = map(_as_we_take_it, map(list, given.data_sets[0]))
+    inputs = dict(zip([each.name for each in given.model.graph.input], inputs, strict=True))
+    name = given.name.removeprefix("test_")
+    return Case(name, given.model, inputs, outputs, given.rtol, given.atol)
 
 
 with warnings.catch_warnings(action="ignore"):
-    CASES = [case for case in collect_testcases(None) if in_scope(case)]
+    ALL_CASES = [*map(_case, collect_testcases(None))]
 
-
-def with_constants(case):
-    """Returns the model, and the inputs that are left for it."""
-    proto = onnx.ModelProto.FromString(case.model.SerializeToString())
-    inputs = dict(zip([each.name for each in proto.graph.input], case.data_sets[0][0], strict=True))
-    node = proto.graph.node[0]
-    for name in filter(None, node.input[FIRST_CONSTANT.get(node.op_type, len(node.input)) :]):
-        proto.graph.initializer.append(
-            onnx.numpy_helper.from_array(np.asarray(inputs.pop(name)), name)
-        )
-    return proto, inputs
+# The cases that are one node, for which we have a converter.
+CASES = [
+    case
+    for case in ALL_CASES
+    if "expanded" not in case.name
+    and [node.op_type in CONVERTERS for node in case.model.graph.node] == [True]
+]
 
 
 def as_given(graph, inputs):
@@ -60,8 +66,25 @@ def with_free_sizes(graph, inputs):
 
 
 def all_constant(graph, inputs):
-    for name in list(inputs):
-        graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(inputs.pop(name)), name))
+    for each in graph.input:
+        if each.type.HasField("tensor_type") and each.name in inputs:
+            graph.initializer.append(onnx.numpy_helper.from_array(inputs.pop(each.name), each.name))
 
 
 REWRITES = [as_given, all_constant, with_free_sizes]
+
+
+def rewritten(case, rewrite):
+    """Returns a copy of the model, and the inputs that are left for it."""
+    proto, inputs = onnx.ModelProto.FromString(case.model.SerializeToString()), dict(case.inputs)
+    rewrite(proto.graph, inputs)
+    return proto, inputs
+
+
+def with_constants(case):
+    """The inputs that say what shape the result has become constants, as in most real models."""
+    proto, inputs = rewritten(case, as_given)
+    node = proto.graph.node[0]
+    for name in filter(None, node.input[FIRST_CONSTANT.get(node.op_type, len(node.input)) :]):
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(inputs.pop(name), name))
+    return proto, inputs

@@ -73,7 +73,9 @@ def test_every_default_may_be_spelled_out_and_no_other_attribute_added(tmp_path)
             if (default := schema.attributes[name].default_value).name:
                 node.attribute.append(default)
             elif name in HARMLESS:
-                node.attribute.append(helper.make_attribute(name, HARMLESS[name]))
+                is_float = schema.attributes[name].type.name == "FLOAT"
+                value = float(HARMLESS[name]) if is_float else HARMLESS[name]
+                node.attribute.append(helper.make_attribute(name, value))
         node.attribute.append(helper.make_attribute("__tool_note", "anything"))
         primserve.load(saved(tmp_path, proto))
         if node.op_type not in operators:

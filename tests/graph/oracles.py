@@ -72,12 +72,14 @@ def gradients(y, dy, *inputs):
 
 ELTWISE = {
     "Abs": (torch.abs, {}),
+    "Atan": (torch.atan, {}),
     "Ceil": (torch.ceil, {}),
     "Clamp": (lambda x, min, max: functional.hardtanh(x, min, max), {"min": -1.0, "max": 0.5}),
     "Cos": (torch.cos, {}),
     "Elu": (functional.elu, {"alpha": 0.75}),
     "Erf": (torch.erf, {}),
     "Exp": (lambda x: x.exp(), {}),
+    "Expm1": (torch.expm1, {}),
     "Floor": (torch.floor, {}),
     "GELU": (
         lambda x, mode: functional.gelu(x, approximate="tanh" if "tanh" in mode else "none"),
@@ -90,6 +92,7 @@ ELTWISE = {
     "HardSwish": (functional.hardswish, {}),
     "LeakyReLU": (lambda x, alpha: functional.leaky_relu(x, alpha), {"alpha": (0.1, 3.0)}),
     "Log": (torch.log, {}),
+    "Log1p": (torch.log1p, {}),
     "Mish": (functional.mish, {}),
     "Pow": (lambda x, beta: x**beta, {"beta": (3.0, -0.5, 1.7)}),
     "Reciprocal": (torch.reciprocal, {}),
@@ -112,7 +115,9 @@ def _eltwise(name, dice):
     forward = name.removesuffix("Backward")
     function, choices = ELTWISE[forward]
     attrs = {key: dice.pick(*v) if isinstance(v, tuple) else v for key, v in choices.items()}
-    x = dice.tensor(dice.shape(0), positive=forward in ("Log", "Pow", "Reciprocal", "Sqrt"))
+    x = dice.tensor(
+        dice.shape(0), positive=forward in ("Log", "Log1p", "Pow", "Reciprocal", "Sqrt")
+    )
     y, dy = function(x, **attrs), dice.tensor(x.shape)
     if name == forward:
         return Case([x], attrs, [y])
@@ -153,6 +158,47 @@ def _binary(name, dice):
         return Case([a, b], attrs, [a**b])
     a, b = (a.round(), b.round()) if "Equal" in name else (a, b)
     return Case([a, b], attrs, [BINARY[name](a, b)])
+
+
+BITWISE = {
+    "BitwiseAnd": torch.bitwise_and,
+    "BitwiseOr": torch.bitwise_or,
+    "BitwiseXor": torch.bitwise_xor,
+    "ShiftLeft": torch.bitwise_left_shift,
+    "ShiftRight": torch.bitwise_right_shift,
+}
+
+
+@oracle(*BITWISE, "BitCast", "WideMatMul")
+def _integers(name, dice):
+    dtype = dice.pick(np.int32, np.int64, *[np.uint8] * (name != "WideMatMul"))
+
+    def draw(shape, high=None):
+        limits = np.iinfo(dtype)
+        bounds = (0, high) if high else (limits.min, limits.max)
+        return torch.tensor(dice.random.integers(*bounds, shape, dtype))
+
+    shape = dice.shape(2)
+    a = draw(shape)
+    if name == "BitCast":
+        return Case([a.byte()], {"dtype": "s8"}, [a.byte().view(torch.int8)])
+    if name == "WideMatMul":
+        b = draw([*dice.stretching(shape[:-2]), shape[-1], 3])
+        return Case([a, b], {}, [a @ b])
+    b = draw(dice.stretching(shape), 8 if name.startswith("Shift") else None)
+    return Case([a, b], {}, [BITWISE[name](a, b)])
+
+
+@oracle("RandomUniform")
+def _random(name, dice):
+    """SplitMix64, in Python's integers."""
+    shape, seed, values = dice.shape(0), dice.ints(0, 2**62, 1)[0], []
+    for index in range(math.prod(shape)):
+        bits = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            bits = (bits ^ bits >> shift) * factor % 2**64
+        values.append((bits >> 40) / 2**24)
+    return Case([], {"shape": shape, "seed": seed}, [torch.tensor(values).reshape(shape)])
 
 
 @oracle("Sum")

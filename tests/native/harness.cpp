@@ -32,9 +32,9 @@ Tensors random_tensors(const Operation& operation, const Comparison& how) {
     const int bound = desc.data_type == ps_boolean ? 1 : 300;
     tensors[role].resize(element_count(desc));
     for (long double& value : tensors[role]) {
-      value = given != how.values.end()  ? given->second()
-              : desc.data_type == ps_f32 ? pick_real(-2, 2)
-                                         : pick(-bound, bound);
+      value = given != how.values.end()                              ? given->second()
+              : desc.data_type == ps_f32 || desc.data_type == ps_f64 ? pick_real(-2, 2)
+                                                                     : pick(-bound, bound);
     }
   }
   return tensors;

@@ -1,4 +1,5 @@
 // Eltwise and binary.
+#include "core/arithmetic.h"
 #include "harness.h"
 
 namespace {
@@ -33,9 +34,9 @@ TEST(eltwise_on_special_values, 8) {
 
 TEST(eltwise_keeps_its_relative_accuracy_over_the_range, 2) {
   const auto spread = [] { return std::ldexp(pick_real(-1, 1), pick(-30, 6)); };
-  for (auto alg :
-       {ps_eltwise_exp, ps_eltwise_log, ps_eltwise_tanh, ps_eltwise_logistic, ps_eltwise_elu,
-        ps_eltwise_soft_relu, ps_eltwise_erf, ps_eltwise_round, ps_eltwise_mish}) {
+  for (auto alg : {ps_eltwise_exp, ps_eltwise_log, ps_eltwise_tanh, ps_eltwise_logistic,
+                   ps_eltwise_elu, ps_eltwise_soft_relu, ps_eltwise_erf, ps_eltwise_round,
+                   ps_eltwise_mish, ps_eltwise_atan, ps_eltwise_expm1, ps_eltwise_log1p}) {
     compare_eltwise(alg, row_major_desc({5000}), {1e-6, 0, {{PS_ARG_SRC, spread}}});
   }
 }
@@ -74,6 +75,11 @@ TEST(eltwise_backward_far_from_zero, 1) {
   }
 }
 
+TEST(eltwise_of_doubles, 1) {
+  for (ps_alg_kind_t alg : family_of(ps_eltwise).algorithms)
+    compare_eltwise(alg, dense_desc(random_shape(3), ps_f64, random_order(3)), {});
+}
+
 TEST(relu_of_narrow_integers, 10) {
   const Desc data =
       dense_desc(random_shape(3), pick<ps_data_type_t>({ps_s8, ps_u8, ps_s16}), random_order(3));
@@ -83,7 +89,8 @@ TEST(relu_of_narrow_integers, 10) {
 TEST(binary, 200) {
   const Shape shape = random_shape(pick(1, 4));
   const auto alg = pick(family_of(ps_binary).algorithms);
-  const auto type = one_in(2) ? ps_f32 : pick(kAllTypes);
+  auto type = one_in(2) ? ps_f32 : pick(kAllTypes);
+  while (is_bitwise(alg) && is_float(type)) type = pick(kAllTypes);
   const bool compares = alg >= ps_binary_ge && alg <= ps_binary_ne;
   const Desc a = random_layout(with_some_ones(shape), type),
              b = random_layout(with_some_ones(shape), type);

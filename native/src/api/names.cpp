@@ -19,6 +19,7 @@ const char* ps_dt2str(ps_data_type_t data_type) {
   switch (data_type) {
     case ps_data_type_undef: return "undef";
     NAME(f32) NAME(s32) NAME(s16) NAME(s8) NAME(u8) NAME(s64) NAME(boolean) NAME(bf16) NAME(f16)
+    NAME(f64) NAME(u16) NAME(u32) NAME(u64)
   }
   return "unknown dt";
 }
@@ -40,6 +41,7 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(batch_normalization) NAME(inner_product) NAME(rnn) NAME(matmul) NAME(binary)
     NAME(reduction) NAME(layer_normalization) NAME(gather) NAME(attention) NAME(chain)
     NAME(prefix_sum) NAME(prelu) NAME(resampling) NAME(top_k) NAME(scatter) NAME(dynamic_quantization)
+    NAME(random)
   }
   return "unknown prim_kind";
 }
@@ -55,6 +57,7 @@ const char* ps_alg_kind2str(ps_alg_kind_t alg_kind) {
     NAME(eltwise_swish) NAME(eltwise_log) NAME(eltwise_clip) NAME(eltwise_pow)
     NAME(eltwise_gelu_erf) NAME(eltwise_round) NAME(eltwise_mish) NAME(eltwise_hardswish)
     NAME(eltwise_erf) NAME(eltwise_floor) NAME(eltwise_ceil) NAME(eltwise_sin) NAME(eltwise_cos)
+    NAME(eltwise_atan) NAME(eltwise_expm1) NAME(eltwise_log1p)
     NAME(eltwise_soft_relu_v2) NAME(eltwise_clip_v2) NAME(eltwise_logsigmoid)
     NAME(eltwise_relu_use_dst_for_bwd) NAME(eltwise_tanh_use_dst_for_bwd)
     NAME(eltwise_elu_use_dst_for_bwd) NAME(eltwise_sqrt_use_dst_for_bwd)
@@ -69,7 +72,8 @@ const char* ps_alg_kind2str(ps_alg_kind_t alg_kind) {
     NAME(binary_add) NAME(binary_mul) NAME(binary_max) NAME(binary_min) NAME(binary_div)
     NAME(binary_sub) NAME(binary_ge) NAME(binary_gt) NAME(binary_le) NAME(binary_lt)
     NAME(binary_eq) NAME(binary_ne) NAME(binary_select)
-    NAME(binary_pow) NAME(binary_mod) NAME(binary_fmod)
+    NAME(binary_pow) NAME(binary_mod) NAME(binary_fmod) NAME(binary_and) NAME(binary_or)
+    NAME(binary_xor) NAME(binary_shift_left) NAME(binary_shift_right)
     NAME(reduction_max) NAME(reduction_min) NAME(reduction_sum) NAME(reduction_mul)
     NAME(reduction_mean) NAME(reduction_norm_lp_max) NAME(reduction_norm_lp_sum)
     NAME(reduction_norm_lp_power_p_max) NAME(reduction_norm_lp_power_p_sum)

@@ -69,6 +69,10 @@ ps_status_t ps_dynamic_quantization_desc_init(ps_dynamic_quantization_desc_t* qu
   });
 }
 
+ps_status_t ps_random_desc_init(ps_random_desc_t* random_desc, const Desc* dst_desc) {
+  return guard([&] { init_op(random_desc, {ps_random, deref(dst_desc)}); });
+}
+
 ps_status_t ps_attention_desc_init(ps_attention_desc_t* attention_desc, ps_alg_kind_t softmax_kind,
                                    const Desc* queries_desc, const Desc* keys_desc,
                                    const Desc* values_desc, const Desc* mask_desc,

@@ -80,6 +80,9 @@ void eltwise(const PostOpArgs& op, const float* src, float* dst, int64_t count) 
     case ps_eltwise_ceil: return map([](Vec x) { return -floor(-x); });
     case ps_eltwise_sin: return map([](Vec x) { return sinusoid<false>(x); });
     case ps_eltwise_cos: return map([](Vec x) { return sinusoid<true>(x); });
+    case ps_eltwise_atan: return map([](Vec x) { return atan(x); });
+    case ps_eltwise_expm1: return map([](Vec x) { return unbounded_expm1(x); });
+    case ps_eltwise_log1p: return map([](Vec x) { return log1p(x); });
     case ps_eltwise_swish: return map([=](Vec x) { return x * logistic(x * alpha); });
     case ps_eltwise_mish: return map([](Vec x) { return x * tanh(softplus(x)); });
     case ps_eltwise_gelu_erf: return map([](Vec x) { return gelu(x); });
@@ -136,6 +139,7 @@ void eltwise_backward(const PostOpArgs& op, const float* saved, const float* dif
     case ps_eltwise_logsigmoid: return map([](Vec x) { return logistic(-x); });
     case ps_eltwise_logistic: return map([](Vec x) { return logistic_slope(x); });
     case ps_eltwise_logistic_use_dst_for_bwd: return map([](Vec y) { return y * (1.f - y); });
+    case ps_eltwise_expm1:
     case ps_eltwise_exp: return map([](Vec x) { return exp(x); });
     case ps_eltwise_exp_use_dst_for_bwd: return map([](Vec y) { return y; });
     case ps_eltwise_log: return map([](Vec x) { return 1.f / x; });
@@ -145,6 +149,8 @@ void eltwise_backward(const PostOpArgs& op, const float* saved, const float* dif
     case ps_eltwise_ceil: return map([=](Vec) { return zero; });
     case ps_eltwise_sin: return map([](Vec x) { return sinusoid<true>(x); });
     case ps_eltwise_cos: return map([](Vec x) { return -sinusoid<false>(x); });
+    case ps_eltwise_atan: return map([](Vec x) { return 1.f / (x * x + 1.f); });
+    case ps_eltwise_log1p: return map([](Vec x) { return 1.f / (x + 1.f); });
     case ps_eltwise_swish:
       return map(
           [=](Vec x) { return logistic(x * alpha) + x * alpha * logistic_slope(x * alpha); });

@@ -107,6 +107,36 @@ PS_INLINE Vec log(Vec x) {
   return (x > 0.f) & (x < kInfinity) ? y : special;
 }
 
+// e^x - 1, for any x. From 20 on, the 1 is below the last place.
+PS_INLINE Vec unbounded_expm1(Vec x) {
+  return x > 20.f ? exp(x) : with_sign_of(x, expm1(min(splat(20), x)));
+}
+
+PS_INLINE Vec log1p(Vec x) {
+  // Further from 0, the rounding of 1 + x moves its logarithm by less than two places.
+  return abs(x) < 0.5f ? log_ratio(x / (x + 2.f)) : log(x + 1.f);
+}
+
+PS_INLINE Vec atan(Vec x) {
+  constexpr float kQuarterPi = 0.785398163f, kTanEighthPi = 0.414213562f;
+  // Taking off the nearest multiple of pi / 4 leaves at most tan(pi / 8) for Gregory's series.
+  const Vec a = abs(x), one = splat(1);
+  const auto is_small = a <= kTanEighthPi, is_large = a > 1 / kTanEighthPi;
+  const Vec t = (is_small   ? a
+                 : is_large ? -one
+                            : a - 1.f) /
+                (is_small   ? one
+                 : is_large ? a
+                            : a + 1.f);
+  const Vec rest = polynomial(t * t, 1.f, -1 / 3.f, 1 / 5.f, -1 / 7.f, 1 / 9.f, -1 / 11.f, 1 / 13.f,
+                              -1 / 15.f, 1 / 17.f);
+  return with_sign_of(x, fma(t, rest,
+                             (is_small   ? Vec{}
+                              : is_large ? one + one
+                                         : one) *
+                                 kQuarterPi));
+}
+
 PS_INLINE Vec tanh(Vec x) {
   const Vec e = expm1(clamp(x, -10.f, 10.f) * 2.f);
   return e / (e + 2.f);

@@ -50,6 +50,9 @@ double eltwise_value(ps_alg_kind_t alg, double x, double alpha, double beta) {
     case ps_eltwise_ceil: return std::ceil(x);
     case ps_eltwise_sin: return std::sin(x);
     case ps_eltwise_cos: return std::cos(x);
+    case ps_eltwise_atan: return std::atan(x);
+    case ps_eltwise_expm1: return std::expm1(x);
+    case ps_eltwise_log1p: return std::log1p(x);
     case ps_eltwise_swish: return x * logistic(alpha * x);
     case ps_eltwise_mish: return x * std::tanh(softplus(x));
     case ps_eltwise_gelu_erf: return x == -INFINITY ? 0 : x * std::erfc(-x / sqrt2) / 2;
@@ -84,6 +87,7 @@ double eltwise_slope(ps_alg_kind_t alg, double x, double alpha, double beta) {
     case ps_eltwise_logsigmoid: return logistic(-x);
     case ps_eltwise_logistic: return logistic(x) * logistic(-x);
     case ps_eltwise_logistic_use_dst_for_bwd: return x * (1 - x);
+    case ps_eltwise_expm1:
     case ps_eltwise_exp: return std::exp(x);
     case ps_eltwise_exp_use_dst_for_bwd: return x;
     case ps_eltwise_log: return 1 / x;
@@ -93,6 +97,8 @@ double eltwise_slope(ps_alg_kind_t alg, double x, double alpha, double beta) {
     case ps_eltwise_ceil: return 0;
     case ps_eltwise_sin: return std::cos(x);
     case ps_eltwise_cos: return -std::sin(x);
+    case ps_eltwise_atan: return 1 / (1 + x * x);
+    case ps_eltwise_log1p: return 1 / (1 + x);
     case ps_eltwise_swish: return logistic(alpha * x) * (1 + alpha * x * logistic(-alpha * x));
     case ps_eltwise_mish: {
       const double t = std::tanh(softplus(x));

@@ -20,6 +20,11 @@ void check_op(const Request& request) {
             " does not broadcast to dst ", dst);
   }
   require(same_types(op) || op.alg_kind == ps_binary_pow, a, " and ", b, " differ in type");
+  require(!is_bitwise(op.alg_kind) || !is_float(a.data_type), ps_alg_kind2str(op.alg_kind),
+          " takes integers, not ", a);
+  if (is_bitwise(op.alg_kind) &&
+      !(request.attr.leaves_values() && request.attr.quantization.empty()))
+    fail(ps_unimplemented, ps_alg_kind2str(op.alg_kind), " takes no attributes");
   require(op.alg_kind == ps_binary_select ? condition.data_type == ps_boolean : !present(condition),
           "select, and only select, takes a boolean condition");
 }
@@ -73,8 +78,10 @@ Runner reference(Request& request, const Kernels&) {
         return combine(at, q.real(PS_ARG_SRC_0, at, a.at(at)), q.real(PS_ARG_SRC_1, at, b.at(at)));
       });
     } else {
-      for_each_index(threads, op.dst_desc, [&](const Index& at) {
-        y.set(at, combine(at, a.at<int64_t>(at), b.at<int64_t>(at)));
+      with_number(op.src_desc[0].data_type, [&]<class Number>(Number) {
+        for_each_index(threads, op.dst_desc, [&](const Index& at) {
+          y.set(at, combine(at, a.at<Number>(at), b.at<Number>(at)));
+        });
       });
     }
   };
@@ -85,10 +92,12 @@ const Registration kFamily({
     .op_query = ps_query_binary_d,
     .op_size = sizeof(Op),
     .reorderable = reorderable,
-    .algorithms = {ps_binary_add, ps_binary_mul, ps_binary_max, ps_binary_min, ps_binary_div,
-                   ps_binary_sub, ps_binary_ge, ps_binary_gt, ps_binary_le, ps_binary_lt,
-                   ps_binary_eq, ps_binary_ne, ps_binary_select, ps_binary_pow, ps_binary_mod,
-                   ps_binary_fmod},
+    .algorithms = {ps_binary_add,        ps_binary_mul, ps_binary_max, ps_binary_min,
+                   ps_binary_div,        ps_binary_sub, ps_binary_ge,  ps_binary_gt,
+                   ps_binary_le,         ps_binary_lt,  ps_binary_eq,  ps_binary_ne,
+                   ps_binary_select,     ps_binary_pow, ps_binary_mod, ps_binary_fmod,
+                   ps_binary_and,        ps_binary_or,  ps_binary_xor, ps_binary_shift_left,
+                   ps_binary_shift_right},
     .data_types = kAllTypes,
     .attributes = kScalesAndPostOps | kQuantization,
     .check = check_op,

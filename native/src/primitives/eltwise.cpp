@@ -41,6 +41,16 @@ Runner vectorised(Request& request, const Kernels& kernels) {
   const auto for_each_chunk = [=, threads = request.threads](auto body) {
     outer.for_each_chunk(threads, inner, kChunkInL1, 1, body);
   };
+  if (data.data_type == ps_f64 && !backward) {
+    return [=](const Args& args) {
+      const double* src = args.get<double>(PS_ARG_SRC);
+      double* dst = args.get<double>(PS_ARG_DST);
+      for_each_chunk([&](const Offsets& at, int64_t count) {
+        for (int64_t i = at[0]; i < at[0] + count; ++i)
+          dst[i] = eltwise_value(step.alg, src[i], step.alpha, step.beta);
+      });
+    };
+  }
   if (!all_f32({&data, &result})) {
     // A float holds any value of a narrower type.
     const int64_t size = size_of(data.data_type);
@@ -107,13 +117,14 @@ const Registration kFamily({
         ps_eltwise_hardsigmoid, ps_eltwise_logistic, ps_eltwise_exp, ps_eltwise_gelu_tanh,
         ps_eltwise_swish, ps_eltwise_log, ps_eltwise_clip, ps_eltwise_pow, ps_eltwise_gelu_erf,
         ps_eltwise_round, ps_eltwise_mish, ps_eltwise_hardswish, ps_eltwise_erf, ps_eltwise_floor,
-        ps_eltwise_ceil, ps_eltwise_sin, ps_eltwise_cos, ps_eltwise_soft_relu_v2,
+        ps_eltwise_ceil, ps_eltwise_sin, ps_eltwise_cos, ps_eltwise_atan, ps_eltwise_expm1,
+        ps_eltwise_log1p, ps_eltwise_soft_relu_v2,
         ps_eltwise_logsigmoid, ps_eltwise_clip_v2, ps_eltwise_relu_use_dst_for_bwd,
         ps_eltwise_tanh_use_dst_for_bwd, ps_eltwise_elu_use_dst_for_bwd,
         ps_eltwise_sqrt_use_dst_for_bwd, ps_eltwise_logistic_use_dst_for_bwd,
         ps_eltwise_exp_use_dst_for_bwd, ps_eltwise_clip_v2_use_dst_for_bwd},
     // clang-format on
-    .data_types = {ps_f32, ps_s32, ps_s16, ps_s8, ps_u8},
+    .data_types = {ps_f32, ps_f64, ps_s32, ps_s16, ps_s8, ps_u8},
     .check = check_op,
     .arguments = arguments,
     .describe = describe,

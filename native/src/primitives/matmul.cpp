@@ -1,5 +1,6 @@
 #include "gemm/matmul.h"
 
+#include "gemm/wide_matmul.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -41,9 +42,30 @@ Runner vectorised(Request& request, const Kernels& kernels) {
   return plan_matmul(request, kernels, *kind, op, op.src_desc.dims[cols]);
 }
 
+template <class Number>
+void multiply_exactly(const Op& op, int threads, const Args& args) {
+  const Tensor a(args, PS_ARG_SRC, op.src_desc), b(args, PS_ARG_WEIGHTS, op.weights_desc);
+  const int cols = op.dst_desc.ndims - 1, rows = cols - 1;
+  for_each_index(threads, op.dst_desc, [&](const Index& out) {
+    Number sum = 0;
+    Index left = out, right = out;
+    for (int64_t k = 0; k < op.src_desc.dims[cols]; ++k) {
+      left[cols] = right[rows] = k;
+      const Number product = binary_value(ps_binary_mul, a.at<Number>(left), b.at<Number>(right));
+      sum = binary_value(ps_binary_add, sum, product);
+    }
+    Tensor(args, PS_ARG_DST, op.dst_desc).set(out, sum);
+  });
+}
+
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
   resolve_row_major({&op.src_desc, &op.weights_desc, &op.bias_desc, &op.dst_desc});
+  if (is_wide_matmul(request)) {
+    const auto multiply =
+        with_number(op.dst_desc.data_type, []<class T>(T) { return &multiply_exactly<T>; });
+    return std::bind_front(multiply, op, request.threads);
+  }
   return [op, attr = request.attr, threads = request.threads](const Args& args) {
     const Tensor a(args, PS_ARG_SRC, op.src_desc), b(args, PS_ARG_WEIGHTS, op.weights_desc);
     const Quantizers q(args, attr);
@@ -65,13 +87,19 @@ const Registration kFamily({
     .op_query = ps_query_matmul_d,
     .op_size = sizeof(Op),
     .reorderable = weighted_descs<Op>,
-    .data_types = kWeightedTypes,
+    .data_types =
+        [] {
+          std::vector<ps_data_type_t> types = kWeightedTypes;
+          types.insert(types.end(), {ps_f64, ps_s64, ps_u64});
+          return types;
+        }(),
     .attributes = kScalesAndPostOps | kQuantization | kLiveRows,
     .check = check_op,
     .arguments = weighted_arguments<Op>,
     .describe = describe,
     .implementations = {{"gemm", vectorised<false>, kGemm},
-                        {"int8", vectorised<true>, kInt8Gemm, true}},
+                        {"int8", vectorised<true>, kInt8Gemm, true},
+                        {"wide", plan_wide_matmul}},
     .reference = reference,
 });
 

@@ -40,6 +40,7 @@ Runner by_lines(Request& request, const Kernels&) {
   const ps_data_type_t type = op.data_desc.data_type;
   if (!layout || !std::ranges::count(family_of(ps_prefix_sum).data_types, type)) return {};
   const auto sum = type == ps_f32   ? sum_lines<float>
+                   : type == ps_f64 ? sum_lines<double>
                    : type == ps_s32 ? sum_lines<int32_t>
                                     : sum_lines<int64_t>;
   return std::bind_front(sum, *layout, request.threads);
@@ -58,9 +59,8 @@ void sum_elements(const Op& op, int threads, const Args& args) {
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
   resolve_row_major({&op.data_desc});
-  const bool is_float = op.data_desc.data_type == ps_f32;
-  return std::bind_front(is_float ? sum_elements<double> : sum_elements<int64_t>, op,
-                         request.threads);
+  const auto sum = with_number(op.data_desc.data_type, []<class T>(T) { return &sum_elements<T>; });
+  return std::bind_front(sum, op, request.threads);
 }
 
 const Registration kFamily({
@@ -68,7 +68,7 @@ const Registration kFamily({
     .op_query = ps_query_prefix_sum_d,
     .op_size = sizeof(Op),
     .reorderable = descs<Op, &Op::data_desc>,
-    .data_types = {ps_f32, ps_s32, ps_s64},
+    .data_types = {ps_f32, ps_f64, ps_s32, ps_s64},
     .check = check_op,
     .arguments = data_arguments<Op>,
     .describe = describe,

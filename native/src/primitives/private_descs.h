@@ -23,8 +23,8 @@ std::string describe_joined(const Request& request);
 const Desc& resolve_joined(Request& request, const Shape& shape);
 
 // Between two of these, arithmetic in f32 would lose digits.
-inline bool is_wide_integer(const Desc& desc) {
-  return desc.data_type == ps_s32 || desc.data_type == ps_s64;
+inline bool is_wider_than_f32(const Desc& desc) {
+  return desc.data_type != ps_f32 && size_of(desc.data_type) >= 4;
 }
 
 }  // namespace primserve

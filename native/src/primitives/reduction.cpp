@@ -85,9 +85,9 @@ void reduce_elements(const Op& op, int threads, const Args& args) {
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
   resolve_row_major({&op.src_desc, &op.dst_desc});
-  const bool is_exact = op.src_desc.data_type != ps_f32 && op.dst_desc.data_type != ps_f32;
-  return std::bind_front(is_exact ? reduce_elements<int64_t> : reduce_elements<double>, op,
-                         request.threads);
+  const Desc& widest = is_float(op.dst_desc.data_type) ? op.dst_desc : op.src_desc;
+  const auto reduce = with_number(widest.data_type, []<class T>(T) { return &reduce_elements<T>; });
+  return std::bind_front(reduce, op, request.threads);
 }
 
 const Registration kFamily({

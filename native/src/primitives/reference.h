@@ -14,7 +14,7 @@ class Tensor {
  public:
   Tensor(const Args& args, int role, const Desc& desc) : desc_(desc), data_(args.get<void>(role)) {}
 
-  // A number goes through double, or through int64_t where integers must stay exact.
+  // A number goes through double, or through a 64-bit integer where integers must stay exact.
   template <class Number = double>
   Number at(const Index& index) const {
     return with_type(desc_.data_type, [&]<class T>(T) {
@@ -30,8 +30,8 @@ class Tensor {
   }
 
   void copy(const Index& index, const Tensor& source, const Index& from) const {
-    is_float(source.desc_.data_type) ? set(index, source.at(from))
-                                     : set(index, source.at<int64_t>(from));
+    with_number(source.desc_.data_type,
+                [&]<class Number>(Number) { set(index, source.at<Number>(from)); });
   }
 
  private:

@@ -47,7 +47,7 @@ Runner scaled(const Op& op, const Attributes& attr, int threads) {
   sum.rounds_down = attr.round_mode == ps_round_down &&
                     with_type(op.dst.data_type, []<class T>(T) { return std::is_integral_v<T>; });
   const auto& post_ops = attr.post_ops.entries;
-  if (post_ops.size() > 1 || (is_wide_integer(op.src) && is_wide_integer(op.dst))) return {};
+  if (post_ops.size() > 1 || (is_wider_than_f32(op.src) && is_wider_than_f32(op.dst))) return {};
   for (const PostOp& post_op : post_ops) {
     if (post_op.kind == ps_sum) {
       if (post_op.scale != 0) sum.terms.push_back({PS_ARG_TO, op.dst, post_op.scale});

@@ -72,8 +72,9 @@ void scatter_elements(const Op& op, const Args& args) {
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
   resolve_row_major({&op.data_desc, &op.indices_desc, &op.updates_desc});
-  return std::bind_front(
-      op.data_desc.data_type == ps_f32 ? scatter_elements<double> : scatter_elements<int64_t>, op);
+  const auto scatter =
+      with_number(op.data_desc.data_type, []<class T>(T) { return &scatter_elements<T>; });
+  return std::bind_front(scatter, op);
 }
 
 const Registration kFamily({

@@ -87,7 +87,7 @@ const Registration kFamily({
     .op_size = sizeof(Op),
     .reorderable = descs<Op, &Op::data_desc, &Op::diff_desc>,
     .algorithms = {ps_softmax_accurate, ps_softmax_log, ps_softmax_nan_as_zero},
-    .data_types = {ps_f32},
+    .data_types = {ps_f32, ps_f64},
     .check = check_op,
     .arguments = arguments,
     .describe = describe,

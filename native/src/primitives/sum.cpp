@@ -23,7 +23,7 @@ Runner vectorised(Request& request, const Kernels&) {
   ScaledSum sum{{}, resolve_joined(request, shape(request.sources[0]))};
   for (const Desc& source : request.sources) {
     const int index = int(sum.terms.size());
-    if (is_wide_integer(source) && is_wide_integer(sum.dst)) return {};
+    if (is_wider_than_f32(source) && is_wider_than_f32(sum.dst)) return {};
     sum.terms.push_back({PS_ARG_MULTIPLE_SRC + index, source, request.source_scales[index]});
   }
   return plan_scaled_sum(sum, request.threads);

@@ -48,7 +48,7 @@ bool precedes(ps_alg_kind_t alg, Number a, int64_t i, Number b, int64_t j) {
 // Keeps the positions of the best k so far in a heap, whose top is the worst of them.
 template <class T>
 void select_rows(const Op& op, int threads, PerThread<int32_t> heaps, const Args& args) {
-  using Number = std::conditional_t<std::is_same_v<T, float>, float, int64_t>;
+  using Number = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
   const int64_t count = op.src_desc.dims[op.axis], k = op.dst_desc.dims[op.axis];
   const int64_t step = stride(op.src_desc, op.axis);
   const Desc starts = collapsed(op.src_desc, op.axis);
@@ -108,9 +108,8 @@ void count_ranks(const Op& op, int threads, const Args& args) {
 Runner reference(Request& request, const Kernels&) {
   Op& op = request.op<Op>();
   resolve_row_major({&op.src_desc, &op.dst_desc, &op.indices_desc});
-  return std::bind_front(
-      op.src_desc.data_type == ps_f32 ? count_ranks<double> : count_ranks<int64_t>, op,
-      request.threads);
+  const auto rank = with_number(op.src_desc.data_type, []<class T>(T) { return &count_ranks<T>; });
+  return std::bind_front(rank, op, request.threads);
 }
 
 const Registration kFamily({

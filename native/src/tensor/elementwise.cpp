@@ -7,8 +7,8 @@
 namespace primserve {
 namespace {
 
-// Works on pieces of rows in `Number`: float, or int64_t for every other type. An operand that is
-// not a plain row of those goes through a buffer.
+// Works on pieces of rows in `Number`: float, or what `with_number` gives for any other type. An
+// operand that is not a plain row of those goes through a buffer.
 template <class Number>
 class Binary {
  public:
@@ -20,12 +20,11 @@ class Binary {
         alg_(alg),
         outer_(LoopNest::over(tensors)),
         inner_(outer_.take_innermost()) {
-    const ps_data_type_t working = kIsFloat ? ps_f32 : ps_s64;
     for (size_t i = 0; i < tensors.size(); ++i) {
       const ps_data_type_t type = tensors[i].data_type;
-      const bool in_place = type == working && inner_.strides[i] <= 1;
+      const bool in_place = type == kWorking && inner_.strides[i] <= 1;
       const RowConverter converter =
-          i ? row_converter(type, working) : row_converter(working, type);
+          i ? row_converter(type, kWorking) : row_converter(kWorking, type);
       tensors_.push_back({roles[i], size_of(type), in_place ? nullptr : converter,
                           request.attr.quantization_of(roles[i]).role ? type : ps_data_type_undef});
     }
@@ -60,6 +59,10 @@ class Binary {
 
  private:
   static constexpr bool kIsFloat = std::is_same_v<Number, float>;
+  static constexpr ps_data_type_t kWorking = kIsFloat                           ? ps_f32
+                                             : std::is_floating_point_v<Number> ? ps_f64
+                                             : std::is_signed_v<Number>         ? ps_s64
+                                                                                : ps_u64;
   using Pointers = std::array<std::byte*, kMaxOperands>;
   using Conversions = std::array<Conversion, kMaxOperands>;
 
@@ -171,7 +174,9 @@ Runner plan_binary(Request& request, const Kernels& kernels, const ps_binary_des
       LoopNest::over(tensors).take_innermost().strides[0] > 1)
     return {};
   if (is_float) return Binary<float>(request, kernels, op.alg_kind, tensors, roles);
-  return Binary<int64_t>(request, kernels, op.alg_kind, tensors, roles);
+  return with_number(op.src_desc[0].data_type, [&]<class Number>(Number) -> Runner {
+    return Binary<Number>(request, kernels, op.alg_kind, tensors, roles);
+  });
 }
 
 }  // namespace primserve

@@ -9,7 +9,7 @@ import typer
 from primserve.cli import hub
 from primserve.errors import Error, InputError
 from primserve.ledger import Charge
-from primserve.native import FLOATS, Array, dtype_name
+from primserve.native import ALL_FLOATS, Array, dtype_name
 from primserve.runtime import Model
 from primserve.serving.settings import FPMATH_HELP
 from primserve.tensors import inputs as tensors
@@ -68,7 +68,7 @@ def random_inputs(model: Model, sizes: dict[str, int]) -> dict[str, Array]:
         pass
     inputs, random = model.sample_inputs(sizes), np.random.default_rng(0)
     for array in inputs.values():
-        if dtype_name(array.dtype) in FLOATS:
+        if dtype_name(array.dtype) in ALL_FLOATS:
             array[...] = random.standard_normal(array.shape)
     return inputs
 

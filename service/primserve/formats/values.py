@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from primserve.native import DTYPES, FLOATS, Array
+from primserve.native import ALL_FLOATS, DTYPES, Array
 
 # JSON has no numbers for these.
 _NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
+
+# The integers that a double cannot hold exactly.
+_LONG = ("s64", "u64")
 
 _Locate = Callable[[int, tuple[int, ...]], Sequence[Any]]
 
@@ -48,10 +51,12 @@ def to_array(
     try:
         # Left to itself, NumPy would make every element as wide as the longest string.
         array = np.asarray(value, object if type(value) is list and _holds_text(value) else None)
-        if array.dtype == np.float64 and dtype == "s64" and not isinstance(value, np.ndarray):
-            array = _exact_integers(value, array)
+        if array.dtype == np.float64 and dtype in _LONG and not isinstance(value, np.ndarray):
+            array = _exact_integers(value, array, dtype)
         if array.dtype.kind in "UO":
-            numbers = np.frompyfunc(_as_number, 2, 1)(np.asarray(value, object), dtype in FLOATS)
+            numbers = np.frompyfunc(_as_number, 2, 1)(
+                np.asarray(value, object), dtype in ALL_FLOATS
+            )
             if _holds_text(listed := np.asarray(numbers, object).tolist()):
                 raise failure(f"expected {dtype} numbers, got text")
             array = np.array(listed)
@@ -62,12 +67,13 @@ def to_array(
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 
-def _exact_integers(value: Any, doubles: Array) -> Array:
+def _exact_integers(value: Any, doubles: Array, dtype: str) -> Array:
     """One float in a list turns all of it into doubles, which would round the large integers."""
-    if not ((doubles == np.rint(doubles)) & (np.abs(doubles) <= 2**63)).all():
+    limits = np.iinfo(DTYPES[dtype])
+    if not (doubles == np.rint(doubles).clip(float(limits.min), float(limits.max))).all():
         return doubles
     try:
-        return np.asarray(value, object).astype(np.int64)
+        return np.asarray(value, object).astype(DTYPES[dtype])
     except OverflowError:
         return np.asarray(value, object)
 
@@ -85,7 +91,9 @@ def _converted(array: Array, dtype: str, failure: type[Exception], locate: _Loca
             return array.astype(np.float32, order="C")
     with np.errstate(all="ignore"):
         converted = array.astype(DTYPES[dtype], order="C")
-        lost = np.isinf(converted) & np.isfinite(array) if dtype in FLOATS else converted != array
+        lost = (
+            np.isinf(converted) & np.isfinite(array) if dtype in ALL_FLOATS else converted != array
+        )
     if lost.any():
         first = int(lost.argmax())
         index = list(map(int, locate(first, array.shape)))

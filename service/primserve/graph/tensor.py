@@ -16,7 +16,7 @@ from primserve.graph.checks import Checks, ShapeConstraint
 from primserve.graph.dims import Dim, Expr, Shape
 from primserve.graph.op import Op, TensorType, register
 from primserve.ledger import ledger
-from primserve.native import DTYPES, MAX_RANK, Array, dtype_name
+from primserve.native import COMPUTED_FLOATS, DTYPES, MAX_RANK, Array, dtype_name
 
 if TYPE_CHECKING:
     from primserve.graph.lowering import Lowering
@@ -230,3 +230,10 @@ def check_dtype(dtype: str, *tensors: Tensor) -> None:
         if tensor.dtype != dtype:
             name = tensor.name or "an input"
             raise UnsupportedError(f"expected type {dtype}, but {name!r} is {tensor}")
+
+
+def check_float(first: Tensor, *others: Tensor) -> str:
+    """Returns the type of the tensors, which must all be f32 or all be f64."""
+    dtype = first.dtype if first.dtype in COMPUTED_FLOATS else "f32"
+    check_dtype(dtype, first, *others)
+    return dtype

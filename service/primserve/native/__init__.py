@@ -8,12 +8,23 @@ from primserve.native.attributes import Attributes, PostOp
 from primserve.native.binding import Memory
 from primserve.native.engine import Engine, PrimitiveInfo, Version, set_verbose, version
 from primserve.native.library import MAX_POST_OPS, MAX_RANK, PrimitiveError
-from primserve.native.memory import DTYPES, FLOATS, Array, MemoryDesc, allocate, dtype_name
+from primserve.native.memory import (
+    ALL_FLOATS,
+    COMPUTED_FLOATS,
+    DTYPES,
+    FLOATS,
+    Array,
+    MemoryDesc,
+    allocate,
+    dtype_name,
+)
 from primserve.native.plan import Plan
 from primserve.native.primitive import Primitive, role
 from primserve.native.stream import Stream
 
 __all__ = [
+    "ALL_FLOATS",
+    "COMPUTED_FLOATS",
     "DTYPES",
     "FLOATS",
     "MAX_POST_OPS",

@@ -35,8 +35,15 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "s8": np.dtype(np.int8),
     "u8": np.dtype(np.uint8),
     "boolean": np.dtype(np.bool_),
+    "f64": np.dtype(np.float64),
+    "u64": np.dtype(np.uint64),
+    "u32": np.dtype(np.uint32),
+    "u16": np.dtype(np.uint16),
 }
+# The floats that are computed in f32.
 FLOATS = ("f32", "bf16", "f16")
+ALL_FLOATS = (*FLOATS, "f64")
+COMPUTED_FLOATS = ("f32", "f64")
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _DESC_TYPE = ffi.typeof("ps_memory_desc_t *")

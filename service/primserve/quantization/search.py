@@ -15,7 +15,7 @@ from primserve.errors import InputError, ModelError
 from primserve.graph.graph import Graph
 from primserve.graph.ops.reduction import ReduceMax, ReduceMin
 from primserve.graph.tensor import Tensor, apply
-from primserve.native import FLOATS, Array, dtype_name
+from primserve.native import ALL_FLOATS, Array, dtype_name
 from primserve.quantization.rewrite import (
     Ranges,
     layers,
@@ -58,7 +58,7 @@ def _difference(found: Samples, expected: Samples) -> float:
         a, b = np.hstack([np.stack([x[name].ravel(), y[name].ravel()]) for x, y in pairs]).astype(
             float
         )
-        if dtype_name(first.dtype) not in FLOATS:
+        if dtype_name(first.dtype) not in ALL_FLOATS:
             shares.append(np.count_nonzero(a != b) / max(b.size, 1))
             continue
         a, b = a[np.isfinite(b)], b[np.isfinite(b)]

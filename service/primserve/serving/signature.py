@@ -22,6 +22,10 @@ DATATYPES = {
     "s16": "INT16",
     "s8": "INT8",
     "u8": "UINT8",
+    "f64": "FP64",
+    "u64": "UINT64",
+    "u32": "UINT32",
+    "u16": "UINT16",
     "boolean": "BOOL",
 }
 

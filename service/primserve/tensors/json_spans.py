@@ -21,7 +21,7 @@ from primserve.errors import InputError
 from primserve.formats.json_text import diagnose, without_repeats
 from primserve.formats.values import to_array
 from primserve.ledger import Charge
-from primserve.native import DTYPES, FLOATS, Array
+from primserve.native import ALL_FLOATS, DTYPES, Array
 
 # simdjson reads this much in 0.2 ms and within the L2 cache, and `json` in 10 ms at worst.
 PIECE = 128 * 1024
@@ -137,7 +137,7 @@ class ArraySpan:
             yield b"".join((b"[" * before, middle, b"]" * after)), start - before
 
     def _values(self, parser: simdjson.Parser, piece: bytes, offset: int, dtype: str) -> Any:
-        kind, numpy_type = ("d", np.float64) if dtype in FLOATS else ("i", np.int64)
+        kind, numpy_type = ("d", np.float64) if dtype in ALL_FLOATS else ("i", np.int64)
         try:
             document: Any = parser.parse(piece)
             return np.frombuffer(document.as_buffer(of_type=kind), numpy_type)

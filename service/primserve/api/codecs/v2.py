@@ -11,7 +11,7 @@ from primserve.errors import InputError, suggestion
 from primserve.formats.network_schema import validate
 from primserve.formats.values import in_numpy_type
 from primserve.ledger import Charge
-from primserve.native import DTYPES, FLOATS, Array, dtype_name
+from primserve.native import ALL_FLOATS, DTYPES, Array, dtype_name
 from primserve.serving.scheduler import Request
 from primserve.serving.served import ServedModel, Tensors
 from primserve.serving.signature import DATATYPES
@@ -141,7 +141,7 @@ def _classes(
     batch = scores.shape[:1] if served.has_batch_axis else ()
     rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
     count = min(count, rows.shape[1])
-    style = "f" if dtype_name(scores.dtype) in FLOATS else "d"
+    style = "f" if dtype_name(scores.dtype) in ALL_FLOATS else "d"
 
     def describe(value: Any, index: Any) -> str:
         label = labels[index] if index < len(labels) else ""

@@ -1,7 +1,6 @@
-"""Converters for the operators that work element by element."""
+"""Converters for arithmetic, comparisons and logic, element by element."""
 
 import math
-from collections.abc import Callable
 from functools import partial, reduce
 
 import ml_dtypes
@@ -11,44 +10,17 @@ from primserve.formats.onnx.casts import cast, wrapping
 from primserve.formats.onnx.maths import divide, equal, less, multiply, where
 from primserve.formats.onnx.node import CONVERTERS, Node, converts
 from primserve.graph.op import Op
-from primserve.graph.ops import binary, eltwise
+from primserve.graph.ops import binary, bitwise, eltwise
 from primserve.graph.ops.layout import reshape
-from primserve.graph.ops.prelu import PReLU
 from primserve.graph.tensor import Tensor, apply, constant
-from primserve.native import DTYPES
-
-# Operators that are one op of ours, on the same inputs.
-_DIRECT: dict[str, Callable[[Node], Op]] = {
-    "Ceil": lambda node: eltwise.Ceil(),
-    "Cos": lambda node: eltwise.Cos(),
-    "Floor": lambda node: eltwise.Floor(),
-    "Sin": lambda node: eltwise.Sin(),
-    "Elu": lambda node: eltwise.Elu(node.attribute("alpha", 1.0)),
-    "Erf": lambda node: eltwise.Erf(),
-    "Exp": lambda node: eltwise.Exp(),
-    "Gelu": lambda node: eltwise.GELU(
-        "gelu_tanh" if node.choice("approximate", "none", "tanh") == "tanh" else "gelu_erf"
-    ),
-    "HardSigmoid": lambda node: eltwise.HardSigmoid(
-        node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
-    ),
-    "HardSwish": lambda node: eltwise.HardSwish(),
-    "LeakyRelu": lambda node: eltwise.LeakyReLU(node.attribute("alpha", 0.01)),
-    "Log": lambda node: eltwise.Log(),
-    "Mish": lambda node: eltwise.Mish(),
-    "Reciprocal": lambda node: eltwise.Reciprocal(),
-    "Relu": lambda node: eltwise.ReLU(),
-    "Round": lambda node: eltwise.Round(),
-    "Sigmoid": lambda node: eltwise.Sigmoid(),
-    "Softplus": lambda node: eltwise.SoftPlus(),
-    "Sqrt": lambda node: eltwise.Sqrt(),
-    "Tanh": lambda node: eltwise.Tanh(),
-    "Where": lambda node: binary.Select(),
-}
+from primserve.native import COMPUTED_FLOATS, DTYPES
 
 _BINARY: dict[str, Op] = {
     "Add": binary.Add(),
     "And": binary.Minimum(),
+    "BitwiseAnd": bitwise.BitwiseAnd(),
+    "BitwiseOr": bitwise.BitwiseOr(),
+    "BitwiseXor": bitwise.BitwiseXor(),
     "Div": binary.Divide(),
     "Equal": binary.Equal(),
     "Greater": binary.Greater(),
@@ -67,10 +39,6 @@ def _combine(op: Op, a: Tensor, b: Tensor) -> Tensor:
     return wrapping(partial(apply, op), a, b) if isinstance(op, binary.Numeric) else apply(op, a, b)
 
 
-def _direct(make: Callable[[Node], Op], node: Node) -> Tensor:
-    return apply(make(node), *node.inputs)
-
-
 def _binary(op: Op, node: Node) -> Tensor:
     return _combine(op, node[0], node[1])
 
@@ -79,7 +47,6 @@ def _variadic(op: Op, node: Node) -> Tensor:
     return reduce(partial(_combine, op), node.inputs)
 
 
-CONVERTERS.update({name: partial(_direct, make) for name, make in _DIRECT.items()})
 CONVERTERS.update({name: partial(_binary, op) for name, op in _BINARY.items()})
 CONVERTERS.update({name: partial(_variadic, op) for name, op in _VARIADIC.items()})
 
@@ -92,12 +59,32 @@ def _negate(node: Node) -> Tensor:
 @converts("Abs")
 def _magnitude(node: Node) -> Tensor:
     x = node[0]
-    return apply(eltwise.Abs(), x) if x.dtype == "f32" else where(less(x, 0), _negate(node), x)
+    if x.dtype in COMPUTED_FLOATS:
+        return apply(eltwise.Abs(), x)
+    return where(less(x, 0), _negate(node), x)
 
 
 @converts("Not")
 def _invert(node: Node) -> Tensor:
     return equal(node[0], False)
+
+
+@converts("BitwiseNot")
+def _invert_bits(node: Node) -> Tensor:
+    return apply(bitwise.BitwiseXor(), node[0], constant(-1, node[0].dtype))
+
+
+@converts("BitShift")
+def _shift(node: Node) -> Tensor:
+    direction = node.attribute("direction", "")
+    node.check.that(direction in ("LEFT", "RIGHT"), f"expected LEFT or RIGHT, got {direction!r}")
+    op = bitwise.ShiftLeft() if direction == "LEFT" else bitwise.ShiftRight()
+    return apply(op, node[0], node[1])
+
+
+@converts("Where")
+def _where(node: Node) -> Tensor:
+    return where(node[0], node[1], node[2])
 
 
 @converts("IsNaN")
@@ -109,21 +96,16 @@ def _is_nan(node: Node) -> Tensor:
 def _is_infinite(node: Node) -> Tensor:
     found = constant(False)
     for name, value in (("detect_negative", -math.inf), ("detect_positive", math.inf)):
-        wanted = constant(value if node.flag(name, 1) else math.nan, "f32")
-        found = apply(binary.Maximum(), found, apply(binary.Equal(), node[0], wanted))
+        wanted = value if node.flag(name, 1) else math.nan
+        found = apply(binary.Maximum(), found, equal(node[0], wanted))
     return found
 
 
 @converts("Sign")
 def _sign(node: Node) -> Tensor:
     x = node[0]
-    return where(less(0, x), 1, x if x.dtype == "u8" else where(less(x, 0), -1, x))
-
-
-@converts("Selu")
-def _selu(node: Node) -> Tensor:
-    y = apply(eltwise.Elu(node.attribute("alpha", 1.6732632)), node[0])
-    return multiply(y, node.attribute("gamma", 1.050701))
+    is_unsigned = DTYPES[x.dtype].kind == "u"
+    return where(less(0, x), 1, x if is_unsigned else where(less(x, 0), -1, x))
 
 
 @converts("Mean")
@@ -147,33 +129,29 @@ def _power(node: Node) -> Tensor:
     """The exponent may have another type than the base and the result."""
     x, exponent = node[0], node[1]
     is_whole = exponent.is_constant and _is_whole(exponent)
-    if x.dtype == "f32":
-        exponent = cast(exponent, "f32") if is_whole else exponent
-        if exponent.dtype != "f32" or exponent.scalar is None:
+    if x.dtype in COMPUTED_FLOATS:
+        exponent = cast(exponent, x.dtype) if is_whole or x.dtype == "f64" else exponent
+        if exponent.dtype != x.dtype or exponent.scalar is None:
             return apply(binary.Power(), x, exponent)
         x = reshape(x, (1,) * (exponent.rank - x.rank) + x.shape)
         return apply(eltwise.Pow(exponent.scalar), x)
     integer = cast(exponent, "s64")
     exact = cast(apply(binary.Power(), cast(x, "s64"), integer), x.dtype)
-    if is_whole or exponent.dtype != "f32":
+    if is_whole or exponent.dtype not in COMPUTED_FLOATS:
         return exact
     # A float exponent is computed in f64, which would round a whole power beyond 2^53.
-    return where(equal(cast(integer, "f32"), exponent), exact, apply(binary.Power(), x, exponent))
-
-
-@converts("PRelu")
-def _prelu(node: Node) -> Tensor:
-    return apply(PReLU(per_channel_broadcast=False), node[0], node[1])
+    is_integer = equal(cast(integer, exponent.dtype), exponent)
+    return where(is_integer, exact, apply(binary.Power(), x, exponent))
 
 
 @converts("Clip")
 def _clip(node: Node) -> Tensor:
     """A bound that is not given is the type's largest finite value, so infinity is clipped."""
     x, bounds = node[0], [node.optional(1), node.optional(2)]
-    if x.dtype == "f32":
+    if x.dtype in COMPUTED_FLOATS:
         largest = float(ml_dtypes.finfo(DTYPES[node.input_type(0)]).max)  # type: ignore[no-untyped-call]
-        low = bounds[0] or constant(node.attribute("min", -largest), "f32")
-        high = bounds[1] or constant(node.attribute("max", largest), "f32")
+        low = bounds[0] or constant(node.attribute("min", -largest), x.dtype)
+        high = bounds[1] or constant(node.attribute("max", largest), x.dtype)
         if low.scalar is not None and high.scalar is not None:
             return apply(eltwise.Clamp(low.scalar, high.scalar), x)
         bounds = [low, high]

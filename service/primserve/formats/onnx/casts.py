@@ -9,21 +9,21 @@ from primserve.formats.onnx.maths import less, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.formats.onnx.shape_arithmetic import as_symbolic, require_exact
 from primserve.graph.checks import Checks
-from primserve.graph.ops.cast import TypeCast, widened, wrapped
+from primserve.graph.ops.cast import BitCast, TypeCast, widened, wrapped
 from primserve.graph.ops.eltwise import Ceil, Floor
 from primserve.graph.tensor import Tensor, apply, check_dtype, with_constraints
-from primserve.native import DTYPES, FLOATS
+from primserve.native import ALL_FLOATS, COMPUTED_FLOATS, DTYPES
 
-_NARROW_INTEGERS = ("s32", "s16", "s8", "u8")
+_NARROW_INTEGERS = ("s32", "s16", "s8", "u32", "u16", "u8")
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    if dtype in (x.dtype, "boolean", *FLOATS):
+    if dtype in (x.dtype, "boolean", *ALL_FLOATS):
         return widened(apply(TypeCast(dtype), x))
     check = Checks()
     if dtype in ("s32", "s64") and not x.is_known:
         x = as_symbolic(check, x, truncate=True) or x
-    if x.dtype == "f32":
+    if x.dtype in COMPUTED_FLOATS:
         x = where(less(x, 0), apply(Ceil(), x), apply(Floor(), x))
     elif not np.can_cast(DTYPES[x.dtype], DTYPES[dtype]):
         # Sizes stay simple expressions, which later ops can compare, if they need not wrap.
@@ -56,3 +56,9 @@ def _cast(node: Node) -> Tensor:
 @converts("CastLike")
 def _cast_like(node: Node) -> Tensor:
     return _cast_to(node, node.input_type(1))
+
+
+@converts("BitCast")
+def _bit_cast(node: Node) -> Tensor:
+    dtype = node.result_floats[0] = dtype_of(node.attribute("to", 0))
+    return widened(apply(BitCast(dtype), apply(TypeCast(node.input_type(0)), node[0])))

@@ -22,14 +22,27 @@ _PARSED_PER_BYTE = 3
 
 _DTYPES: dict[int, str] = {
     messages.TensorProto.FLOAT: "f32",
+    messages.TensorProto.DOUBLE: "f64",
     messages.TensorProto.FLOAT16: "f16",
     messages.TensorProto.BFLOAT16: "bf16",
     messages.TensorProto.INT64: "s64",
     messages.TensorProto.INT32: "s32",
     messages.TensorProto.INT16: "s16",
     messages.TensorProto.INT8: "s8",
+    messages.TensorProto.UINT64: "u64",
+    messages.TensorProto.UINT32: "u32",
+    messages.TensorProto.UINT16: "u16",
     messages.TensorProto.UINT8: "u8",
     messages.TensorProto.BOOL: "boolean",
+}
+
+# The field that lists a tensor's values if it has no raw data. Other types use `int32_data`.
+_LISTS = {
+    "f32": "float_data",
+    "f64": "double_data",
+    "s64": "int64_data",
+    "u64": "uint64_data",
+    "u32": "uint64_data",
 }
 
 
@@ -110,10 +123,13 @@ class OnnxFile:
         if raw:
             return self._file.tensor(dtype, shape, raw.payload, raw.end - raw.payload)
         check_shape(Checks(), shape)
-        listed = {"f32": proto.float_data, "s64": proto.int64_data}.get(dtype, proto.int32_data)
+        listed = getattr(proto, _LISTS.get(dtype, "int32_data"))
         # f16 and bf16 values are stored as their bit patterns.
         bits = np.dtype(np.uint16) if dtype in ("f16", "bf16") else DTYPES[dtype]
-        data = proto.raw_data or np.array(listed).astype(bits).tobytes()
+        data = (
+            proto.raw_data
+            or np.array(listed, bits if dtype == "u64" else None).astype(bits).tobytes()
+        )
         if len(data) != size:
             raise ModelError(f"expected {size} bytes for shape {list(shape)}, got {len(data)}")
         return constant(np.frombuffer(data, DTYPES[dtype]).reshape(shape))

@@ -6,16 +6,19 @@ from pathlib import Path
 
 from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.onnx import (  # noqa: F401
+    activations,
     arithmetic,
     coordinates,
     einsum,
     indexing,
     layers,
     quantized,
+    random,
     recurrent,
     reductions,
     resize,
     shapes,
+    trigonometry,
     windows,
 )
 from primserve.formats.onnx.file import OnnxFile, dtype_of

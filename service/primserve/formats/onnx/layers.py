@@ -1,6 +1,7 @@
-"""Converters for matmuls, softmax, normalisations and dropout."""
+"""Converters for matmuls, softmax and normalisations."""
 
 from primserve.errors import UnsupportedError
+from primserve.formats.onnx.casts import wrapping
 from primserve.formats.onnx.file import dtype_of
 from primserve.formats.onnx.maths import add, divide, equal, multiply, where
 from primserve.formats.onnx.node import Node, converts
@@ -13,7 +14,7 @@ from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.normalization import LRN, BatchNormInference, GroupNorm, LayerNorm, RMSNorm
 from primserve.graph.ops.reduction import ReduceL1, ReduceL2
 from primserve.graph.ops.softmax import LogSoftmax, SoftMax
-from primserve.graph.tensor import Tensor, apply, apply_all, constant
+from primserve.graph.tensor import Tensor, apply, apply_all
 
 
 @converts("MatMul")
@@ -22,7 +23,7 @@ def _matmul(node: Node) -> Tensor:
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else multiply(x, factor)
+    return x if factor == 1 else wrapping(lambda wide: multiply(wide, factor), x)
 
 
 @converts("Gemm")
@@ -30,7 +31,7 @@ def _gemm(node: Node) -> Tensor:
     op = MatMul(bool(node.attribute("transA", 0)), bool(node.attribute("transB", 0)))
     y = _times(apply(op, node[0], node[1]), node.attribute("alpha", 1.0))
     addend, beta = node.optional(2), node.attribute("beta", 1.0)
-    return add(y, _times(addend, beta)) if addend and beta else y
+    return wrapping(add, y, _times(addend, beta)) if addend and beta else y
 
 
 def _softmax(node: Node, op: type[SoftMax | LogSoftmax]) -> Tensor:
@@ -117,16 +118,3 @@ def _lrn(node: Node) -> Tensor:
     return apply(
         LRN(node.attribute("size", 0), alpha, beta, node.attribute("bias", 1.0), "NCX"), node[0]
     )
-
-
-@converts("Dropout")
-def _dropout(node: Node) -> list[Tensor]:
-    # Outside training mode, the ratio and the seed have no effect.
-    node.ignore("ratio", "seed")
-    node.optional(1)
-    if (training := node.optional(2)) and training.scalar != 0:
-        raise UnsupportedError("training mode is not supported")
-    return [
-        node[0],
-        apply(Broadcast(node[0].shape), constant(1, "boolean" if node.opset >= 10 else "f32")),
-    ]

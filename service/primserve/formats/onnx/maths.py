@@ -4,11 +4,13 @@ from functools import partial
 
 import numpy as np
 
+from primserve.errors import UnsupportedError
 from primserve.graph.dims import Dim, Expr
 from primserve.graph.op import Op
 from primserve.graph.ops import binary
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.tensor import Tensor, apply, constant
+from primserve.native import DTYPES
 
 Value = Tensor | Dim | float
 
@@ -16,6 +18,8 @@ Value = Tensor | Dim | float
 def as_tensor(value: Value, dtype: str) -> Tensor:
     if isinstance(value, Expr):
         return apply(TypeCast(dtype), constant(np.array(value, object)))
+    if isinstance(value, float) and DTYPES[dtype].kind in "iub" and not value.is_integer():
+        raise UnsupportedError(f"arithmetic of {dtype} with the number {value:g} is not supported")
     return value if isinstance(value, Tensor) else constant(value, dtype)
 
 

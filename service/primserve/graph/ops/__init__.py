@@ -3,6 +3,7 @@
 from primserve.graph.ops import (  # noqa: F401
     activation_gradients,
     binary,
+    bitwise,
     cast,
     convolution,
     convolution_gradients,
@@ -17,6 +18,7 @@ from primserve.graph.ops import (  # noqa: F401
     pooling_gradients,
     prelu,
     quantization,
+    random,
     recurrent,
     reduction,
     resampling,

@@ -91,7 +91,7 @@ class Numeric(Arithmetic):
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         # The library saturates narrow integers, where a reader might expect them to wrap.
-        if inputs[0].dtype in ("s8", "u8", "s16"):
+        if inputs[0].dtype in ("s8", "u8", "s16", "u16", "u32"):
             raise UnsupportedError(f"arithmetic on {inputs[0].dtype} is not supported")
         return None
 
@@ -124,7 +124,7 @@ class Divide(Numeric):
     algorithm = "binary_div"
 
     def compute(self, a: Array, b: Array) -> Array:
-        if a.dtype == np.float32:
+        if a.dtype.kind == "f":
             return np.asarray(a / b)
         return _elementwise(_truncating_divide, dims.divide_toward_zero, a, b)
 

@@ -1,6 +1,6 @@
 """Conversion between types."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,13 +31,17 @@ class TypeCast(Op):
         return TensorType(self.dtype, inputs[0].shape)
 
     def fold(self, x: Array) -> Array:
-        if DTYPES[self.dtype].kind not in "iu" or x.dtype.kind == "b":
+        dtype = DTYPES[self.dtype]
+        if self.dtype in FLOATS:
+            return x.astype(np.float32, copy=False)  # as the library does on the way to 16 bits
+        if dtype.kind not in "iu" or x.dtype.kind == "b":
             return x
-        limits = np.iinfo(DTYPES[self.dtype])
+        limits = np.iinfo(dtype)
         if x.dtype.kind in "iu":
-            return np.asarray(np.clip(x.astype(np.int64), limits.min, limits.max))
-        rounded = np.maximum(np.rint(np.nan_to_num(x.astype(np.float64))), limits.min)
-        return np.where(rounded >= limits.max, limits.max, rounded.astype(np.int64))
+            own = np.iinfo(x.dtype)
+            return np.asarray(np.clip(x, max(limits.min, own.min), min(limits.max, own.max)))
+        rounded = np.maximum(np.rint(np.nan_to_num(x.astype(np.float64))), float(limits.min))
+        return np.where(rounded >= float(limits.max), dtype.type(limits.max), rounded.astype(dtype))
 
     def follow(self, result: Tensor, axis: int) -> InputAxes:
         return [axis]
@@ -47,14 +51,48 @@ class TypeCast(Op):
         return to.copy(result, src, to.empty(result, src.order))
 
 
+@register
+@dataclass(frozen=True)
+class BitCast(Op):
+    """The bits of x, read as another type of the same size"""
+
+    dtype: str
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        (x,) = inputs
+        size = numpy_type(self.dtype).itemsize
+        check.that(size == DTYPES[x.dtype].itemsize, f"{x} and {self.dtype} differ in size")
+        if x.dtype == self.dtype:
+            return x
+        # A boolean must be 0 or 1.
+        if self.dtype == "boolean":
+            return apply(TypeCast("boolean"), apply(BitCast("u8"), x))
+        return None
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        return TensorType(self.dtype, inputs[0].shape)
+
+    def fold(self, x: Array) -> Array:
+        return x.view(DTYPES[self.dtype])
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes:
+        return [axis]
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        return replace(to.view(result.inputs[0]), dtype=self.dtype)
+
+
 def widened(x: Tensor) -> Tensor:
     """bf16 and f16 as f32, which is what ops compute in."""
     return apply(TypeCast("f32"), x) if x.dtype in FLOATS else x
 
 
 def wrapped(x: Tensor, dtype: str) -> Tensor:
-    """Integers as a narrower type, keeping their low bits where TypeCast would saturate."""
+    """Integers as another type, keeping their low bits where TypeCast would saturate."""
+    x = apply(BitCast("s64") if x.dtype == "u64" else TypeCast("s64"), x)
+    if dtype in ("s64", "u64"):
+        return apply(BitCast(dtype), x)
     limits = np.iinfo(DTYPES[dtype])
     lowest, count = constant(limits.min, "s64"), constant(2**limits.bits, "s64")
-    offset = apply(Mod(), apply(Subtract(), apply(TypeCast("s64"), x), lowest), count)
+    offset = apply(Mod(), apply(Subtract(), x, lowest), count)
     return apply(TypeCast(dtype), apply(Add(), offset, lowest))

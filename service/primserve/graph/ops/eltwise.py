@@ -1,4 +1,4 @@
-"""Functions of one f32 value."""
+"""Functions of one f32 or f64 value."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -8,8 +8,8 @@ import numpy as np
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
-from primserve.graph.ops.binary import Divide, Multiply
-from primserve.graph.tensor import Tensor, apply, check_dtype, constant
+from primserve.graph.ops.binary import Divide, Maximum, Minimum, Multiply, Power
+from primserve.graph.tensor import Tensor, apply, check_float, constant
 from primserve.graph.view import View
 from primserve.native import Array, PostOp, operations
 
@@ -19,8 +19,7 @@ class Eltwise(Op):
     function: ClassVar[PostOp]
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
-        check_dtype("f32", *inputs)
-        return TensorType("f32", inputs[0].shape)
+        return TensorType(check_float(*inputs), inputs[0].shape)
 
     def as_post_op(self) -> PostOp:
         return self.function
@@ -46,6 +45,14 @@ class Clamp(Eltwise):
 
     min: float
     max: float
+
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        (x,) = inputs
+        # The library's parameters are f32.
+        if x.dtype != "f64":
+            return None
+        low, high = (constant(each, "f64") for each in (self.min, self.max))
+        return apply(Minimum(), apply(Maximum(), x, low), high)
 
     def as_post_op(self) -> PostOp:
         return PostOp("eltwise_clip", self.min, self.max)
@@ -138,6 +145,11 @@ class Pow(Eltwise):
 
     beta: float
 
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        (x,) = inputs
+        is_exact = x.dtype != "f64" or constant(self.beta, "f32").scalar == self.beta
+        return None if is_exact else apply(Power(), x, constant(self.beta, "f64"))
+
     def fold(self, x: Array) -> Array:
         return np.power(x, np.float32(self.beta))
 
@@ -187,7 +199,7 @@ class SoftPlus(Eltwise):
         if self.beta == 1:
             return None
         check.that(self.beta != 0, "beta must not be 0")
-        beta = constant(self.beta, "f32")
+        beta = constant(self.beta, check_float(*inputs))
         return apply(Divide(), apply(SoftPlus(), apply(Multiply(), *inputs, beta)), beta)
 
 
@@ -251,3 +263,24 @@ class Cos(Eltwise):
 
     function = PostOp("eltwise_cos")
     fold = np.cos
+
+
+@register
+class Atan(Eltwise):
+    """The inverse tangent"""
+
+    function = PostOp("eltwise_atan")
+
+
+@register
+class Expm1(Eltwise):
+    """e^x - 1, accurate near 0"""
+
+    function = PostOp("eltwise_expm1")
+
+
+@register
+class Log1p(Eltwise):
+    """ln(1 + x), accurate near 0"""
+
+    function = PostOp("eltwise_log1p")

@@ -9,6 +9,7 @@ from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.binary import Add
 from primserve.graph.ops.layout import follow_broadcast, move_axis, reshape
+from primserve.graph.ops.wide_matmul import WIDE_TYPES, WideMatMul
 from primserve.graph.tensor import Tensor, apply, check_dtype
 from primserve.graph.view import View
 from primserve.native import MemoryDesc, operations
@@ -19,7 +20,7 @@ from primserve.native import MemoryDesc, operations
 class MatMul(Op):
     """NumPy's matmul of a and b, plus an optional bias. The flags swap the last two axes
 
-    Sums are f32 in every accumulation_mode.
+    Sums are f32 in every accumulation_mode, except that doubles and integers keep their type.
     """
 
     transpose_a: bool = False
@@ -33,13 +34,14 @@ class MatMul(Op):
         a, b, *bias = inputs
         check.that(a.rank and b.rank, f"expected vectors or matrices, got {a} and {b}")
         plain_bias = all(each.shape == b.shape[-1:] for each in bias)
-        if self == MatMul() and a.rank > 1 and b.rank > 1 and plain_bias:
+        is_wide = a.dtype in WIDE_TYPES
+        if self == MatMul() and a.rank > 1 and b.rank > 1 and plain_bias and not is_wide:
             return None
         left = reshape(a, (1, *a.shape)) if a.rank == 1 else move_axis(a, -1, -1 - self.transpose_a)
         right = (
             reshape(b, (*b.shape, 1)) if b.rank == 1 else move_axis(b, -1, -1 - self.transpose_b)
         )
-        y = apply(MatMul(), left, right)
+        y = apply(WideMatMul() if is_wide else MatMul(), left, right)
         y = reshape(y, y.shape[:-2] + y.shape[-2:-1] * (a.rank > 1) + y.shape[-1:] * (b.rank > 1))
         for each in bias:
             check.stretches(each.shape, y.shape)

@@ -94,7 +94,9 @@ class ReduceProd(Reduce):
         if x.dtype.kind not in "iu":
             return np.asarray(x.prod(self.axes, keepdims=True))
         # As in the primitive, a narrow integer saturates.
-        return TypeCast(dtype_name(x.dtype)).fold(x.prod(self.axes, np.int64, keepdims=True))
+        return TypeCast(dtype_name(x.dtype)).fold(
+            x.prod(self.axes, np.uint64 if x.dtype == np.uint64 else np.int64, keepdims=True)
+        )
 
 
 @register
@@ -174,7 +176,7 @@ class CumSum(AlongAxis):
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         (x,) = inputs
-        check.that(x.dtype in ("f32", "s32", "s64"), f"expected f32, s32 or s64, got {x}")
+        check.that(x.dtype in ("f32", "f64", "s32", "s64"), f"expected floats, s32 or s64, got {x}")
         return TensorType(x.dtype, x.shape)
 
     def lower(self, to: Lowering, result: Tensor) -> View:

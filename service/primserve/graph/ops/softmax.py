@@ -9,7 +9,7 @@ from primserve.graph.op import TensorType, register
 from primserve.graph.ops.along_axis import AlongAxis
 from primserve.graph.ops.binary import Subtract
 from primserve.graph.ops.reduction import ReduceMax
-from primserve.graph.tensor import Tensor, apply, check_dtype
+from primserve.graph.tensor import Tensor, apply, check_float
 from primserve.graph.view import View
 from primserve.native import operations
 
@@ -19,8 +19,7 @@ class _Softmax(AlongAxis):
         raise NotImplementedError
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
-        check_dtype("f32", *inputs)
-        return TensorType("f32", inputs[0].shape)
+        return TensorType(check_float(*inputs), inputs[0].shape)
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         return to.call_alike(result, operations.softmax, algorithm=self.algorithm(), axis=self.axis)

@@ -12,6 +12,7 @@ __all__ = [
     "dynamic_quantization",
     "gather",
     "prefix_sum",
+    "random",
     "reduction",
     "scatter",
     "top_k",
@@ -83,6 +84,11 @@ def scatter(
     """`src_1` holds the indices, and `src_2` the updates."""
     init = lib.ps_scatter_desc_init
     return Primitive.best(engine, describe("scatter", init, constant(algorithm), src, src_1, src_2))
+
+
+def random(engine: Engine, *, src: MemoryDesc, dst: MemoryDesc) -> Primitive:
+    """`src` is the generator's state, one u64, which each execution advances in place."""
+    return Primitive.best(engine, describe("random", lib.ps_random_desc_init, dst))
 
 
 def dynamic_quantization(
