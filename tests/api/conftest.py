@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from primserve.serving.signature import DATATYPES
 from tests import harness
 from tests.support import DIGITS, op
 
@@ -23,7 +24,7 @@ def repository(tmp_path_factory):
         "versioned/1": harness.times(1),
         "versioned/3": harness.times(3),
     }
-    for dtype in ("f32", "bf16", "f16", "s64", "s32", "s16", "s8", "u8", "boolean"):
+    for dtype in DATATYPES:
         models[dtype] = harness.identity(dtype)
     for name, model in models.items():
         harness.save(folder / name, model)

@@ -59,7 +59,7 @@ def requiring(**condition):
         ),
         (network({"x": [1, 3, 2]}, op("MaxPool", "x", kernel=[4])), "expected at least 4, got 3"),
         (network({"x": [-1, 4]}), r"inputs\[0\].shape\[0\]: .*name of a free dimension"),
-        (network({"x": ("f64", [4])}), r"inputs\[0\].dtype: expected one of f32"),
+        (network({"x": ("f80", [4])}), r"inputs\[0\].dtype: expected one of f32"),
         (network(X, outputs=[]), "no outputs"),
         (requiring(value="m"), r"requirements\[0\]: no input has a free dimension 'm'"),
         (requiring(value="n", allow=[1]), "unknown key; did you mean 'allowed'"),
@@ -158,7 +158,7 @@ def weights_file(**changes):
         (weights_file(shape=[3]), r"'y': expected 12 bytes for shape \[3\], got 8"),
         (weights_file(shape=[-1, -2]), "'y': a size: expected at least 0"),
         (weights_file(data_offsets=[-4, 4]), r"y.data_offsets\[0\]"),
-        (weights_file(dtype="F64"), "'y': type F64 is not supported"),
+        (weights_file(dtype="C64"), "'y': type C64 is not supported"),
     ],
     ids=range(7),
 )

@@ -53,8 +53,8 @@ TEST(matmul_of_doubles_and_long_integers, 30) {
   const auto type = pick<ps_data_type_t>({ps_f64, ps_s64, ps_u64});
   const int batch = pick(1, 3), m = pick_size(9), k = pick_size(20), n = pick_size(20);
   const Desc a = random_layout({batch, m, k}, type),
-             b = random_layout({one_in(2) ? 1 : batch, k, n}, type),
-             c = random_layout({batch, m, n}, type);
+             b = with_gaps({one_in(2) ? 1 : batch, k, n}, type, row_major(3)),
+             c = row_major_desc({batch, m, n}, type);
   ps_matmul_desc_t op;
   OK(ps_matmul_desc_init(&op, &a, &b, nullptr, &c));
   const auto large = [] { return std::ldexp(pick_real(-1, 1), pick(0, 62)); };

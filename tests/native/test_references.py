@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from primserve.native import Engine, MemoryDesc, PostOp, operations
+from primserve.native import Engine, MemoryDesc, PostOp, PrimitiveError, operations
 from tests.support import assert_close, normal
 
 ENGINE = Engine()
@@ -121,6 +121,9 @@ ELTWISE = {
     "ceil": np.ceil,
     "sin": np.sin,
     "cos": np.cos,
+    "atan": np.arctan,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
     "soft_relu_v2": lambda x: np.logaddexp(0, ALPHA * x) / ALPHA,
     "logsigmoid": lambda x: -np.logaddexp(0, -x),
     "clip_v2": lambda x: x.clip(ALPHA, BETA),
@@ -131,6 +134,10 @@ BINARY = {
     "sub": np.subtract, "ge": np.greater_equal, "gt": np.greater, "le": np.less_equal,
     "lt": np.less, "eq": np.equal, "ne": np.not_equal, "mod": np.mod, "fmod": np.fmod,
     "pow": lambda a, b: np.float32(a.astype(float) ** b),
+}  # fmt: skip
+BITWISE = {
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "shift_left": np.left_shift, "shift_right": np.right_shift,
 }  # fmt: skip
 REDUCTIONS = {"max": np.max, "min": np.min, "sum": np.sum, "mul": np.prod, "mean": np.mean}
 
@@ -153,8 +160,17 @@ def test_eltwise(name):
     )
 
 
+@pytest.mark.parametrize("name", BITWISE)
+def test_bitwise(name):
+    a, b = np.array([[-7], [2], [2**62 + 1]]), np.array([[2, -3, 0, 63, 64]])
+    operands = {"algorithm": f"binary_{name}", "src": a, "src_1": b}
+    check_reference(operations.binary, BITWISE[name](a, b), **operands)
+    with pytest.raises(PrimitiveError, match="takes integers"):
+        check_reference(operations.binary, a + b, **operands | {"src": a / 2, "src_1": b / 2})
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
-@pytest.mark.parametrize("name", algorithms("binary"))
+@pytest.mark.parametrize("name", [each for each in algorithms("binary") if each not in BITWISE])
 def test_binary(name, dtype):
     a, b = np.array([[-7], [2], [2**53 + 1]], dtype), np.array([[2, -3, 1]], dtype)
     extra = {"src_2": np.eye(3, dtype=bool)} if name == "select" else {}

@@ -29,11 +29,13 @@ def given(values, length):
 
 @pytest.mark.parametrize("length", [0, SHORT_TEXT])
 @pytest.mark.parametrize("neighbours", [[], [1], [1.0], [-1]])
-@pytest.mark.parametrize("dtype", ["s64", "s32", "s16", "s8", "u8"])
+@pytest.mark.parametrize("dtype", ["s64", "s32", "s16", "s8", "u64", "u32", "u16", "u8"])
 def test_an_integer_beyond_its_type_is_refused(dtype, neighbours, length):
     limits = np.iinfo(DTYPES[dtype])
     beyond_64_bits = [-(2**63) - 1, -(2**63) - 1024, -(2**63) - 1025, 2**64, 2**64 + 1, 10**400]
     for number in [limits.min - 1, limits.max + 1, 2**63, 2**64 - 1, *beyond_64_bits]:
+        if limits.min <= number <= limits.max:
+            continue
         with pytest.raises(InputError, match=f"expected {dtype}"):
             as_input(given([*neighbours, number], length)["x"], dtype)
     ends = [limits.min, limits.max]

@@ -1,15 +1,19 @@
 """Converters for quantised operators. Each becomes Dequantize, a float operator and Quantize."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 from primserve.errors import UnsupportedError
 from primserve.formats.onnx.file import dtype_of
-from primserve.formats.onnx.maths import multiply
+from primserve.formats.onnx.maths import add, divide, multiply, subtract
 from primserve.formats.onnx.node import CONVERTERS, Node, converts
+from primserve.graph import dims
 from primserve.graph.checks import Checks
+from primserve.graph.op import TensorType
 from primserve.graph.ops.cast import TypeCast
-from primserve.graph.ops.layout import reshape
+from primserve.graph.ops.eltwise import Round
+from primserve.graph.ops.indexing import Gather, Range
+from primserve.graph.ops.layout import reshape, with_size
 from primserve.graph.ops.quantization import (
     INT8_TYPES,
     DynamicDequantize,
@@ -46,10 +50,26 @@ def _quantized(
     return apply(op, x, *_parameters(x, scale, zero, axis))
 
 
-def _axis(node: Node) -> int:
-    if node.attribute("block_size", 0) or node[0].dtype == "s16":
-        raise UnsupportedError("quantisation by blocks, or to 16 bits, is not supported")
-    return int(node.attribute("axis", 1))
+def _for_each_element(node: Node) -> list[Tensor]:
+    """The scales and any zero points in f32, shaped to broadcast to x."""
+    x, axis, block = node[0], node.attribute("axis", 1), node.attribute("block_size", 0)
+    node.check.at_least("block_size", block, 0)
+    if not block or node[1].size == 1:
+        found = _parameters(x, node[1], node.optional(2), axis)
+    else:
+        axis, found = node.check.axis(axis, x.rank), []
+        blocks = with_size(x.shape, axis, dims.ceil_divide(x.shape[axis], block))
+        for each in filter(None, (node[1], node.optional(2))):
+            node.check.same_shape(each, TensorType(each.dtype, blocks))
+            found.append(apply(Gather(axis), each, divide(apply(Range(x.shape[axis])), block)))
+    for each in found:
+        node.check.stretches(each.shape, x.shape)
+    return [*map(as_f32, found)]
+
+
+def _is_int8(node: Node, dtype: str) -> bool:
+    """Whether the library converts it, and can fuse that. Anything else is plain arithmetic."""
+    return dtype in INT8_TYPES and not node.attribute("block_size", 0)
 
 
 @converts("QuantizeLinear", _MICROSOFT + "QuantizeLinear")
@@ -59,17 +79,25 @@ def _quantize(node: Node) -> Tensor:
     precision = node.attribute("precision", 0)
     if precision and dtype_of(precision) not in ("f32", node.input_type(0)):
         raise UnsupportedError(f"precision {dtype_of(precision)} is not supported")
-    code = node.attribute("output_dtype", 0)
-    return _quantized(
-        as_f32(node[0]), node[1], node.optional(2), _axis(node), dtype_of(code) if code else "u8"
-    )
+    x, zero, code = as_f32(node[0]), node.optional(2), node.attribute("output_dtype", 0)
+    dtype = node.input_type(2) if zero else dtype_of(code) if code else "u8"
+    if _is_int8(node, dtype):
+        return _quantized(x, as_f32(node[1]), zero, node.attribute("axis", 1), dtype)
+    if dtype not in (*INT8_TYPES, "s16", "u16"):
+        raise UnsupportedError(f"quantising to {dtype} is not supported")
+    scales, *zeros = _for_each_element(node)
+    return apply(TypeCast(dtype), reduce(add, zeros, apply(Round(), divide(x, scales))))
 
 
 @converts("DequantizeLinear", _MICROSOFT + "DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
     if code := node.attribute("output_dtype", 0):
         node.result_floats[0] = dtype_of(code)
-    return _dequantized(node[0], node[1], node.optional(2), _axis(node))
+    x = node[0]
+    if _is_int8(node, "s8" if x.dtype == "s32" else x.dtype):
+        return _dequantized(x, node[1], node.optional(2), node.attribute("axis", 1))
+    scales, *zeros = _for_each_element(node)
+    return multiply(reduce(subtract, zeros, as_f32(x)), scales)
 
 
 @converts("DynamicQuantizeLinear")
