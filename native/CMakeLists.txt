@@ -27,7 +27,7 @@ foreach(name IN LISTS isas extensions)
   if(name STREQUAL isa)
     add_library(kernels_${name} OBJECT ${kernel_sources})
   else()
-    add_library(kernels_${name} OBJECT src/kernels/gemm_int8.cpp)
+    add_library(kernels_${name} OBJECT src/kernels/gemm_int8.cpp src/kernels/gemm_blocks_int8.cpp)
     target_compile_definitions(kernels_${name} PRIVATE PS_DOT)
   endif()
   target_include_directories(kernels_${name} PRIVATE include src)
@@ -35,7 +35,8 @@ foreach(name IN LISTS isas extensions)
                          "SHELL:-include kernels/code_range.h")
   target_compile_definitions(
     kernels_${name} PRIVATE PS_ISA=${isa} PS_ISA_HEADER="simd/${isa}.h" PS_INSTALL=install_${name}
-                            PS_INSTALL_INT8=install_${name}_int8)
+                            PS_INSTALL_INT8=install_${name}_int8
+                            PS_INSTALL_BLOCKS=install_${name}_blocks)
   if(NOT name IN_LIST PS_UNSANITIZED)
     target_compile_options(kernels_${name} PRIVATE ${sanitize_flags})
   endif()

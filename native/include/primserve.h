@@ -135,7 +135,8 @@ typedef enum {
   ps_top_k,
   ps_scatter,
   ps_dynamic_quantization,
-  ps_random
+  ps_random,
+  ps_block_matmul
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -242,8 +243,9 @@ typedef enum {
   ps_use_global_stats = 0x1, /* mean and variance are inputs */
   ps_use_scaleshift = 0x2,   /* one [2, C] input: scales, then shifts */
   ps_fuse_bn_relu = 0x4,
-  ps_use_scale = 0x8, /* a [C] input, PS_ARG_SCALE */
-  ps_use_shift = 0x10 /* a [C] input, PS_ARG_SHIFT */
+  ps_use_scale = 0x8,  /* a [C] input, PS_ARG_SCALE */
+  ps_use_shift = 0x10, /* a [C] input, PS_ARG_SHIFT */
+  ps_rms_norm = 0x20   /* layer normalisation in inference: the mean is taken as 0 */
 } ps_batch_normalization_flag_t;
 
 typedef enum { ps_rnn_cell_with_relu = 0x1, ps_rnn_cell_with_clipping = 0x2 } ps_rnn_cell_flags_t;
@@ -297,6 +299,7 @@ typedef enum {
   ps_query_scatter_d,
   ps_query_dynamic_quantization_d,
   ps_query_random_d,
+  ps_query_block_matmul_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -804,6 +807,36 @@ ps_status_t ps_matmul_desc_init(ps_matmul_desc_t *matmul_desc, const ps_memory_d
                                 const ps_memory_desc_t *weights_desc,
                                 const ps_memory_desc_t *bias_desc,
                                 const ps_memory_desc_t *dst_desc);
+
+/* Weights that are quantised by blocks along K: weight = (code - 2^(bits - 1)) scale + offset.
+ * A block is a run of 32-bit words: its f32 scale, its f32 offset if it has one, and its codes. In
+ * a word of codes, code i begins at bit 8 (i mod 4) + bits (i div 4). */
+typedef struct {
+  int bits; /* 2, 4 or 8 */
+  int size; /* the weights in a block: a multiple of 16 */
+  int has_offsets;
+  /* Rounds each block of src to s8, by a scale of its largest magnitude over 127. */
+  int int8_src;
+} ps_weight_blocks_t;
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t weights_desc;
+  ps_memory_desc_t bias_desc;
+  ps_memory_desc_t dst_desc;
+  ps_data_type_t accum_data_type;
+  ps_weight_blocks_t blocks;
+} ps_block_matmul_desc_t;
+
+/* As matmul in f32, but the weights are s32 [1, ..., words, N]: each column holds the words of its
+ * blocks, and K is a whole number of those. A row's result does not depend on the other rows. */
+ps_status_t ps_block_matmul_desc_init(ps_block_matmul_desc_t *matmul_desc,
+                                      const ps_memory_desc_t *src_desc,
+                                      const ps_memory_desc_t *weights_desc,
+                                      const ps_memory_desc_t *bias_desc,
+                                      const ps_memory_desc_t *dst_desc,
+                                      const ps_weight_blocks_t *blocks);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;

@@ -172,6 +172,20 @@ TEST(layer_normalization, 60) {
   compare(&op, normalization_comparison());
 }
 
+TEST(rms_normalization, 30) {
+  const Desc data = row_major_desc(random_shape(pick(2, 4)));
+  const unsigned flags = ps_rms_norm | (one_in(2) ? unsigned{ps_use_scale} : 0);
+  ps_layer_normalization_desc_t op;
+  FAILS(ps_layer_normalization_forward_desc_init(&op, ps_forward_training, &data, nullptr, 0.01f,
+                                                 flags),
+        ps_invalid_arguments);
+  OK(ps_layer_normalization_forward_desc_init(&op, ps_forward_inference, &data, nullptr, 0.01f,
+                                              flags));
+  // The squares of the large values overflow f32.
+  const auto value = [largest = one_in(3) ? 1e30f : 2] { return pick_real(0, largest); };
+  compare(&op, {.of_largest = 1e-5, .values = {{PS_ARG_SRC, value}}});
+}
+
 TEST(normalization_of_flat_data_large_means_and_outliers, 60) {
   const Desc data = dense_desc({pick(1, 3), pick(1, 20), pick(1, 800)}, ps_f32,
                                one_in(2) ? channels_last(3) : row_major(3));

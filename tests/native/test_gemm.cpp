@@ -1,7 +1,9 @@
 // Matmul, attention, inner product and sgemm.
+#include <bit>
 #include <cstring>
 
 #include "core/attributes.h"
+#include "gemm/weights.h"
 #include "harness.h"
 
 namespace {
@@ -41,7 +43,60 @@ void compare_matmul(Shape batch, int m, int k, int n) {
   compare(&op, with_flags(), attr.get());
 }
 
+void compare_block_matmul(const Shape& batch, int m, int blocks, int size, int n) {
+  const ps_weight_blocks_t format{pick<int>({2, 4, 8}), size, one_in(2), one_in(2)};
+  const int64_t words = words_per_block(format);
+  Shape a = batch, b(batch.size(), 1), c = batch, per_column = b;
+  a.insert(a.end(), {m, blocks * size});
+  b.insert(b.end(), {blocks * words, n});
+  c.insert(c.end(), {m, n});
+  per_column.insert(per_column.end(), {1, n});
+  const Order order = row_major(int(c.size()));
+  const auto attr = random_attributes(c, order);
+  if (one_in(3)) want_some_rows(attr.get(), c);
+  const Desc src = one_in(2) ? any_layout(a) : random_layout(a), bias = any_layout(per_column),
+             weights = one_in(4) ? row_major_desc(b, ps_s32) : named_desc(b, ps_s32, ps_any),
+             dst = one_in(3) ? with_gaps(c, ps_f32, order) : any_layout(c);
+  ps_block_matmul_desc_t op;
+  OK(ps_block_matmul_desc_init(&op, &src, &weights, one_in(3) ? nullptr : &bias, &dst, &format));
+  Comparison how = with_flags();
+  // The extreme codes and values are those that could overflow 16 bits.
+  const bool is_extreme = one_in(4);
+  how.values[PS_ARG_WEIGHTS] = [=, position = int64_t{}]() mutable {
+    const int64_t word = position++ / n % words;
+    if (word > format.has_offsets) return is_extreme ? -1 : pick(INT32_MIN, INT32_MAX);
+    return std::bit_cast<int32_t>(pick_real(-1, 1) / float(word ? 8 : 1 << format.bits));
+  };
+  if (is_extreme) how.values[PS_ARG_SRC] = [] { return one_in(8) ? -1 : 1; };
+  compare(&op, how, attr.get());
+}
+
 }  // namespace
+
+TEST(block_matmul, 120) {
+  compare_block_matmul(Shape(pick(0, 1), 2), one_in(3) ? 1 : pick_size(22), pick(1, 3),
+                       16 * pick(1, 3), pick_size(one_in(3) ? 140 : 40));
+}
+
+TEST(block_matmul_of_several_blocks, 4) {
+  compare_block_matmul({}, pick(17, 20), pick(100, 110), 32, pick(1, 3));
+  compare_block_matmul({}, 1, pick(1000, 1100), 32, pick(1, 3));
+  compare_block_matmul({}, pick(17, 20), 1, 4096, 2);
+}
+
+TEST(block_matmul_refuses_what_does_not_fit, 1) {
+  const Desc src = any_layout({1, 32}), weights = named_desc({5, 3}, ps_s32, ps_any),
+             dst = any_layout({1, 3});
+  ps_block_matmul_desc_t op;
+  const auto init = [&](ps_weight_blocks_t format) {
+    return ps_block_matmul_desc_init(&op, &src, &weights, nullptr, &dst, &format);
+  };
+  OK(init({4, 32, 0, 0}));
+  for (const ps_weight_blocks_t& format : std::vector<ps_weight_blocks_t>{
+           {4, 32, 1, 0}, {3, 32, 0, 0}, {4, 0, 0, 0}, {8, 8, 0, 0}, {2, 64, 0, 0}}) {
+    FAILS(init(format), ps_invalid_arguments);
+  }
+}
 
 TEST(matmul, 100) {
   Shape batch(pick(0, 2));

@@ -27,6 +27,8 @@ uintptr_t address_of(MainKernel kernel, const Kernels& kernels) {
   switch (kernel) {
     case kGemm: return uintptr_t(kernels.gemm_f32.run);
     case kInt8Gemm: return uintptr_t(kernels.gemm_int8.run);
+    case kBlockGemm: return uintptr_t(kernels.gemm_blocks.run);
+    case kInt8BlockGemm: return uintptr_t(kernels.gemm_blocks_int8.run);
     case kWindow: return uintptr_t(kernels.depthwise);
     case kReduce: return uintptr_t(kernels.reduce);
     case kTranspose: return uintptr_t(kernels.transpose);

@@ -40,6 +40,7 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(convolution) NAME(deconvolution) NAME(eltwise) NAME(softmax) NAME(pooling) NAME(lrn)
     NAME(batch_normalization) NAME(inner_product) NAME(rnn) NAME(matmul) NAME(binary)
     NAME(reduction) NAME(layer_normalization) NAME(gather) NAME(attention) NAME(chain)
+    NAME(block_matmul)
     NAME(prefix_sum) NAME(prelu) NAME(resampling) NAME(top_k) NAME(scatter) NAME(dynamic_quantization)
     NAME(random)
   }

@@ -184,3 +184,14 @@ ps_status_t ps_matmul_desc_init(ps_matmul_desc_t* matmul_desc, const Desc* src_d
     init_op(matmul_desc, weighted_op(op, src_desc, weights_desc, bias_desc, dst_desc));
   });
 }
+
+ps_status_t ps_block_matmul_desc_init(ps_block_matmul_desc_t* matmul_desc, const Desc* src_desc,
+                                      const Desc* weights_desc, const Desc* bias_desc,
+                                      const Desc* dst_desc, const ps_weight_blocks_t* blocks) {
+  return guard([&] {
+    ps_block_matmul_desc_t op = {};
+    op.primitive_kind = ps_block_matmul;
+    op.blocks = deref(blocks);
+    init_op(matmul_desc, weighted_op(op, src_desc, weights_desc, bias_desc, dst_desc));
+  });
+}

@@ -98,7 +98,16 @@ class Request : public ScratchLayout {
 };
 
 // Where an implementation spends its time, which is the code that ps_set_jit_dump writes.
-enum MainKernel { kElementwise, kGemm, kInt8Gemm, kWindow, kReduce, kTranspose };
+enum MainKernel {
+  kElementwise,
+  kGemm,
+  kInt8Gemm,
+  kBlockGemm,
+  kInt8BlockGemm,
+  kWindow,
+  kReduce,
+  kTranspose
+};
 
 struct Implementation {
   const char* name;

@@ -10,6 +10,9 @@ constexpr int64_t kMaxRowTiles = 40;
 // With fewer row tiles than this, waiting for the first block shows, so blocks are half as large.
 constexpr int64_t kFewRowTiles = 8;
 
+// A block of B and the prefetched next one leave half of L2 for A and C.
+int64_t block_bytes() { return l2_bytes() / 4; }
+
 // The part of a GEMM that one task computes.
 struct Task {
   int64_t batch;
@@ -29,9 +32,10 @@ class Blocking {
       : shape_(shape),
         row_tiles_(shape.row_tiles ? shape.row_tiles->size() : ceil_div(shape.m, kernel.mr)),
         panels_(ceil_div(shape.n, kernel.nr)) {
-    // A block of B and the prefetched next one leave half of L2 for A and C. Cutting K costs a
-    // round trip through the output, so a single panel may be half as large again.
-    const int64_t block_groups = l2_bytes() / 4 / (kernel.nr * kernel.b_bytes),
+    const int64_t b_bytes = shape.unpacking ? kernel.kr * kFloatBytes : kernel.b_bytes;
+    // Cutting K costs a round trip through the output, so a single panel may be half as large
+    // again.
+    const int64_t block_groups = std::max<int64_t>(1, block_bytes() / (kernel.nr * b_bytes)),
                   longest = block_groups * 3 / 2;
     const int64_t k = std::max<int64_t>(shape.k, 1);
     if (!shape.whole_k) {
@@ -42,11 +46,12 @@ class Blocking {
     col_blocks_ = ceil_div(
         panels_, std::max<int64_t>(1, block_groups / (row_tiles_ < kFewRowTiles ? 2 : 1) / kc));
     row_blocks_ = ceil_div(row_tiles_, kMaxRowTiles);
-    threads_ =
-        threads_for_macs(threads, double(shape.batch * shape.m * shape.n) * double(shape.taps * k));
+    const int64_t depth = shape.taps * k * std::max(1, kernel.blocks.size);
+    threads_ = threads_for_macs(threads, double(shape.batch * shape.m * shape.n) * double(depth));
     // Cut by rows, each thread reads all the weights, but its activations stay in its own cache
-    // from layer to layer. Prefetching hides about half the cost of the weights.
-    by_rows_ = shape.taps * k * shape.n < 2 * shape.m * (k + shape.n);
+    // from layer to layer. Prefetching hides about half the cost of the weights, but not that of
+    // unpacking them.
+    by_rows_ = !shape.unpacking && shape.taps * k * shape.n < 2 * shape.m * (k + shape.n);
     int64_t &first = by_rows_ ? row_blocks_ : col_blocks_,
             &second = by_rows_ ? col_blocks_ : row_blocks_;
     first = even_parts(threads_, shape.batch * second, first, by_rows_ ? row_tiles_ : panels_,
@@ -92,12 +97,28 @@ class Blocking {
   bool by_rows_;
 };
 
+// Replaces the tile's B by its f32 values.
+void unpack(const Unpacking& unpacking, int thread, TileArgs& tile) {
+  float* const panels = unpacking.scratch(thread);
+  unpacking.kernels.unpack_blocks(tile, panels);
+  tile.b = panels;
+  tile.kc *= tile.blocks.size;
+  tile.panel_stride = tile.kc * unpacking.kernels.gemm_f32.nr * kFloatBytes;
+  tile.prefetch = uintptr_t(panels);
+  tile.prefetch_step = 0;
+}
+
 }  // namespace
+
+int64_t Unpacking::scratch_size(const Kernels& kernels, int64_t k) {
+  return std::max(block_bytes() / kFloatBytes, k * kernels.gemm_f32.nr);
+}
 
 void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
           FunctionRef<GemmOperands(int64_t batch)> operands, std::optional<LocateRows> locate) {
   if (shape.m == 0 || shape.n == 0) return;
   const Blocking blocking(kernel, threads, shape);
+  const GemmKernel& runs = shape.unpacking ? shape.unpacking->kernels.gemm_f32 : kernel;
   const int64_t group_bytes = kernel.nr * kernel.b_bytes;
   const int64_t panel_stride = std::max(shape.panel_stride, shape.taps * shape.k * group_bytes);
   const auto block_of = [&](const void* b, const Task& task, const KBlock& k) {
@@ -126,10 +147,12 @@ void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
           .out = from(own.c, 0, left),
           .prefetch = uintptr_t(block_of(next_b, next, blocking.k_block(is_last ? 0 : i + 1))),
           .prefetch_step = group_bytes,
-          .k_groups = own.k_groups};
+          .k_groups = own.k_groups,
+          .blocks = kernel.blocks};
+      if (shape.unpacking) unpack(*shape.unpacking, thread, tile);
       if (!is_last) tile.out.epilogue = nullptr;
       int64_t row_tile = task.row_tiles.begin;
-      run_tiles(kernel, tile, int(task.row_tiles.size()), [&] {
+      run_tiles(runs, tile, int(task.row_tiles.size()), [&] {
         const Range rows = blocking.rows(row_tile++);
         locate ? (*locate)(own.a, rows, k.taps, thread, tile)
                : strided_rows(own.a, own.lda, rows, pointers);

@@ -15,6 +15,15 @@ namespace primserve {
 // Bounds the table of row pointers, which lives on the stack.
 constexpr int kMaxTileTaps = 64;
 
+// For a B that is expanded to f32 once for all the row tiles of a task, in memory of its thread.
+struct Unpacking {
+  // The floats that one thread needs, for a K of `k` values.
+  static int64_t scratch_size(const Kernels& kernels, int64_t k);
+
+  const Kernels& kernels;
+  FunctionRef<float*(int thread)> scratch;
+};
+
 struct GemmShape {
   int64_t batch;
   int64_t m;
@@ -25,6 +34,7 @@ struct GemmShape {
   int64_t panel_stride = 0;  // if the panels have gaps between them
   // If given: the only rows to compute, at most mr at a time.
   std::optional<std::span<const Range>> row_tiles = {};
+  const Unpacking* unpacking = nullptr;
 };
 
 // One GEMM of a batch.

@@ -2,10 +2,15 @@
 
 #include "gemm/epilogue.h"
 #include "gemm/gemm.h"
+#include "platform/scratch.h"
 #include "tensor/loop_nest.h"
 
 namespace primserve {
 namespace {
+
+// Dequantising weights in registers slows every row tile. From this many on, it is quicker to store
+// them once as f32.
+constexpr int kRowTilesToUnpack = 3;
 
 // Covers the flagged rows with tiles of at most `mr`.
 std::span<const Range> live_tiles(const uint8_t* flags, int64_t step, int64_t rows, int mr,
@@ -43,25 +48,26 @@ Order matmul_order(int rank) {
 
 Runner plan_matmul(Request& request, const Kernels& kernels, const WeightKind& kind,
                    const ps_matmul_desc_t& op, int64_t k_run) {
-  const GemmKernel& kernel = kernels.*kind.kernel;
+  const GemmKernel kernel = kind.kernel_in(kernels);
   const Desc &dst = op.dst_desc, &weights = op.weights_desc;
   const int cols = dst.ndims - 1, rows = cols - 1;
   const auto epilogue =
       EpiloguePlan::make(request.attr, op.src_desc, op.bias_desc, dst, cols, true);
   if (!epilogue) return {};
-  const auto a = kind.prepare_a(request, kernels, op.src_desc, k_run);
+  const auto a = kind.prepare_a(kind, request, kernels, op.src_desc, k_run);
   const auto b = stage(request, kernels, PS_ARG_WEIGHTS, weights,
                        kind.pack_b(weights, matmul_order(dst.ndims), cols, kernel.nr));
   if (!a || !b) return {};
 
   const int64_t a_size = size_of(a->desc.data_type), b_size = size_of(kind.type);
-  GemmShape shape{element_count(dst, 0, rows),
-                  dst.dims[rows],
-                  dst.dims[cols],
-                  1,
-                  ceil_div(weights.dims[rows], kernel.kr),
-                  epilogue->needs_whole_k(),
-                  stride(b->desc, cols) * b_size};
+  GemmShape shape{
+      element_count(dst, 0, rows),
+      dst.dims[rows],
+      dst.dims[cols],
+      1,
+      ceil_div((kind.blocks.size ? op.src_desc.dims[cols] : weights.dims[rows]), kernel.kr),
+      epilogue->needs_whole_k(),
+      stride(b->desc, cols) * b_size};
   int64_t lda = stride(a->desc, rows);
   // With one set of weights, the batch is one tall GEMM.
   if (const auto merged = row_stride(a->desc, dst, cols);
@@ -75,13 +81,23 @@ Runner plan_matmul(Request& request, const Kernels& kernels, const WeightKind& k
   const auto live_stride =
       present(live) && shape.batch == 1 ? row_stride(live, dst, cols) : std::nullopt;
   const int64_t live_scratch = request.reserve_scratch<Range>(live_stride ? shape.m : 0);
+  const auto unpacks = [=](int64_t row_tiles) {
+    return kernel.blocks.size && !kernel.blocks.int8_src && row_tiles >= kRowTilesToUnpack;
+  };
+  const bool may_unpack = unpacks(ceil_div(shape.m, kernel.mr));
+  const PerThread<> unpacked(
+      request, may_unpack ? Unpacking::scratch_size(kernels, op.src_desc.dims[cols]) : 0);
 
-  return [=, &kernel, threads = request.threads](const Args& args) {
+  return [=, &kernels, threads = request.threads](const Args& args) {
     GemmShape wanted = shape;
     if (live_stride) {
       wanted.row_tiles = live_tiles(args.get<uint8_t>(PS_ARG_LIVE_ROWS), *live_stride, shape.m,
                                     kernel.mr, args.scratch<Range>(live_scratch));
     }
+    const auto scratch = [&](int thread) { return unpacked.of(args, thread); };
+    const Unpacking unpacking{kernels, scratch};
+    if (may_unpack && (!wanted.row_tiles || unpacks(std::ssize(*wanted.row_tiles))))
+      wanted.unpacking = &unpacking;
     const void *a_data = a->read(args), *b_data = b->read(args);
     const Epilogue bound = epilogue->bind(args);
     const Output c = epilogue->output(args, bound);

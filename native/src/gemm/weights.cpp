@@ -1,5 +1,6 @@
 #include "gemm/weights.h"
 
+#include "platform/thread_pool.h"
 #include "tensor/copy.h"
 #include "tensor/int8_panels.h"
 #include "tensor/layout.h"
@@ -12,20 +13,39 @@ Desc in_panels(const Desc& weights, const Order& order, int n_axis, int nr) {
   return dense_desc(shape(weights), weights.data_type, order, {n_axis, nr});
 }
 
-std::optional<StagedOperand> f32_rows(Request& request, const Kernels& kernels, const Desc& src,
-                                      int64_t) {
+std::optional<StagedOperand> f32_rows(const WeightKind&, Request& request, const Kernels& kernels,
+                                      const Desc& src, int64_t) {
   return stage(request, kernels, PS_ARG_SRC, src,
                is_contiguous(src, src.ndims - 1) ? src : row_major_desc(shape(src)));
 }
 
-std::optional<StagedOperand> u8_rows(Request& request, const Kernels&, const Desc& src,
-                                     int64_t run) {
+std::optional<StagedOperand> u8_rows(const WeightKind&, Request& request, const Kernels&,
+                                     const Desc& src, int64_t run) {
   if (run == 0 || !is_contiguous(src, src.ndims - 1)) return {};
   StagedOperand a = stage_as_u8(request, src, run);
   for (int64_t at = 0; at < src.dims[src.ndims - 1]; at += run) {
     if (!add_k_run(a, at, run)) return {};
   }
   return a;
+}
+
+std::optional<StagedOperand> int8_blocks(const WeightKind& kind, Request& request,
+                                         const Kernels& kernels, const Desc& src, int64_t run) {
+  const auto rows = stage(request, kernels, PS_ARG_SRC, src, row_major_desc(shape(src)));
+  const int64_t count = element_count(src) / run, bytes = kSourceHeaderBytes + run;
+  Shape sizes = shape(src);
+  sizes.back() = sizes.back() / run * bytes;
+  if (!rows || sizes.back() > INT32_MAX) return {};
+  const int64_t at = request.reserve_scratch<char>(count * bytes);
+  return StagedOperand{row_major_desc(sizes, ps_u8), [=, &kernels, blocks = kind.blocks,
+                                                      threads = request.threads](const Args& args) {
+                         const float* values = static_cast<const float*>(rows->read(args));
+                         parallel_ranges(threads, count, run, [&](Range part, int) {
+                           kernels.quantize_blocks(blocks, values + part.begin * run, part.size(),
+                                                   args.scratch<char>(at) + part.begin * bytes);
+                         });
+                         return args.scratch<void>(at);
+                       }};
 }
 
 constexpr WeightKind kKinds[] = {
@@ -42,6 +62,22 @@ const WeightKind* WeightKind::of(const Desc& src, const Desc& weights) {
   return (found->is_quantized ? is_8_bit(src) && element_count(weights) : all_f32({&src}))
              ? found
              : nullptr;
+}
+
+WeightKind WeightKind::of(const ps_weight_blocks_t& blocks) {
+  return blocks.int8_src
+             ? WeightKind{ps_s32, false, &Kernels::gemm_blocks_int8, in_panels, int8_blocks, blocks}
+             : WeightKind{ps_s32, false, &Kernels::gemm_blocks, in_panels, f32_rows, blocks};
+}
+
+GemmKernel WeightKind::kernel_in(const Kernels& kernels) const {
+  GemmKernel found = kernels.*kernel;
+  if (!blocks.size) return found;
+  found.blocks = blocks;
+  found.kr = blocks.size;
+  found.a_bytes = blocks.int8_src ? kSourceHeaderBytes + blocks.size : blocks.size * sizeof(float);
+  found.b_bytes = int(words_per_block(blocks) * sizeof(int32_t));
+  return found;
 }
 
 bool resolve_packed(const WeightKind& kind, const Kernels& kernels, Desc& weights,

@@ -24,6 +24,9 @@ struct StagedOperand {
 struct WeightKind {
   // NULL if no micro-kernel multiplies these two.
   static const WeightKind* of(const Desc& src, const Desc& weights);
+  static WeightKind of(const ps_weight_blocks_t& blocks);
+
+  GemmKernel kernel_in(const Kernels& kernels) const;
 
   ps_data_type_t type;
   bool is_quantized;  // it takes an s8 or u8 source, and keeps its sums in registers
@@ -32,8 +35,14 @@ struct WeightKind {
   Desc (*pack_b)(const Desc& weights, const Order& order, int n_axis, int nr);
   // K is the last axis of `src`. It consists of runs of `run` values, each of which B pads to whole
   // K groups.
-  std::optional<StagedOperand> (*prepare_a)(Request&, const Kernels&, const Desc& src, int64_t run);
+  std::optional<StagedOperand> (*prepare_a)(const WeightKind&, Request&, const Kernels&,
+                                            const Desc& src, int64_t run);
+  ps_weight_blocks_t blocks = {};
 };
+
+inline int64_t words_per_block(const ps_weight_blocks_t& blocks) {
+  return (blocks.has_offsets ? 2 : 1) + int64_t{blocks.size} * blocks.bits / 32;
+}
 
 // Gives weights of format `any` their packed layout. Returns whether they now have it.
 bool resolve_packed(const WeightKind& kind, const Kernels& kernels, Desc& weights,

@@ -8,6 +8,7 @@ namespace primserve::PS_ISA {
 
 // clang-format off
 #define PS_SLOTS(X) \
+  X(unpack_blocks) \
   X(gemv) X(from_integers) X(to_integers) X(add_int8) X(spin) X(winograd_input) \
   X(winograd_is_safe) X(winograd_weights) X(winograd_output) X(cells_forward) X(cells_backward) \
   X(depthwise) X(weighted_taps) X(pool_max) X(pool_sum) X(pool_winners) X(eltwise) \
@@ -21,9 +22,11 @@ PS_SLOTS(PS_DECLARE)
 
 void gemm_f32(const TileArgs& args);
 void gemm_bf16(const TileArgs& args);
+void gemm_blocks(const TileArgs& args);
 
 // The build names these after the instruction set or the extension that it is compiling.
 void PS_INSTALL(Kernels& table);
 void PS_INSTALL_INT8(Kernels& table);
+void PS_INSTALL_BLOCKS(Kernels& table);
 
 }  // namespace primserve::PS_ISA

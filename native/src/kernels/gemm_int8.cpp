@@ -249,6 +249,9 @@ void gemm_int8(const TileArgs& args) {
 
 }  // namespace
 
-void PS_INSTALL_INT8(Kernels& table) { table.gemm_int8 = {kInt8Mr, kNr, kKr, kKr, kKr, gemm_int8}; }
+void PS_INSTALL_INT8(Kernels& table) {
+  table.gemm_int8 = {kInt8Mr, kNr, kKr, kKr, kKr, gemm_int8};
+  PS_INSTALL_BLOCKS(table);
+}
 
 }  // namespace primserve::PS_ISA

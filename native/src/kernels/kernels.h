@@ -93,6 +93,11 @@ struct KGroups {
   int64_t end;
 };
 
+// Blocks of quantised weights hold a multiple of this many. A whole block is one K group.
+constexpr int kBlockUnit = 16;
+// A block of the source in int8 takes this much more than its values.
+constexpr int kSourceHeaderBytes = 12;
+
 // One call of a GEMM micro-kernel: at most mr rows of C = A B. K consists of `taps` segments, which
 // is how a convolution reads its input in place.
 struct TileArgs {
@@ -110,6 +115,7 @@ struct TileArgs {
   uintptr_t prefetch = 0;
   int64_t prefetch_step = 0;
   KGroups k_groups = {};
+  ps_weight_blocks_t blocks = {};
 };
 
 // No micro-kernel has more rows. Tables of row pointers are sized by it.
@@ -121,6 +127,7 @@ struct GemmKernel {
   int kr;                // the values in a K group
   int a_bytes, b_bytes;  // of one K group, in a row of A and in a column of B
   void (*run)(const TileArgs& args);
+  ps_weight_blocks_t blocks = {};  // of block-quantised weights
 };
 
 // One of the two strides is 1.
@@ -193,6 +200,15 @@ struct Kernels {
   GemmKernel gemm_f32;
   GemmKernel gemm_bf16;  // f32 times bf16
   GemmKernel gemm_int8;  // u8 times s8 in the format byte_panels, with one tap
+  // f32 or int8 times block-quantised weights, with one tap. The blocks decide the sizes of a K
+  // group, so WeightKind fills those in.
+  GemmKernel gemm_blocks;
+  GemmKernel gemm_blocks_int8;
+  // Dequantises the B of a tile into dense panels for gemm_f32.
+  void (*unpack_blocks)(const TileArgs& args, float* panels);
+  // Makes `count` blocks of the A of gemm_blocks_int8.
+  void (*quantize_blocks)(const ps_weight_blocks_t& blocks, const float* src, int64_t count,
+                          char* dst);
   // y = alpha A x + beta y. A zero beta leaves y unread.
   void (*gemv)(Matrix a, int64_t rows, int64_t cols, const float* x, float alpha, float beta,
                float* y);

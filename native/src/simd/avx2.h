@@ -68,9 +68,18 @@ static inline Ints dot(Ints sums, Ints a, Ints b) {
 #else
 constexpr bool kDotSaturates = true;
 
+using Pairs = int16_t __attribute__((vector_size(sizeof(Vec))));
+
+static inline Pairs dot_pairs(Ints a, Ints b) {
+  return Pairs(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
+
+static inline Ints add_pairs(Pairs pairs) {
+  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+}
+
 static inline Ints dot(Ints sums, Ints a, Ints b) {
-  const __m256i pairs = _mm256_maddubs_epi16(__m256i(a), __m256i(b));
-  return Ints(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  return Ints(_mm256_add_epi32(__m256i(sums), __m256i(add_pairs(dot_pairs(a, b)))));
 }
 #endif
 

@@ -88,9 +88,18 @@ static inline Ints dot(Ints sums, Ints a, Ints b) {
 #else
 constexpr bool kDotSaturates = true;
 
+using Pairs = int16_t __attribute__((vector_size(sizeof(Vec))));
+
+static inline Pairs dot_pairs(Ints a, Ints b) {
+  return Pairs(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
+
+static inline Ints add_pairs(Pairs pairs) {
+  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+}
+
 static inline Ints dot(Ints sums, Ints a, Ints b) {
-  const __m512i pairs = _mm512_maddubs_epi16(__m512i(a), __m512i(b));
-  return Ints(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
+  return Ints(_mm512_add_epi32(__m512i(sums), __m512i(add_pairs(dot_pairs(a, b)))));
 }
 #endif
 

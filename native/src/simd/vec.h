@@ -1,7 +1,8 @@
 // The vector type that all kernels are written over. The build sets PS_ISA to an instruction set,
 // whose header supplies Vec, the tile's size, fma, sqrt, min, max and partial accesses.
 // For int8 it supplies `dot`, which adds to each sum the four products of a's unsigned bytes, less
-// kDotOffset, and b's signed ones. With kDotSaturates, two neighbouring products must fit 16 bits.
+// kDotOffset, and b's signed ones. With kDotSaturates, two neighbouring products must fit 16 bits,
+// and `dot_pairs` and `add_pairs` are the two halves of `dot`.
 // `to_bytes` rounds four vectors of numbers below 2^31, adds a zero point and saturates to u8.
 // Arithmetic, comparisons and ?: are the compiler's. On NaN, min and max give their second operand.
 #pragma once

@@ -111,6 +111,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
           *variances = args.get(PS_ARG_VARIANCE);
     const Operand scale = n.scale(args), shift = n.shift(args);
     const int64_t length = n.channels();
+    const bool centres = !(n.flags & ps_rms_norm);
     parallel_ranges(threads, element_count(n.statistics), length, [&](Range rows, int) {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         const float* x = src + row * length;
@@ -118,12 +119,13 @@ Runner vectorised(Request& request, const Kernels& kernels) {
         float &mean = means ? means[row] : own[0], &variance = means ? variances[row] : own[1];
         if (!(n.flags & ps_use_global_stats)) {
           // The row stays in L1, so a second pass costs little.
-          kernels.reduce(Fold::kSum, x, &mean, {length, 1, 1});
+          mean = 0;
+          if (centres) kernels.reduce(Fold::kSum, x, &mean, {length, 1, 1});
           variance = mean /= float(length);
           kernels.reduce(Fold::kSquaredDeviation, x, &variance, {length, 1, 1});
           variance /= float(length);
           if (needs_double(mean, variance + n.epsilon)) {
-            const Moments exact(x, length);
+            const Moments exact(x, length, 1, 0, centres);
             const double factor = 1 / std::sqrt(exact.variance + n.epsilon);
             mean = float(exact.mean), variance = float(exact.variance);
             std::transform(x, x + length, y,

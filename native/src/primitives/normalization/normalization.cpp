@@ -38,7 +38,7 @@ void reference_forward(const Normalization& n, int threads, const Args& args) {
     } else {
       const double count = group_size(n);
       in_group([&](const Index& at) { mean += x.at(at); });
-      mean /= std::max(count, 1.);
+      mean = n.flags & ps_rms_norm ? 0 : mean / std::max(count, 1.);
       in_group([&](const Index& at) { variance += std::pow(x.at(at) - mean, 2) / count; });
       if (n.has_statistics()) {
         means.set(group, mean);
@@ -108,7 +108,7 @@ void reference_backward(const Normalization& n, int threads, const Args& args) {
 
 }  // namespace
 
-Moments::Moments(const float* data, int64_t length, int64_t runs, int64_t stride) {
+Moments::Moments(const float* data, int64_t length, int64_t runs, int64_t stride, bool centres) {
   const auto average = [&](auto term) {
     double sum = 0;
     for (int64_t run = 0; run < runs; ++run)
@@ -116,7 +116,7 @@ Moments::Moments(const float* data, int64_t length, int64_t runs, int64_t stride
                                    std::plus(), term);
     return sum / double(runs * length);
   };
-  mean = average([](double x) { return x; });
+  mean = centres ? average([](double x) { return x; }) : 0;
   variance = average([&](double x) { return (x - mean) * (x - mean); });
 }
 
@@ -130,7 +130,9 @@ void Normalization::check() const {
           statistics, " do not suit src ", data);
   const unsigned separate = ps_use_scale | ps_use_shift;
   const unsigned known = ps_use_global_stats | ps_use_scaleshift | separate |
-                         (statistics_per_channel ? unsigned{ps_fuse_bn_relu} : 0);
+                         (statistics_per_channel ? unsigned{ps_fuse_bn_relu}
+                          : has_statistics()     ? 0
+                                                 : unsigned{ps_rms_norm});
   require(!(flags & ~known) && !(flags & ps_use_scaleshift && flags & separate),
           "normalisation flags ", flags, " are not valid");
 }

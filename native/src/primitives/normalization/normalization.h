@@ -16,8 +16,9 @@ inline bool needs_double(float mean, float variance) {
 }
 
 struct Moments {
-  // Of `runs` runs of `length` values.
-  Moments(const float* data, int64_t length, int64_t runs = 1, int64_t stride = 0);
+  // Of `runs` runs of `length` values. Unless it `centres` them, the mean is taken as 0.
+  Moments(const float* data, int64_t length, int64_t runs = 1, int64_t stride = 0,
+          bool centres = true);
 
   double mean, variance;
 };

@@ -5,13 +5,14 @@ from typing import Any
 
 from primserve.native.attributes import Attributes, PostOps
 from primserve.native.engine import Engine
-from primserve.native.library import constant, create, lib
+from primserve.native.library import constant, create, ffi, lib
 from primserve.native.memory import MemoryDesc
 from primserve.native.operations._describe import INFERENCE, ZEROS, Sizes, describe
 from primserve.native.primitive import Primitive
 
 __all__ = [
     "attention",
+    "block_matmul",
     "chain",
     "convolution",
     "convolution_backward_data",
@@ -208,6 +209,27 @@ def matmul(
 ) -> Primitive:
     desc = describe("matmul", lib.ps_matmul_desc_init, src, weights, bias, dst)
     return Primitive.best(engine, desc, post_ops, live_rows, attributes)
+
+
+def block_matmul(
+    engine: Engine,
+    *,
+    src: MemoryDesc,
+    weights: MemoryDesc,
+    dst: MemoryDesc,
+    bias: MemoryDesc | None = None,
+    bits: int,
+    block_size: int,
+    has_offsets: bool = False,
+    int8_src: bool = False,
+    post_ops: PostOps = (),
+    live_rows: MemoryDesc | None = None,
+) -> Primitive:
+    """The weights are the s32 words that `ps_weight_blocks_t` describes."""
+    blocks = ffi.new("ps_weight_blocks_t *", (bits, block_size, has_offsets, int8_src))
+    init = lib.ps_block_matmul_desc_init
+    desc = describe("block_matmul", init, src, weights, bias, dst, blocks)
+    return Primitive.best(engine, desc, post_ops, live_rows)
 
 
 def attention(

@@ -233,9 +233,14 @@ def layer_normalization(
     mean: MemoryDesc | None = None,
     variance: MemoryDesc | None = None,
     epsilon: float,
+    rms: bool = False,
 ) -> Primitive:
-    """`mean` and `variance` are outputs, which come together and share a layout."""
+    """`mean` and `variance` are outputs, which come together and share a layout.
+
+    With `rms`, the mean is taken as 0.
+    """
     init, flags = lib.ps_layer_normalization_forward_desc_init, _flags(scale=scale, shift=shift)
+    flags |= lib.ps_rms_norm if rms else 0
     kind = _forward(mean is not None)
     return Primitive.best(
         engine, describe("layer_normalization", init, kind, src, mean, epsilon, flags)
