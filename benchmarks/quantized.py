@@ -1,4 +1,4 @@
-"""int8 and bf16 models against ONNX Runtime and OpenVINO, and against our own f32.
+"""int8, 4-bit and bf16 models against ONNX Runtime and OpenVINO, and against our own f32.
 
     python -m benchmarks.quantized [--sentences FILE] [--turns N] [WORD...]
 
@@ -28,6 +28,10 @@ CASES = [
     (Case("resnet-50-int8", (1,)), "file"),
     (Case("mobilenet-v2-int8", (1,)), "file"),
     (Case("minilm-int8", (1, 128)), "file"),
+    (Case("minilm-q4", (1, 16)), "file"),
+    (Case("minilm-q4", (1, 128)), "file"),
+    (Case("minilm-q4-level4", (1, 16)), "file"),
+    (Case("minilm-q4-level4", (1, 128)), "file"),
     (Case("minilm", (1, 128)), "quantize"),
     (Case("minilm", (1, 16)), "bf16"),
 ]

@@ -125,9 +125,22 @@ def _statically_quantised(name: str, path: Path) -> None:
     )
 
 
+def _block_quantised(name: str, accuracy_level: int | None, path: Path) -> None:
+    """As the hub's q4 files are made: matmuls of 4 bits, in symmetric blocks of 32."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    tool = MatMulNBitsQuantizer(
+        str(fetch(name)), block_size=32, is_symmetric=True, accuracy_level=accuracy_level
+    )
+    tool.process()
+    path.write_bytes(tool.model.model.SerializeToString())
+
+
 _RECIPES: dict[str, Callable[[Path], None]] = {
     "minilm": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "minilm-q4": partial(_block_quantised, "minilm", None),
+    "minilm-q4-level4": partial(_block_quantised, "minilm", 4),
     "resnet-50-int8": partial(_statically_quantised, "resnet-50"),
     "mobilenet-v2-int8": partial(_statically_quantised, "mobilenet-v2"),
     "resnet-18": partial(_image_classifier, "microsoft/resnet-18"),

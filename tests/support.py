@@ -114,6 +114,7 @@ class OnnxBuilder:
         infos = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, infos, self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(each, 1) for each in {n.domain for n in self.nodes} - {""}]
         onnx.save(
             helper.make_model(graph, opset_imports=opsets, ir_version=9),
             folder / "model.onnx",

@@ -20,6 +20,7 @@ from tests.architectures import (
     tokens,
     transformer,
 )
+from tests.fused_architectures import block_transformer
 from tests.support import (
     OnnxBuilder,
     assert_close,
@@ -38,6 +39,7 @@ CONVOLUTIONAL = (convolutional, images(2))
 QUANTIZED = (quantized, images(2))
 MODELS_FOR_PASS = {
     "arrange_quantization": [QUANTIZED],
+    "fuse_block_weights": [(block_transformer, tokens(7, 29))],
     "fuse_int8_gemms": [QUANTIZED],
     "fuse_requantization": [QUANTIZED],
     "simplify": [CLASSIFIERS[1]],

@@ -641,3 +641,7 @@ def _recurrent(name, dice):
     y = y[..., :units] + y[..., units:] if direction == "bidirectional_sum" else in_run_order(y)
     weights = [gathered(kind).permute(0, 3, 1, 2) for kind in ("weight_ih", "weight_hh")]
     return Case([x, *weights, bias, *states], attrs, [y, *(last if name == "LSTM" else [last])])
+
+
+# These register their oracles in ORACLES.
+from tests.graph import block_oracles  # noqa: E402, F401

@@ -199,6 +199,8 @@ def random_argument(kind, algorithms, shapes, choose):
             return ffi.new("float[]", [choose([1, 1, 1, 2, 0, -1, 1e30, np.nan])] * 12)
         case "ps_rnn_cell_desc_t *":
             return ffi.new(kind, [choose(algorithms), lib.ps_eltwise_tanh])
+        case "ps_weight_blocks_t *":
+            return ffi.new(kind, [choose([4, 8, 0, -1]), choose([16, 32, 0, 2**31 - 16]), 1, 1])
         case "ps_alg_kind_t":
             return 12345 if odd else choose(algorithms)
         case "ps_prop_kind_t":

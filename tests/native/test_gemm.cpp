@@ -64,7 +64,8 @@ void compare_block_matmul(const Shape& batch, int m, int blocks, int size, int n
   const bool is_extreme = one_in(4);
   how.values[PS_ARG_WEIGHTS] = [=, position = int64_t{}]() mutable {
     const int64_t word = position++ / n % words;
-    if (word > format.has_offsets) return is_extreme ? -1 : pick(INT32_MIN, INT32_MAX);
+    if (word > format.has_offsets)
+      return is_extreme ? -1 : pick(-32768, 32767) * 65536 + pick(0, 65535);
     return std::bit_cast<int32_t>(pick_real(-1, 1) / float(word ? 8 : 1 << format.bits));
   };
   if (is_extreme) how.values[PS_ARG_SRC] = [] { return one_in(8) ? -1 : 1; };

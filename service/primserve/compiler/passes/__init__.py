@@ -6,6 +6,7 @@ from functools import partial
 from primserve.compiler.passes.arrange_quantization import arrange_quantization
 from primserve.compiler.passes.fold_affine import fold_affine
 from primserve.compiler.passes.fuse_attention import fuse_attention
+from primserve.compiler.passes.fuse_block_weights import fuse_block_weights
 from primserve.compiler.passes.fuse_int8_gemms import fuse_int8_gemms
 from primserve.compiler.passes.fuse_post_ops import fuse_post_ops
 from primserve.compiler.passes.fuse_requantization import fuse_requantization
@@ -28,6 +29,7 @@ PASSES: list[Pass] = [
     hoist_slices,
     merge_matmuls,
     skip_padding,
+    fuse_block_weights,
     fuse_int8_gemms,
     fuse_post_ops,
     fuse_requantization,

@@ -1,10 +1,11 @@
 """Folds a constant scale or shift per channel into the weights and bias before it.
 
-That takes care of batch normalisation, of a MatMul's bias, and of a layer norm's gamma and beta.
+That takes care of batch normalisation, of a MatMul's bias, and of a norm's gamma and beta.
 """
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from primserve.graph.ops.binary import Add, Multiply
 from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.layout import Broadcast, reshape
 from primserve.graph.ops.matmul import MatMul
-from primserve.graph.ops.normalization import LayerNorm
+from primserve.graph.ops.normalization import LayerNorm, RMSNorm
 from primserve.graph.tensor import Tensor, apply, constant
 
 # Folding reorders the arithmetic, which is harmless only for moderate values. A huge scale could
@@ -34,13 +35,19 @@ def _per_channel(operand: Tensor, layer: Tensor, axis: int) -> Tensor | None:
 
 def _absorb(layer: Tensor, operand: Tensor, is_scale: bool) -> Tensor | None:
     op = layer.op
-    if not isinstance(op, Convolution | MatMul | LayerNorm):
+    if not isinstance(op, Convolution | MatMul | LayerNorm | RMSNorm):
         return None
     x, *parameters = layer.inputs
     vector = _per_channel(operand, layer, 1 if isinstance(op, Convolution) else -1)
     # A shift changes only the bias, so the weights need not be constant.
     if vector is None or not all(each.is_constant for each in parameters[not is_scale :]):
         return None
+    if isinstance(op, RMSNorm):
+        return (
+            apply(op, x, reduce(partial(apply, Multiply()), parameters, vector))
+            if is_scale
+            else None
+        )
     zeros = constant(np.zeros(vector.value.shape), "f32")
     if isinstance(op, LayerNorm):
         op, parameters = replace(op, use_affine=True), parameters or [constant(zeros.value + 1)]

@@ -1,6 +1,7 @@
 """Merges matmuls that share an input, such as those of queries, keys and values, into one."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -8,21 +9,28 @@ import numpy as np
 from primserve.compiler.passes.arrange_quantization import has_unit_scales
 from primserve.graph import dims
 from primserve.graph.graph import Graph, name_results
+from primserve.graph.ops.block_quantization import stored_blocks
 from primserve.graph.ops.indexing import Slice
-from primserve.graph.ops.layout import Broadcast, Concat
+from primserve.graph.ops.layout import Broadcast, Concat, transpose
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.quantization import DEQUANTIZER
 from primserve.graph.tensor import Tensor, apply, constant
 
 
 def _stored(weights: Tensor) -> tuple[Tensor, ...]:
-    """Returns int8 weights with their per-column or single scale, or else the weights as given."""
+    """Returns quantised weights with their parameters, if they can merge, or else the weights."""
+    if blocks := stored_blocks(weights):
+        return blocks.inputs
     is_scaled = weights.op == DEQUANTIZER and len(weights.inputs) == 2
     return weights.inputs if is_scaled and weights.inputs[1].shape[:1] in ((), (1,)) else (weights,)
 
 
 def _side_by_side(all_weights: list[Tensor]) -> Tensor:
     values, *scales = zip(*map(_stored, all_weights), strict=True)
+    if blocks := stored_blocks(all_weights[0]):
+        return transpose(
+            apply(blocks.op, *(apply(Concat(0), *e) for e in (values, *scales))), (1, 0)
+        )
     joined = apply(Concat(1), *values)
     if not scales:
         return joined
@@ -50,7 +58,7 @@ def merge_matmuls(graph: Graph) -> None:
     post_op_targets = {
         source for tensor in tensors if tensor.op.as_post_op() for source in tensor.inputs
     }
-    siblings: defaultdict[tuple[Tensor, str], list[Tensor]] = defaultdict(list)
+    siblings: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if isinstance(tensor.op, MatMul) and tensor not in post_op_targets:
             x, weights, *bias = tensor.inputs
@@ -62,7 +70,9 @@ def merge_matmuls(graph: Graph) -> None:
                 and all(each.is_constant for each in (values, *scales, *bias))
                 and not has_unit_scales(tensor)
             ):
-                siblings[x, values.dtype].append(tensor)
+                blocks = stored_blocks(weights)
+                types = tuple(each.dtype for each in (values, *scales))
+                siblings[x, types, blocks and blocks.op].append(tensor)
     groups = {layer: layers for layers in siblings.values() if len(layers) > 1 for layer in layers}
     parts: dict[Tensor, Tensor] = {}
 

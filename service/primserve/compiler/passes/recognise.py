@@ -8,8 +8,8 @@ from itertools import permutations
 from primserve.compiler.passes.patterns import Pattern, factors, matches, near, scaled
 from primserve.graph.graph import Graph
 from primserve.graph.ops.binary import Add, Divide, Multiply, NotEqual, Select, Subtract
-from primserve.graph.ops.eltwise import GELU, Erf, Pow, Sigmoid, Sqrt, Swish, Tanh
-from primserve.graph.ops.normalization import LayerNorm
+from primserve.graph.ops.eltwise import GELU, Erf, Pow, Reciprocal, Sigmoid, Sqrt, Swish, Tanh
+from primserve.graph.ops.normalization import LayerNorm, RMSNorm
 from primserve.graph.ops.reduction import ReduceMean
 from primserve.graph.ops.softmax import SoftMax
 from primserve.graph.tensor import Tensor, apply
@@ -65,6 +65,19 @@ def _layer_norm(tensor: Tensor) -> Tensor | None:
     return None
 
 
+def _rms_norm(tensor: Tensor) -> Tensor | None:
+    mean = ReduceMean((tensor.rank - 1,), keep_dims=True)
+    for square in ((Pow(2.0), "x"), (Multiply, "x", "x")):
+        power: Pattern = (Add, (mean, square), "epsilon")
+        root: Pattern = (Sqrt, power)
+        inverses: list[Pattern] = [(Divide, 1, root), (Reciprocal, root), (Pow(-0.5), power)]
+        for form in ((Divide, "x", root), *((Multiply, "x", each) for each in inverses)):
+            for found in matches(tensor, form):
+                if (epsilon := found["epsilon"].scalar) is not None:
+                    return apply(RMSNorm(epsilon=epsilon), found["x"])
+    return None
+
+
 def _softmax_without_nan(tensor: Tensor) -> Tensor | None:
     for found in matches(tensor, (Select, (NotEqual, "y", "y"), 0, "y")):
         if isinstance(softmax := found["y"].op, SoftMax):
@@ -75,7 +88,8 @@ def _softmax_without_nan(tensor: Tensor) -> Tensor | None:
 def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     if tensor.dtype != "f32" or not isinstance(tensor.op, Multiply | Divide | Select):
         return None
-    found = _gelu(tensor) or _swish(tensor) or _layer_norm(tensor) or _softmax_without_nan(tensor)
+    finders = (_gelu, _swish, _layer_norm, _rms_norm, _softmax_without_nan)
+    found = next(filter(None, (each(tensor) for each in finders)), None)
     # A scalar of higher rank would have changed the shape.
     return found if found and found.shape == tensor.shape else None
 

@@ -8,10 +8,12 @@ from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.onnx import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     coordinates,
     einsum,
     indexing,
     layers,
+    microsoft,
     quantized,
     random,
     recurrent,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from primserve.errors import UnsupportedError
+from primserve.formats.onnx.blocks import dequantized_blocks
 from primserve.formats.onnx.file import dtype_of
 from primserve.formats.onnx.maths import add, divide, multiply, subtract
 from primserve.formats.onnx.node import CONVERTERS, Node, converts
@@ -36,7 +37,7 @@ def _parameters(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int)
     return found
 
 
-def _dequantized(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int = 1) -> Tensor:
+def dequantized(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int = 1) -> Tensor:
     return apply(DynamicDequantize(qtype="broadcast"), x, *_parameters(x, scale, zero, axis))
 
 
@@ -93,9 +94,13 @@ def _quantize(node: Node) -> Tensor:
 def _dequantize(node: Node) -> Tensor:
     if code := node.attribute("output_dtype", 0):
         node.result_floats[0] = dtype_of(code)
-    x = node[0]
+    x, block = node[0], node.attribute("block_size", 0)
+    if block > 0 and node[1].size != 1:
+        axis = node.attribute("axis", 1)
+        if packed := dequantized_blocks(node, node[1], node.optional(2), axis, block):
+            return packed
     if _is_int8(node, "s8" if x.dtype == "s32" else x.dtype):
-        return _dequantized(x, node[1], node.optional(2), node.attribute("axis", 1))
+        return dequantized(x, node[1], node.optional(2), node.attribute("axis", 1))
     scales, *zeros = _for_each_element(node)
     return multiply(reduce(subtract, zeros, as_f32(x)), scales)
 
@@ -113,12 +118,12 @@ def _in_floats(operator: str, node: Node, *inputs: Tensor | None) -> Tensor:
     return result
 
 
-def _operand(node: Node, first: int, axis: int = 1) -> Tensor:
+def operand(node: Node, first: int, axis: int = 1) -> Tensor:
     """Dequantises input `first` by the scale and the zero point in the next two inputs."""
-    return _dequantized(node[first], node[first + 1], node.optional(first + 2), axis)
+    return dequantized(node[first], node[first + 1], node.optional(first + 2), axis)
 
 
-def _result(node: Node, y: Tensor, first: int) -> Tensor:
+def requantized(node: Node, y: Tensor, first: int) -> Tensor:
     return _quantized(y, node[first], node.optional(first + 1), dtype=node[0].dtype)
 
 
@@ -132,7 +137,7 @@ def _sums(operator: str, axes: tuple[int, int], node: Node) -> Tensor:
     """The compiler turns this into an int8 primitive with exact s32 sums, or refuses it."""
     node.check.that({node[0].dtype, node[1].dtype} <= {*INT8_TYPES}, "expected s8 or u8 operands")
     operands = (
-        _dequantized(node[i], None, node.optional(2 + i), axis) for i, axis in enumerate(axes)
+        dequantized(node[i], None, node.optional(2 + i), axis) for i, axis in enumerate(axes)
     )
     return apply(TypeCast("s32"), _in_floats(operator, node, *operands))
 
@@ -143,36 +148,36 @@ converts("ConvInteger")(partial(_sums, "Conv", (1, 0)))
 
 @converts("QLinearConv")
 def _convolution(node: Node) -> Tensor:
-    return _result(
-        node, _in_floats("Conv", node, _operand(node, 0), _operand(node, 3, 0), _bias(node, 8)), 6
+    return requantized(
+        node, _in_floats("Conv", node, operand(node, 0), operand(node, 3, 0), _bias(node, 8)), 6
     )
 
 
 @converts("QLinearMatMul")
 def _matmul(node: Node) -> Tensor:
-    return _result(
-        node, _in_floats("MatMul", node, _operand(node, 0, -2), _operand(node, 3, -1)), 6
+    return requantized(
+        node, _in_floats("MatMul", node, operand(node, 0, -2), operand(node, 3, -1)), 6
     )
 
 
 @converts(_MICROSOFT + "QGemm")
 def _gemm(node: Node) -> Tensor:
-    weights, bias = _operand(node, 3, 0 if node.attribute("transB", 0) else 1), _bias(node, 6)
+    weights, bias = operand(node, 3, 0 if node.attribute("transB", 0) else 1), _bias(node, 6)
     bias = bias and multiply(bias, node.attribute("alpha", 1.0))
-    y = _in_floats("Gemm", node, _operand(node, 0), weights, bias)
-    return _result(node, y, 7) if node.optional(7) else y
+    y = _in_floats("Gemm", node, operand(node, 0), weights, bias)
+    return requantized(node, y, 7) if node.optional(7) else y
 
 
 @converts(_MICROSOFT + "QLinearConcat")
 def _concat(node: Node) -> Tensor:
-    operands = [_operand(node, first) for first in range(2, node.input_count, 3)]
-    return _result(node, _in_floats("Concat", node, *operands), 0)
+    operands = [operand(node, first) for first in range(2, node.input_count, 3)]
+    return requantized(node, _in_floats("Concat", node, *operands), 0)
 
 
 def _between(operator: str, count: int) -> Callable[[Node], Tensor]:
     def convert(node: Node) -> Tensor:
-        operands = (_operand(node, 3 * index) for index in range(count))
-        return _result(node, _in_floats(operator, node, *operands), 3 * count)
+        operands = (operand(node, 3 * index) for index in range(count))
+        return requantized(node, _in_floats(operator, node, *operands), 3 * count)
 
     return convert
 

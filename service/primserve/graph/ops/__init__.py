@@ -4,6 +4,7 @@ from primserve.graph.ops import (  # noqa: F401
     activation_gradients,
     binary,
     bitwise,
+    block_quantization,
     cast,
     convolution,
     convolution_gradients,

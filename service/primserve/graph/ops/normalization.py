@@ -96,9 +96,51 @@ class BatchNormForwardTraining(Op):
         return y, *(apply(moving, *pair) for pair in zip(old, own, strict=True)), *own
 
 
+class _RowNorm(Op):
+    """Normalises the last axis of its first input. The others are vectors along that axis."""
+
+    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
+        x, *affine = inputs
+        check_dtype("f32", *inputs)
+        for each in affine:
+            check.equal(f"the length of {each.name!r}", each.shape[0], x.shape[-1])
+        return TensorType("f32", x.shape)
+
+    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
+        return None if axis == result.rank - 1 else [axis, *[None] * (len(result.inputs) - 1)]
+
+
+def _rows(x: Tensor, axis: int) -> Tensor:
+    return reshape(x, (*(x.shape[:axis] or (1,)), dims.product(x.shape[axis:])))
+
+
+def _is_canonical(x: Tensor, *affine: Tensor) -> bool:
+    return x.dtype != "f64" and x.rank > 1 and all(each.rank == 1 for each in affine)
+
+
+def _on_rows(op: "LayerNorm | RMSNorm", axis: int, x: Tensor, *affine: Tensor) -> Tensor:
+    """Normalises the axes from `axis` on, taken together."""
+    vectors = (reshape(each, [each.size]) for each in affine)
+    if x.dtype != "f64":
+        return reshape(apply(op, _rows(x, axis), *vectors), x.shape)
+    # The primitive has no doubles.
+    y = _statistics(_rows(x, axis), (-1,))[0] if isinstance(op, LayerNorm) else _rows(x, axis)
+    power = apply(ReduceMean((-1,), keep_dims=True), apply(Square(), y))
+    y = apply(Divide(), y, apply(Sqrt(), apply(Add(), power, constant(op.epsilon, "f64"))))
+    for combine, vector in zip((Multiply(), Add()), vectors, strict=False):
+        y = apply(combine, y, vector)
+    return reshape(y, x.shape)
+
+
+def _normalize(to: Lowering, result: Tensor, **parameters: float) -> View:
+    views = dict(zip(("src", "scale", "shift"), map(to.dense, result.inputs), strict=False))
+    dst = to.empty(result)
+    return to.call(result, operations.layer_normalization, dst=dst, **views, **parameters)
+
+
 @register
 @dataclass(frozen=True)
-class LayerNorm(Op):
+class LayerNorm(_RowNorm):
     """x normalised over the axes from begin_norm_axis on, times gamma, plus beta
 
     With keep_stats, the mean and the variance are two more outputs.
@@ -117,32 +159,17 @@ class LayerNorm(Op):
         check.equal("the number of inputs", len(inputs), 3 if self.use_affine else 1)
         axis = check.axis(self.begin_norm_axis, x.rank)
         canonical = replace(self, begin_norm_axis=-1, keep_stats=False)
-        if self == canonical and x.rank > 1 and all(each.rank == 1 for each in affine):
+        if self == canonical and _is_canonical(x, *affine):
             return None
-        rows = reshape(x, (*(x.shape[:axis] or (1,)), dims.product(x.shape[axis:])))
-        y = reshape(
-            apply(canonical, rows, *(reshape(each, [each.size]) for each in affine)), x.shape
-        )
+        y = _on_rows(canonical, axis, x, *affine)
         if not self.keep_stats:
             return (y,)
-        return y, *(reshape(each, x.shape[:axis]) for each in _statistics(rows, (-1,))[1:])
-
-    def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
-        x, *affine = inputs
-        check_dtype("f32", *inputs)
-        for each in affine:
-            check.equal(f"the length of {each.name!r}", each.shape[0], x.shape[-1])
-        return TensorType("f32", x.shape)
-
-    def follow(self, result: Tensor, axis: int) -> InputAxes | None:
-        return None if axis == result.rank - 1 else [axis, *[None] * (len(result.inputs) - 1)]
+        return y, *(
+            reshape(each, x.shape[:axis]) for each in _statistics(_rows(x, axis), (-1,))[1:]
+        )
 
     def lower(self, to: Lowering, result: Tensor) -> View:
-        views = dict(zip(("src", "scale", "shift"), map(to.dense, result.inputs), strict=False))
-        dst = to.empty(result)
-        return to.call(
-            result, operations.layer_normalization, epsilon=self.epsilon, dst=dst, **views
-        )
+        return _normalize(to, result, epsilon=self.epsilon)
 
 
 @register
@@ -177,7 +204,7 @@ class GroupNorm(Op):
 
 @register
 @dataclass(frozen=True)
-class RMSNorm(Op):
+class RMSNorm(_RowNorm):
     """x over its root mean square on the axes from begin_norm_axis on, times an optional gamma"""
 
     begin_norm_axis: int = -1
@@ -185,12 +212,16 @@ class RMSNorm(Op):
 
     arity = (1, 2)
 
-    def expand(self, check: Checks, *inputs: Tensor) -> Tensor:
+    def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
+        """The canonical form works on the last axis of a matrix or more."""
         x, *gamma = inputs
         axis = check.axis(self.begin_norm_axis, x.rank)
-        power = apply(ReduceMean(tuple(range(axis, x.rank)), keep_dims=True), apply(Square(), x))
-        y = apply(Divide(), x, apply(Sqrt(), apply(Add(), power, constant(self.epsilon, "f32"))))
-        return apply(Multiply(), y, reshape(gamma[0], x.shape[axis:])) if gamma else y
+        if self.begin_norm_axis == -1 and _is_canonical(x, *gamma):
+            return None
+        return _on_rows(replace(self, begin_norm_axis=-1), axis, x, *gamma)
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        return _normalize(to, result, epsilon=self.epsilon, rms=True)
 
 
 @register
