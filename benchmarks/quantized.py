@@ -68,11 +68,12 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         quantized, original = Path(folder), zoo.fetch("minilm")
         command = [Path(sys.executable).with_name("primserve"), "quantize", original, "-o", folder]
-        subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+        words = options.words or [""]
+        cases = [each for each in CASES if any(word in "{} {}".format(*each) for word in words)]
+        if options.sentences or any(mode == "quantize" for _, mode in cases):
+            subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
         print(header("Case", "Mode", "primserve, ms", "Baseline, ms", "Ratio", "Difference"))
-        for case, mode in CASES:
-            if options.words and not any(word in f"{case} {mode}" for word in options.words):
-                continue
+        for case, mode in cases:
             entries = _entries(mode, quantized)
             results = compare_engines(zoo.fetch(case.model), case.inputs(), entries, options.turns)
             ours, *others = times = median_milliseconds(results)
