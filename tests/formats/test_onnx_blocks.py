@@ -116,6 +116,13 @@ def test_a_matmul_that_does_not_add_up_is_refused(tmp_path, change, error, messa
         primserve.load(path)
 
 
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_matmul_by_the_levels_of_bitsandbytes(tmp_path, quant_type):
+    sizes = {"K": 45, "N": 7, "block_size": 16, "quant_type": quant_type}
+    inputs = Given(normal(3, 45), "b"), integers(np.uint8, 158), normal(20)
+    check_node(tmp_path, "MatMulBnb4", *inputs, **sizes, tolerance=1e-6)
+
+
 INDICES = Given(np.int64([[0, 8, -1], [3, 3, 5]]), "bs")
 
 

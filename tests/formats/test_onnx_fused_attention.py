@@ -139,7 +139,42 @@ GROUPS = {"num_heads": HEADS, "kv_num_heads": 2, "outputs": 3}
 def test_group_query_attention(tmp_path, step, option):
     form, attributes = OPTIONS[option]
     inputs = group_query(*STEPS[step], **form)
-    check_node(tmp_path, "GroupQueryAttention", *inputs, **GROUPS, **attributes)
+    model = check_node(tmp_path, "GroupQueryAttention", *inputs, **GROUPS, **attributes)
+    assert model.batching_obstacle is None
+
+
+@pytest.mark.parametrize("capacity", [3, 6])
+@pytest.mark.parametrize(("count", "lengths"), [(2, [2]), (9, [9, 9]), (1, [7, 2, 12]), (5, [13])])
+def test_group_query_attention_with_a_windowed_cache(tmp_path, capacity, count, lengths):
+    inputs = group_query(count, lengths, capacity, pairs=8)
+    options = {"do_rotary": 1, "local_window_size": 3, "sliding_window_cache": 1}
+    path, feed = one_node(tmp_path, "GroupQueryAttention", *inputs, **GROUPS, **options)
+    y, *present = primserve.load(path).run(feed).values()
+    expected, *wanted = unfused_onnxruntime(path).run(None, feed)
+    assert_close(y, expected)
+    for row, held in enumerate(lengths):
+        # A full cache drops all but the window's earlier tokens. Later entries may be anything.
+        while held > capacity:
+            held -= capacity - 2
+        for found, each in zip(present, wanted, strict=True):
+            assert_close(found[row, :, :held], each[row, :, :held])
+
+
+def test_group_query_attention_with_norms(tmp_path):
+    """ONNX Runtime's CPU kernel lacks them, so it gets queries and keys that are normalised."""
+    q, k, *rest = group_query(1, [7, 3], 6, pairs=8)
+    gammas, epsilons = (normal(SIZE, seed=1), normal(SIZE, seed=2)), (0.5, 0.1)
+    normalised = []
+    for x, gamma, epsilon in zip((q, k), gammas, epsilons, strict=True):
+        split = x.array.reshape(2, 1, -1, SIZE)
+        y = split / np.sqrt((split**2).mean(-1, keepdims=True) + np.float32(epsilon)) * gamma
+        normalised.append(x._replace(array=y.reshape(x.array.shape)))
+    options = GROUPS | {"do_rotary": 1}
+    path, feed = one_node(tmp_path, "GroupQueryAttention", *normalised, *rest, **options)
+    expected = unfused_onnxruntime(path).run(None, feed)
+    options |= {"qk_norm_epsilon": 0.5, "k_norm_epsilon": 0.1}
+    inputs = q, k, *rest, *[None] * 5, *gammas
+    assert_gives(*one_node(tmp_path, "GroupQueryAttention", *inputs, **options), expected)
 
 
 @pytest.mark.parametrize("step", ["prompt", "step", "second prompt"])
@@ -188,9 +223,8 @@ def test_rotary_embedding(tmp_path, interleaved, split, pairs, offset):
     ("more", "attributes", "name"),
     [
         ([None] * 3 + [np.float32([1])], {}, "k_scale"),
-        ([None] * 5 + [normal(SIZE)], {}, "q_norm_weight"),
+        ([None] * 7 + [np.int32([1])], {}, "query_seqlens"),
         ([], {"k_quant_type": "PER_TENSOR"}, "k_quant_type"),
-        ([], {"sliding_window_cache": 1}, "sliding_window_cache"),
         ([], {"qk_output": 1}, "qk_output"),
         ([], {"from_the_future": 1}, "from_the_future"),
     ],

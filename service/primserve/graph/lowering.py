@@ -72,6 +72,16 @@ class Lowering:
         src, dst = self.dense(result.inputs[0], order), self.empty(result, order)
         return self.call(result, operation, src=src, dst=dst, **named)
 
+    def in_other_ops(self, result: Tensor, equivalent: Tensor) -> View:
+        """Lowers an op as a few others on the same inputs, which no pass has to know about."""
+        if equivalent not in self.views and not equivalent.is_constant:
+            for each in equivalent.inputs:
+                if each not in self.views and not each.is_constant:
+                    self.in_other_ops(result, each)
+            equivalent.name = result.name
+            self.views[equivalent] = equivalent.op.lower(self, equivalent)
+        return self.view(equivalent)
+
     def copy(self, source: Tensor, src: View, dst: View) -> View:
         return self.call(source, operations.reorder, src=src, dst=dst)
 

@@ -2,6 +2,7 @@
 
 from primserve.graph.ops import (  # noqa: F401
     activation_gradients,
+    batch_gather,
     binary,
     bitwise,
     block_quantization,

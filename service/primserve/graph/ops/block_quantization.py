@@ -7,7 +7,6 @@ import numpy as np
 
 from primserve.graph import dims
 from primserve.graph.checks import Checks
-from primserve.graph.graph import Graph
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.binary import Multiply, Subtract
@@ -97,20 +96,13 @@ class DequantizeBlocks(Op):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         """Runs as plain arithmetic, which on constants is done at load."""
-        y = self._arithmetic(*result.inputs)
-        for each in Graph([], {"y": y}).tensors():
-            if each not in to.views and not each.is_constant:
-                each.name = result.name
-                to.views[each] = each.op.lower(to, each)
-        return to.view(y)
-
-    def _arithmetic(self, codes: Tensor, scales: Tensor, *zeros: Tensor) -> Tensor:
+        codes, scales, *zeros = result.inputs
         each_block = (*scales.shape, 1)
         zero = reshape(zeros[0], each_block) if zeros else constant(2 ** (self.bits - 1), "f32")
         y = apply(Subtract(), as_f32(unpacked(codes, self.bits, self.block_size)), as_f32(zero))
         y = apply(Multiply(), y, reshape(scales, each_block))
         rows = reshape(y, (*y.shape[:-2], y.shape[-2] * self.block_size))
-        return apply(Slice(-1, 0, self.size), rows)
+        return to.in_other_ops(result, apply(Slice(-1, 0, self.size), rows))
 
 
 def stored_blocks(weights: Tensor) -> Tensor | None:

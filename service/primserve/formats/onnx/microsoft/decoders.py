@@ -1,17 +1,21 @@
 """Converters for GroupQueryAttention and RotaryEmbedding."""
 
+from functools import partial
+
 import numpy as np
 
 from primserve.formats.onnx import heads
 from primserve.formats.onnx.attention import rotate_heads
-from primserve.formats.onnx.maths import add, less, maximum, minimum, multiply, subtract, where
+from primserve.formats.onnx.maths import add, less, maximum, minimum, subtract, where
+from primserve.formats.onnx.microsoft import kv_cache
 from primserve.formats.onnx.microsoft.domain import microsoft, refuse_inputs
 from primserve.formats.onnx.node import Node
 from primserve.graph import dims
 from primserve.graph.dims import Dim
 from primserve.graph.ops.cast import TypeCast
-from primserve.graph.ops.indexing import Gather, Pad, Range, Slice
-from primserve.graph.ops.layout import Broadcast, Concat, reshape
+from primserve.graph.ops.indexing import Gather, Range, Slice
+from primserve.graph.ops.layout import Broadcast, reshape
+from primserve.graph.ops.normalization import RMSNorm
 from primserve.graph.ops.rotary import rotated
 from primserve.graph.tensor import Tensor, apply, constant
 
@@ -56,6 +60,11 @@ def _lengths(node: Node, batch: Dim, most: Dim) -> Tensor:
 
 
 def _rotate(node: Node, x: Tensor, first: Tensor, is_prompt: Tensor) -> Tensor:
+    is_interleaved = node.flag("rotary_interleaved")
+    if not node.flag("do_rotary"):
+        for unused in (7, 8, 9):
+            node.optional(unused)
+        return x
     batch, _, count, _ = x.shape
     positions = _following(first, count)
     if node.optional(9):
@@ -65,21 +74,7 @@ def _rotate(node: Node, x: Tensor, first: Tensor, is_prompt: Tensor) -> Tensor:
         positions = where(is_prompt, _following(corner, count), given)
     positions = reshape(apply(Broadcast((batch, count)), positions), (batch, 1, count))
     cos, sin = (apply(Gather(0), node.ranked(index, 2, 2), positions) for index in (7, 8))
-    return rotated(node.check, x, cos, sin, node.flag("rotary_interleaved"))
-
-
-def _present(past: Tensor | None, new: Tensor, first: Tensor, capacity: Dim) -> Tensor:
-    """For each sequence: its `first` entries of the past, then the new ones, then zeros."""
-    batch, count, tokens, size = new.shape
-    if not past:
-        return apply(Pad(2, 0, capacity - tokens), new, constant(0, "f32"))
-    zeros = apply(Broadcast((batch, count, 1, size)), constant(0, "f32"))
-    joined = apply(Concat(2), past, new, zeros)
-    length, at = joined.shape[2], heads.key_positions(capacity)
-    later = where(less(at, add(first, tokens)), add(subtract(at, first), past.shape[2]), length - 1)
-    starts = reshape(multiply(apply(Range(batch * count)), length), (batch, count, 1, 1))
-    rows = reshape(add(starts, where(less(at, first), at, later)), (batch, count, capacity))
-    return apply(Gather(0), reshape(joined, (batch * count * length, size)), rows)
+    return rotated(node.check, x, cos, sin, is_interleaved)
 
 
 def _sink(node: Node) -> Tensor | None:
@@ -90,13 +85,38 @@ def _sink(node: Node) -> Tensor | None:
 
 
 def _refuse_unsupported(node: Node) -> None:
-    refuse_inputs(node, k_scale=12, v_scale=13, q_norm_weight=14, k_norm_weight=15)
-    refuse_inputs(node, query_seqlens=16)
-    node.ignore("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon", "rotary_interleaved")
-    for name in ("sliding_window_cache", "qk_output", "kv_cache_bit_width"):
+    refuse_inputs(node, k_scale=12, v_scale=13, query_seqlens=16)
+    for name in ("qk_output", "kv_cache_bit_width"):
         node.choice(name, 0)
     for name in ("k_quant_type", "v_quant_type"):
         node.choice(name, "NONE")
+
+
+def _normalised(node: Node, x: Tensor, side: str, index: int) -> Tensor:
+    epsilon = node.attribute(f"{side}_norm_epsilon", node.attribute("qk_norm_epsilon", 1e-6))
+    return apply(RMSNorm(epsilon=epsilon), x, node[index]) if node.optional(index) else x
+
+
+def _attend(
+    node: Node, q: Tensor, keys: Tensor, values: Tensor, first: Tensor, lengths: Tensor
+) -> Tensor:
+    """Each sequence has `lengths` keys, and its queries lie from `first` on among them."""
+    total, reach = keys.shape[2], node.attribute("local_window_size", -1)
+    node.check.that(reach == -1 or reach > 0, "expected a local_window_size of -1, or above 0")
+    # A padded query takes the last real position, so that it always sees a key.
+    positions = minimum(heads.query_positions(q.shape[2], first), subtract(lengths, 1))
+    masks = [less(heads.key_positions(total), lengths)]
+    masks += heads.window(positions, total, max(reach - 1, -1), 0 if node.flag("causal", 1) else -1)
+    bias = node.optional(10) and apply(Slice(3, 0, total), node.ranked(10, 4, 4))
+    scale, softcap = node.attribute("scale", 0.0) or None, node.attribute("softcap", 0.0)
+    attended = heads.attend(
+        node.check,
+        *(q, keys, values, heads.as_bias(masks), bias),
+        scale=scale,
+        softcap=softcap,
+        sink=_sink(node),
+    )
+    return heads.merge_heads(attended.result)
 
 
 @microsoft("GroupQueryAttention")
@@ -105,42 +125,31 @@ def _group_query_attention(node: Node) -> list[Tensor]:
     _refuse_unsupported(node)
     q, k, v = _queries_keys_values(node)
     batch, _, count, _ = q.shape
-    past_keys, past_values = (node.optional(i) and node.ranked(i, 4, 4) for i in (3, 4))
-    node.check.that(bool(past_keys) == bool(past_values), "past_key and past_value go together")
-    room = past_keys.shape[2] if past_keys else 0
+    node.check.equal("the number of new keys", k.shape[2], count)
+    is_windowed = node.flag("sliding_window_cache")
+    pasts = [node.ranked(i, 4, 4) for i in (3, 4) if is_windowed or node.optional(i)]
+    node.check.that(len(pasts) != 1, "past_key and past_value go together")
+    room = pasts[0].shape[2] if pasts else 0
     totals = node.required_ints(6, "total_sequence_length")
     node.check.equal("the size of total_sequence_length", len(totals), 1)
     (total,) = totals
-    node.check.equal("the number of new keys", k.shape[2], count)
     node.check.at_least("total_sequence_length", total, count)
-    lengths = _lengths(node, batch, dims.minimum(total, room + count))
+    lengths = _lengths(node, batch, total if is_windowed else dims.minimum(total, room + count))
     first = maximum(subtract(lengths, count), 0)
 
-    if node.flag("do_rotary"):
-        is_prompt = less(constant(np.array(total - count, object)), 1)
-        q, k = (_rotate(node, each, first, is_prompt) for each in (q, k))
+    is_prompt = less(constant(np.array(total - count, object)), 1)
+    q = _rotate(node, _normalised(node, q, "q", 14), first, is_prompt)
+    k = _rotate(node, _normalised(node, k, "k", 15), first, is_prompt)
+    if is_windowed:
+        refuse_inputs(node, attention_bias=10)
+        reach = node.attribute("local_window_size", -1)
+        node.check.that(reach > 0, "sliding_window_cache needs a local_window_size")
+        node.check.at_least("the capacity of the windowed cache", room, reach)
+        before, after = (kv_cache.evicted(each, room, reach) for each in (first, lengths))
+        first, lengths = subtract(first, before), subtract(lengths, before)
+        update = partial(kv_cache.windowed, kept=first, dropped=subtract(after, before))
     else:
-        # These serve only to rotate.
-        for index in (7, 8, 9):
-            node.optional(index)
-    capacity = dims.maximum(total, room)
-    present = [_present(*each, first, capacity) for each in ((past_keys, k), (past_values, v))]
-
-    reach = node.attribute("local_window_size", -1)
-    node.check.that(reach == -1 or reach > 0, "expected a local_window_size of -1, or above 0")
-    # A padded query takes the last real position, so that it always sees a key.
-    positions = minimum(heads.query_positions(count, first), subtract(lengths, 1))
-    masks = [less(heads.key_positions(total), lengths)]
-    masks += heads.window(positions, total, max(reach - 1, -1), node.flag("causal", 1) - 1)
-    bias = node.optional(10) and apply(Slice(3, 0, total), node.ranked(10, 4, 4))
-    attended = heads.attend(
-        node.check,
-        q,
-        *(apply(Slice(2, 0, total), each) for each in present),
-        heads.as_bias(masks),
-        bias,
-        scale=node.attribute("scale", 0.0) or None,
-        softcap=node.attribute("softcap", 0.0),
-        sink=_sink(node),
-    )
-    return [heads.merge_heads(attended.result), *present]
+        capacity = dims.maximum(total, room)
+        update = partial(kv_cache.growing, before=first, total=total, capacity=capacity)
+    keys, values = map(update, pasts or (None, None), (k, v))
+    return [_attend(node, q, keys.seen, values.seen, first, lengths), keys.present, values.present]

@@ -1,4 +1,4 @@
-"""The oracle of weights that are quantised by blocks."""
+"""The oracles of the ops that ONNX Runtime's operators need."""
 
 import torch
 
@@ -17,3 +17,13 @@ def _dequantize_blocks(name, dice):
     y = ((codes[..., :block_size] - zero) * scales[..., None]).flatten(-2)[..., :size]
     attrs = {"bits": bits, "block_size": block_size, "size": size}
     return Case([packed.byte(), scales, *zeros], attrs, [y])
+
+
+@oracle("BatchGather")
+def _batch_gather(name, dice):
+    table = dice.tensor(dice.shape(2, 4))
+    axis = dice.pick(*range(1, table.ndim))
+    size = table.shape[axis]
+    indices = torch.tensor(dice.random.integers(-size, size, (len(table), dice.pick(1, 4))))
+    rows = [each.index_select(axis - 1, at % size) for each, at in zip(table, indices, strict=True)]
+    return Case([table, indices], {"axis": dice.pick(axis, axis - table.ndim)}, [torch.stack(rows)])
