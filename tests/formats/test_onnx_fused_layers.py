@@ -246,6 +246,28 @@ def test_operator_between_bytes(tmp_path, operator, inputs, options, opset):
     assert_within_one(path, feed, *unfused_onnxruntime(path).run(None, feed))
 
 
+PIXELS = Given(integers(np.uint8, 2, 5, 6, 4), "bhw")
+BETWEEN = [PIXELS, SCALE, ZERO, SCALE / 2, ZERO]
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "options"),
+    [
+        ("NhwcMaxPool", [PIXELS], {"kernel_shape": [2, 3]}),
+        ("QLinearAveragePool", BETWEEN, {"kernel_shape": [2, 3], "channels_last": 1}),
+        ("QLinearGlobalAveragePool", BETWEEN, {"channels_last": 1}),
+        (
+            "QLinearConv",
+            [*BETWEEN[:3], int8_weights(3, 4, 2, 2), SCALE, np.int8(0), SCALE * 9, ZERO],
+            {"channels_last": 1},
+        ),
+    ],
+)
+def test_bytes_with_their_channels_last(tmp_path, operator, inputs, options):
+    path, feed = one_node(tmp_path, operator, *inputs, **options)
+    assert_within_one(path, feed, *unfused_onnxruntime(path).run(None, feed))
+
+
 def test_quantized_mean(tmp_path):
     inputs = BYTES, SCALE, ZERO, SCALE, ZERO
     path, feed = one_node(tmp_path, "QLinearReduceMean", *inputs, axes=[1], keepdims=0)

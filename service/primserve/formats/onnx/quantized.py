@@ -14,7 +14,7 @@ from primserve.graph.op import TensorType
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Round
 from primserve.graph.ops.indexing import Gather, Range
-from primserve.graph.ops.layout import reshape, with_size
+from primserve.graph.ops.layout import move_axis, reshape, with_size
 from primserve.graph.ops.quantization import (
     INT8_TYPES,
     DynamicDequantize,
@@ -111,11 +111,14 @@ def _quantize_by_range(node: Node) -> list[Tensor]:
     return [y, *(reshape(each, ()) for each in parameters)]
 
 
-def _in_floats(operator: str, node: Node, *inputs: Tensor | None) -> Tensor:
-    node.choice("channels_last", 0)
-    result = CONVERTERS[operator](node.with_inputs(inputs))
+def _in_floats(operator: str, node: Node, x: Tensor, *others: Tensor | None) -> Tensor:
+    is_last = node.flag("channels_last")
+    node.check.that(x.rank > 2 or not is_last, f"expected an image, got {x}")
+    result = CONVERTERS[operator](
+        node.with_inputs([move_axis(x, -1, 1) if is_last else x, *others])
+    )
     assert isinstance(result, Tensor)
-    return result
+    return move_axis(result, 1, -1) if is_last else result
 
 
 def operand(node: Node, first: int, axis: int = 1) -> Tensor:

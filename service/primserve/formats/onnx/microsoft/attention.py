@@ -110,7 +110,7 @@ def _multi_head_attention(node: Node) -> list[Tensor]:
     elif node.ranked(1, 3, 5).rank == 5:
         qkv = [node[0], *_unpacked(node[1], 2)]
     else:
-        qkv = [node[0], node[1], node[2]]
+        qkv = [node[0], node[1], node.ranked(2, 3, 4)]
     # Keys and values whose heads are split come from an earlier step, and have their bias.
     count = node.attribute("num_heads", 0)
     start: Dim = 0

@@ -22,7 +22,6 @@ def refuse_inputs(node: Node, **indices: int) -> None:
 
 
 def as_standard(operator: str, node: Node, *inputs: Tensor | None) -> Tensor:
-    """The result of a standard operator with this node's attributes, on other inputs."""
+    """The first result of a standard operator with this node's attributes, on other inputs."""
     result = CONVERTERS[operator](node.with_inputs(inputs))
-    assert isinstance(result, Tensor)
-    return result
+    return result if isinstance(result, Tensor) else result[0]

@@ -95,3 +95,8 @@ def _fused_convolution(node: Node) -> Tensor:
 def _channels_last_convolution(node: Node) -> Tensor:
     x, weights = (move_axis(node.ranked(index, 3), -1, 1) for index in (0, 1))
     return move_axis(as_standard("Conv", node, x, weights, node.optional(2)), 1, -1)
+
+
+@microsoft("NhwcMaxPool")
+def _channels_last_pool(node: Node) -> Tensor:
+    return move_axis(as_standard("MaxPool", node, move_axis(node.ranked(0, 3), -1, 1)), 1, -1)
