@@ -345,6 +345,7 @@ typedef enum {
 #define PS_ARG_MASK 56
 #define PS_ARG_LIVE_KEYS 57
 #define PS_ARG_LIVE_ROWS 58
+#define PS_ARG_LENGTHS 59
 #define PS_ARG_WORKSPACE 64
 #define PS_ARG_SCRATCHPAD 80
 #define PS_ARG_DIFF_SRC 129
@@ -1172,11 +1173,24 @@ typedef struct {
   float scale;
   /* A mask value up to this replaces its score, even a NaN. It starts as NaN, so that none does. */
   float mask_threshold;
+  /* The fields from here on start as unused. Set them after ps_attention_desc_init. */
+  /* A query sees only this many keys before its own, and after it; -1 means all. The last query's
+   * own key is the last key. Causal attention has a window_right of 0. */
+  int window_left;
+  int window_right;
+  /* PS_ARG_LENGTHS, s32 [B]: the rows are B sequences end to end, and then one of the rows left
+   * over. Each attends only to itself. N must be 1, and L must be S. */
+  ps_memory_desc_t lengths_desc;
+  /* PS_ARG_BIAS, [1, H, 1, 2 R + 1], in place of a mask: entry R + d is added to the score of a
+   * key that lies d after the query's own. Beyond R, the nearest entry is. */
+  ps_memory_desc_t relative_bias_desc;
 } ps_attention_desc_t;
 
-/* queries [N, H, L, D], keys [N, H, S, D], values [N, H, S, E] -> dst [N, H, L, E]:
+/* queries [N, H, L, D], keys [N, G, S, D], values [N, G, S, E] -> dst [N, H, L, E]:
  * softmax(scale queries keys^T + mask) values. The optional mask broadcasts to [N, H, L, S].
- * Keys whose flag is 0 in the optional boolean [N, 1, 1, S] are left out, whatever they hold. */
+ * Keys whose flag is 0 in the optional boolean [N, 1, 1, S] are left out, whatever they hold.
+ * G divides H, and each H / G neighbouring heads share their keys and values. A query that sees no
+ * key gives zeros. */
 ps_status_t ps_attention_desc_init(ps_attention_desc_t *attention_desc, ps_alg_kind_t softmax_kind,
                                    const ps_memory_desc_t *queries_desc,
                                    const ps_memory_desc_t *keys_desc,

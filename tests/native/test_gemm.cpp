@@ -148,6 +148,40 @@ TEST(attention, 60) {
   compare(&op, how, &attr);
 }
 
+// Long ones span several blocks of keys, and several tasks.
+TEST(attention_in_windows_and_packed, 80) {
+  const bool is_packed = one_in(2), is_long = one_in(6);
+  const int n = is_packed || is_long ? 1 : 2, groups = is_long ? 1 : pick(1, 2),
+            h = groups * pick(1, 2);
+  const int size = pick(1, is_long ? 3 : 20), width = pick(1, is_long ? 3 : 36);
+  const int keys = is_long ? pick(250, 600) : pick_size(70);
+  const int queries = is_packed ? keys : pick(1, is_long ? 100 : 70);
+  const auto heads = [&](int count, int rows, int cols) {
+    return with_gaps({n, count, rows, cols}, ps_f32, {0, 2, 1, 3});
+  };
+  const Desc q = heads(h, queries, size), k = heads(groups, keys, size),
+             v = heads(groups, keys, width), dst = heads(h, queries, width);
+  const Desc mask = row_major_desc({1, 1, queries, keys}),
+             live = row_major_desc({n, 1, 1, keys}, ps_boolean);
+  ps_attention_desc_t op;
+  OK(ps_attention_desc_init(&op, one_in(2) ? ps_softmax_accurate : ps_softmax_nan_as_zero, &q, &k,
+                            &v, one_in(3) ? &mask : nullptr, one_in(4) ? &live : nullptr, &dst, 2));
+  for (int* side : {&op.window_left, &op.window_right})
+    *side = pick<int>({-1, -1, 0, pick(0, keys)});
+  const int sequences = pick(0, is_long ? 1 : 5);
+  if (is_packed) op.lengths_desc = row_major_desc({sequences}, ps_s32);
+  if (!present(op.mask_desc) && one_in(2))
+    op.relative_bias_desc = row_major_desc({1, h, 1, 2 * pick(0, 40) + 1});
+  Comparison how = with_flags();
+  how.expected = "gemm";
+  how.values[PS_ARG_LENGTHS] = [=] { return pick(0, keys / sequences); };
+  how.values[PS_ARG_MASK] = [hidden = false, odds = pick(2, 400)]() mutable {
+    return (hidden ^= one_in(odds)) ? -INFINITY : pick_real(-2, 2);
+  };
+  how.values[PS_ARG_QUERIES] = [=] { return one_in(8 * queries * size) ? NAN : pick_real(-2, 2); };
+  compare(&op, how);
+}
+
 TEST(inner_product, 40) {
   Shape sample(pick<int>({1, 3, 4}));
   for (int64_t& size : sample) size = pick(1, sample.size() == 1 ? 60 : 4);

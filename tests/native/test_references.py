@@ -264,6 +264,24 @@ def test_attention():
     )
 
 
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (1, 2)])
+@pytest.mark.parametrize("queries", [9, 4])
+def test_attention_in_windows_with_grouped_heads_and_a_relative_bias(window, queries):
+    q, k, v, bias = normal(1, 4, queries, 5), normal(1, 2, 9, 5), normal(1, 2, 9, 7), normal(1, 4, 1, 5)
+    tensors = {"queries": q, "keys": k, "values": v, "bias": bias}
+    distance = np.arange(9) - np.arange(9 - queries, 9)[:, None]
+    left, right = (side if side >= 0 else 9 for side in window)
+    seen = (distance >= -left) & (distance <= right)
+    if queries == 9:
+        tensors["lengths"], owner = np.int32([4, 0, 2]), np.repeat([0, 2, 3], [4, 2, 3])
+        seen &= owner == owner[:, None]
+    scores = 0.5 * q.astype(float) @ k.repeat(2, 1).mT + bias[:, :, 0, distance.clip(-2, 2) + 2]
+    weights = np.exp(scores) * seen
+    expected = weights / weights.sum(-1, keepdims=True) @ v.repeat(2, 1)
+    options = {"scale": 0.5, "softmax": "softmax_accurate", "window": window}
+    check_reference(operations.attention, expected, **options, **tensors)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "axes"), [("across_channels", (1,)), ("within_channel", (2, 3))]
 )

@@ -78,8 +78,19 @@ ps_status_t ps_attention_desc_init(ps_attention_desc_t* attention_desc, ps_alg_k
                                    const Desc* values_desc, const Desc* mask_desc,
                                    const Desc* live_keys_desc, const Desc* dst_desc, float scale) {
   return guard([&] {
-    init_op(attention_desc,
-            {ps_attention, softmax_kind, deref(queries_desc), deref(keys_desc), deref(values_desc),
-             optional(mask_desc), optional(live_keys_desc), deref(dst_desc), scale, NAN});
+    init_op(attention_desc, {ps_attention,
+                             softmax_kind,
+                             deref(queries_desc),
+                             deref(keys_desc),
+                             deref(values_desc),
+                             optional(mask_desc),
+                             optional(live_keys_desc),
+                             deref(dst_desc),
+                             scale,
+                             NAN,
+                             -1,
+                             -1,
+                             {},
+                             {}});
   });
 }

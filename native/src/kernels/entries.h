@@ -13,7 +13,7 @@ namespace primserve::PS_ISA {
   X(winograd_is_safe) X(winograd_weights) X(winograd_output) X(cells_forward) X(cells_backward) \
   X(depthwise) X(weighted_taps) X(pool_max) X(pool_sum) X(pool_winners) X(eltwise) \
   X(eltwise_backward) X(binary) X(standardize) X(reduce) X(softmax) X(softmax_backward) \
-  X(transpose)
+  X(online_softmax) X(scale_rows) X(transpose)
 // clang-format on
 
 // Declares a function with the signature of its slot.

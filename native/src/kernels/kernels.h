@@ -190,6 +190,14 @@ struct Axes {
   int64_t cols;
 };
 
+// `count` rows of `cols` values.
+struct RowBlock {
+  float* data;
+  int64_t stride;
+  int count;
+  int64_t cols;
+};
+
 // kSquaredDeviation measures from the values that the destination holds.
 enum class Fold { kMax, kMin, kSum, kMean, kProduct, kSquaredDeviation };
 
@@ -252,6 +260,10 @@ struct Kernels {
   void (*softmax)(ps_alg_kind_t alg, const float* src, float* dst, Axes axes);
   void (*softmax_backward)(ps_alg_kind_t alg, const float* dst, const float* diff_dst,
                            float* diff_src, Axes axes);
+  // Raises each row's peak to its largest score, turns the scores into e^(score - peak), and adds
+  // those to its sum. `factors` get what the row's earlier weights must be multiplied by.
+  void (*online_softmax)(RowBlock scores, float* peaks, float* sums, float* factors);
+  void (*scale_rows)(RowBlock rows, const float* factors);
   // dst[c][r] = src[r][c], for any type of four bytes.
   void (*transpose)(const float* src, int64_t src_stride, float* dst, int64_t dst_stride,
                     int64_t rows, int64_t cols);

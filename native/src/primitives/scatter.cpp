@@ -39,19 +39,27 @@ int64_t target_row(const Op& op, const Args& args, int64_t i) {
   return index < 0 ? index + op.data_desc.dims[0] : index;
 }
 
-Runner by_rows(Request& request, const Kernels&) {
+Runner by_rows(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   for (Desc* desc : {&op.data_desc, &op.indices_desc, &op.updates_desc}) {
     if (!resolve_layout(*desc, row_major(desc->ndims))) return {};
   }
-  if (op.alg_kind != ps_alg_kind_undef) return {};
-  return [op](const Args& args) {
-    const int64_t bytes = element_count(op.data_desc, 1) * size_of(op.data_desc.data_type);
+  if (op.alg_kind != ps_alg_kind_undef && op.data_desc.data_type != ps_f32) return {};
+  return [op, &kernels](const Args& args) {
+    const int64_t cols = element_count(op.data_desc, 1),
+                  bytes = cols * size_of(op.data_desc.data_type);
     std::byte* dst = args.get<std::byte>(PS_ARG_DST);
     std::memmove(dst, args.get<void>(PS_ARG_SRC), bytes * op.data_desc.dims[0]);
     for (int64_t i = 0; i < op.indices_desc.dims[0]; ++i) {
-      std::memcpy(dst + target_row(op, args, i) * bytes,
-                  args.get<std::byte>(PS_ARG_SRC_2) + i * bytes, bytes);
+      void* row = dst + target_row(op, args, i) * bytes;
+      const void* update = args.get<std::byte>(PS_ARG_SRC_2) + i * bytes;
+      if (op.alg_kind == ps_alg_kind_undef) {
+        std::memcpy(row, update, bytes);
+      } else {
+        float* result = static_cast<float*>(row);
+        kernels.binary(op.alg_kind, {result, true}, {static_cast<const float*>(update), true},
+                       result, cols);
+      }
     }
   };
 }

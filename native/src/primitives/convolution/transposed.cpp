@@ -93,7 +93,7 @@ class Phases {
 };
 
 // Pixels of dst, and those of src that reach them.
-struct RowBlock {
+struct PixelBlock {
   Range dst, src;
 };
 
@@ -121,7 +121,7 @@ class RowBlocks {
     return ((images_ - 1) * axis_.output + std::min(slices, axis_.output)) * src_slice_;
   }
 
-  RowBlock operator[](int64_t index) const {
+  PixelBlock operator[](int64_t index) const {
     const Range images = piece(batch_, images_, index / parts_);
     const Range slices = split(axis_.input, parts_, index % parts_);
     const auto dst = [&](int64_t image, int64_t at) {
@@ -161,7 +161,7 @@ Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const C
           threads = request.threads](const Args& args) {
     float* const terms = args.scratch(scratch);
     for (int64_t index = 0; index < blocks.count(); ++index) {
-      const RowBlock block = blocks[index];
+      const PixelBlock block = blocks[index];
       // A GEMM for each group and tap. Together they fill [taps][pixels][channels].
       const GemmShape shape{conv.groups * taps,
                             block.src.size(),

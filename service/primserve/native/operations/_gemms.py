@@ -242,14 +242,23 @@ def attention(
     mask: MemoryDesc | None = None,
     live_keys: MemoryDesc | None = None,
     live_rows: MemoryDesc | None = None,
+    lengths: MemoryDesc | None = None,
+    bias: MemoryDesc | None = None,
     scale: float,
     softmax: str,
     mask_threshold: float | None = None,
+    window: tuple[int, int] = (-1, -1),
 ) -> Primitive:
+    """`bias` is by relative position. `window` counts the keys before and after a query's own."""
     tensors = (queries, keys, values, mask, live_keys, dst)
     desc = describe("attention", lib.ps_attention_desc_init, constant(softmax), *tensors, scale)
     if mask_threshold is not None:
         desc.mask_threshold = mask_threshold
+    desc.window_left, desc.window_right = window
+    if lengths is not None:
+        desc.lengths_desc = lengths.pointer[0]
+    if bias is not None:
+        desc.relative_bias_desc = bias.pointer[0]
     return Primitive.best(engine, desc, live_rows=live_rows)
 
 
