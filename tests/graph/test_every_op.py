@@ -12,6 +12,7 @@ from primserve import formats
 from primserve.formats.saving import write_network
 from primserve.graph.op import REGISTRY
 from primserve.native import DTYPES, dtype_name
+from tests.graph import oracles_packed  # noqa: F401
 from tests.graph.oracles import ORACLES, Dice
 from tests.support import assert_close, load_network, network, op
 

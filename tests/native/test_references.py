@@ -267,7 +267,12 @@ def test_attention():
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (1, 2)])
 @pytest.mark.parametrize("queries", [9, 4])
 def test_attention_in_windows_with_grouped_heads_and_a_relative_bias(window, queries):
-    q, k, v, bias = normal(1, 4, queries, 5), normal(1, 2, 9, 5), normal(1, 2, 9, 7), normal(1, 4, 1, 5)
+    q, k, v, bias = (
+        normal(1, 4, queries, 5),
+        normal(1, 2, 9, 5),
+        normal(1, 2, 9, 7),
+        normal(1, 4, 1, 5),
+    )
     tensors = {"queries": q, "keys": k, "values": v, "bias": bias}
     distance = np.arange(9) - np.arange(9 - queries, 9)[:, None]
     left, right = (side if side >= 0 else 9 for side in window)

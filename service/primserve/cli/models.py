@@ -50,11 +50,11 @@ def run(
 
 
 def import_model(path: ModelPath, output: OutputFolder, force: Force = False) -> None:
-    """Save an ONNX model as network JSON with safetensors weights."""
-    from primserve.formats.saving import write_network
+    """Save an ONNX model or a checkpoint as network JSON with safetensors weights."""
+    from primserve.formats.checkpoint import save_model
 
     refuse_to_replace(output, force)
-    typer.echo(write_network(formats.read(path), output))
+    typer.echo(save_model(formats.read(path), path, output, force))
 
 
 def inspect(

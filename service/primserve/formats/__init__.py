@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from primserve.errors import ModelError
-from primserve.formats import snapshot
+from primserve.formats import folders, snapshot
+from primserve.formats.folders import CONFIG_FILE, MODEL_FILES
 from primserve.formats.json_text import parse_json
 from primserve.graph.dims import Expr
 from primserve.graph.graph import Graph, blame
 from primserve.ledger import Charge
 
-MODEL_FILES = ("model.json", "model.onnx")
+__all__ = ["MODEL_FILES", "find_model_file", "list_ops", "read"]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -22,15 +23,17 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _PARSED_PER_JSON_BYTE = 16
 
 
+def _checkpoint() -> Any:
+    return import_module("primserve.formats.checkpoint")
+
+
 def find_model_file(path: Path) -> Path:
-    """The file itself, or the model that a folder holds."""
-    if not path.is_dir():
-        return path
-    found = [path / name for name in MODEL_FILES if (path / name).is_file()][:1]
-    found = found or sorted(path.glob("*.onnx")) or sorted(path.glob("*.json"))
-    if len(found) != 1:
-        raise ModelError(f"{path}: expected a folder with {' or '.join(MODEL_FILES)}")
-    return found[0]
+    """The file itself, or the model that a folder holds. A checkpoint's is its config.json."""
+    file = folders.model_file(path)
+    # A checkpoint of a family that we lack may have an ONNX export with it.
+    if file == path / CONFIG_FILE and (export := folders.exported_file(path)):
+        return file if _checkpoint().is_of_a_known_family(path) else export
+    return file
 
 
 @contextmanager
@@ -56,8 +59,12 @@ def _reader(path: Path, document: Any) -> Any:
     """Imports the reader's module on first use, since its libraries take a while to load."""
     if path.suffix.lower() == ".onnx":
         return import_module("primserve.formats.onnx")
-    is_onednn = isinstance(document, dict) and "graph" in document and "ops" not in document
-    return import_module(f"primserve.formats.{'onednn' if is_onednn else 'network'}")
+    if isinstance(document, dict) and "ops" not in document:
+        if "graph" in document:
+            return import_module("primserve.formats.onednn")
+        if path.name == CONFIG_FILE:
+            return _checkpoint()
+    return import_module("primserve.formats.network")
 
 
 def _check_names(graph: Graph) -> None:
@@ -72,6 +79,8 @@ def read(path: Path, max_ops: int | None = None) -> Graph:
     """The weights stay in their file until the graph is compiled."""
     with _opening(path) as (file, document):
         graph: Graph = _reader(file, document).read(file, document, max_ops)
+        if file.suffix.lower() == ".onnx" and (folder := folders.task_folder(file)):
+            _checkpoint().add_task_outputs(graph, folder)
         _check_names(graph)
         return graph
 

@@ -45,23 +45,35 @@ class _Entry(BaseModel):
 _HEADER, _ENTRY = TypeAdapter(dict[str, Any]), TypeAdapter(_Entry)
 
 
+class WeightFile:
+    """Reads the header. A tensor's values are read only when they are needed."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = file = OpenFile(path)
+        length = int.from_bytes(file.peek(0, _PREFIX), "little")
+        self._data = _PREFIX + length
+        if self._data > file.size or length > _LONGEST_HEADER:
+            raise ModelError(f"{path.name} is cut off, or is not a safetensors file")
+        with blame(f"{path.name} is not a safetensors file"):
+            header = validate(_HEADER, parse_json(file.peek(_PREFIX, length)))
+            header.pop("__metadata__", None)
+            self._entries = {name: validate(_ENTRY, each, name) for name, each in header.items()}
+        self.names = list(self._entries)
+        for name in self.names:
+            file.check_range(*self._span(name))
+
+    def _span(self, name: str) -> tuple[int, int]:
+        begin, end = self._entries[name].data_offsets
+        return self._data + begin, end - begin
+
+    def tensor(self, name: str) -> Tensor:
+        entry = self._entries[name]
+        with blame(f"weight {name!r}"):
+            dtype = _STORED_TYPES.get(entry.dtype, entry.dtype)
+            return self._file.tensor(dtype, entry.shape, *self._span(name))
+
+
 def read_weights(path: Path, wanted: Set[str]) -> tuple[dict[str, Tensor], list[str]]:
     """The wanted tensors, and the names of all that the file holds."""
-    file = OpenFile(path)
-    length = int.from_bytes(file.peek(0, _PREFIX), "little")
-    data = _PREFIX + length
-    if data > file.size or length > _LONGEST_HEADER:
-        raise ModelError(f"{path.name} is cut off, or is not a safetensors file")
-    with blame(f"{path.name} is not a safetensors file"):
-        header = validate(_HEADER, parse_json(file.peek(_PREFIX, length)))
-        header.pop("__metadata__", None)
-        entries = {name: validate(_ENTRY, each, name) for name, each in header.items()}
-    tensors = {}
-    for name, entry in entries.items():
-        begin, end = entry.data_offsets
-        file.check_range(data + begin, end - begin)
-        if name in wanted:
-            with blame(f"weight {name!r}"):
-                dtype = _STORED_TYPES.get(entry.dtype, entry.dtype)
-                tensors[name] = file.tensor(dtype, entry.shape, data + begin, end - begin)
-    return tensors, list(entries)
+    file = WeightFile(path)
+    return {name: file.tensor(name) for name in file.names if name in wanted}, file.names

@@ -16,6 +16,7 @@ from primserve.graph.ops import (  # noqa: F401
     matmul,
     normalization,
     normalization_gradients,
+    packed,
     pooling,
     pooling_gradients,
     prelu,

@@ -1,0 +1,82 @@
+"""Builds the graph of a checkpoint: its family's encoder, and what its task puts after that."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from primserve.errors import UnsupportedError
+from primserve.formats.checkpoint.families import FAMILIES
+from primserve.formats.checkpoint.family import Family, ImageFamily, TextFamily
+from primserve.formats.checkpoint.modules import Modules
+from primserve.formats.checkpoint.outputs import PROMPT_LENGTHS, class_outputs, pooled_outputs
+from primserve.formats.checkpoint.sequences import PackedText
+from primserve.formats.checkpoint.settings import Config
+from primserve.formats.checkpoint.task import IMAGE_EMBEDDING
+from primserve.formats.checkpoint.weights import Weights
+from primserve.formats.network_schema import validate
+from primserve.formats.ordering import check_op_count
+from primserve.graph.graph import Graph, name_results
+
+
+def _family(document: Any) -> Family:
+    model_type = validate(TypeAdapter(Config), document).model_type
+    if model_type not in FAMILIES:
+        raise UnsupportedError(
+            f"the model_type {model_type!r} is not supported: {', '.join(FAMILIES)} are. "
+            "Any other works as an ONNX file in the same folder"
+        )
+    family = validate(TypeAdapter(FAMILIES[model_type]), document)
+    family.check()
+    return family
+
+
+def _text_graph(family: TextFamily, folder: Path) -> Graph:
+    modules, text = Modules.of(folder, family), PackedText()
+    # With a Pooling module, the library loads the bare encoder, whatever head was saved.
+    if not modules.is_listed:
+        family.check_architecture()
+    weights, pooling = Weights.of(folder), modules.pooling
+    if family.head and not modules.is_listed:
+        by_token = family.head == "ForTokenClassification"
+        logits = (family.classify_tokens if by_token else family.classify)(weights, text)
+        return Graph(text.inputs, class_outputs(logits, family))
+    sequences = text.sequences
+    if not pooling.include_prompt:
+        sequences = sequences.without_prompts(text.add_input(PROMPT_LENGTHS, "sequences"))
+    if pooling.modes == ("cls",):
+        pooled = family.encode(weights, text, sequences.first_rows())
+    else:
+        pooled = pooling.pool(family.encode(weights, text), sequences)
+    return Graph(text.inputs, pooled_outputs(pooled, modules, family))
+
+
+def _image_graph(family: ImageFamily, folder: Path) -> Graph:
+    family.check_architecture()
+    weights, pixels = Weights.of(folder), family.pixels()
+    features = family.encode(weights, pixels)
+    if not family.head:
+        return Graph([pixels], {IMAGE_EMBEDDING: features})
+    logits = weights[family.classifier_module].linear(features)
+    return Graph([pixels], class_outputs(logits, family))
+
+
+def read(path: Path, document: Any, max_ops: int | None) -> Graph:
+    family = _family(document)
+    if isinstance(family, TextFamily):
+        graph = _text_graph(family, path.parent)
+    else:
+        assert isinstance(family, ImageFamily)
+        graph = _image_graph(family, path.parent)
+    for name, tensor in graph.outputs.items():
+        name_results(name, tensor)
+    check_op_count(len(_op_names(graph)), max_ops)
+    return graph
+
+
+def _op_names(graph: Graph) -> list[str]:
+    return [str(each.op) for each in graph.tensors() if each.inputs]
+
+
+def list_ops(path: Path, document: Any) -> list[tuple[str, bool]]:
+    return [(name, True) for name in _op_names(read(path, document, None))]

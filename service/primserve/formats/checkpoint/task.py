@@ -1,0 +1,196 @@
+"""What a model's folder says about its task."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from primserve.errors import ModelError, UnsupportedError
+from primserve.formats.checkpoint.families import FAMILIES
+from primserve.formats.checkpoint.family import Family
+from primserve.formats.checkpoint.layers import activation_name
+from primserve.formats.checkpoint.modules import EMBEDDING, Modules
+from primserve.formats.checkpoint.settings import Config, Count, Settings, read_settings, require
+from primserve.formats.folders import CONFIG_FILE, holds, model_file, task_folder
+from primserve.graph.graph import blame
+
+Activation = Literal["softmax", "sigmoid", "identity"]
+
+IMAGE_EMBEDDING = "image_embedding"
+TOKEN_IDS, PIXELS = "input_ids", "pixel_values"
+
+# Early releases of sentence-transformers named this file after the family.
+_ENCODER_FILES = [
+    f"sentence_{each}_config.json"
+    for each in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+# A tokenizer that has no limit saves 1e30 for it.
+_NO_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    kind: Literal["embed", "classify", "classify_tokens"]
+    modality: Literal["text", "image"]
+    # Holds the tokenizer's or the preprocessor's files.
+    folder: Path
+    # The model's output that answers the task.
+    output: str
+    # Whether texts go in end to end with their `lengths`, rather than padded.
+    is_packed: bool = False
+    labels: tuple[str, ...] = ()
+    # What the graph makes `scores` with, from `logits`.
+    activation: Activation = "identity"
+    # What sentence-transformers' CrossEncoder applies to the logits.
+    cross_encoder_activation: Literal["sigmoid", "identity"] = "identity"
+    # In tokens, with the special ones. None if the folder does not say.
+    max_length: int | None = None
+    lower_case: bool = False
+    pad_id: int | None = None
+    pooling: tuple[str, ...] = ()
+    include_prompt: bool = True
+    normalized: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    similarity: str = "cosine"
+    # A sentence for each thing that the folder left unsaid.
+    assumed: tuple[str, ...] = ()
+
+    @property
+    def is_reranker(self) -> bool:
+        return (self.modality, self.kind, len(self.labels)) == ("text", "classify", 1)
+
+
+class _EncoderSettings(Settings):
+    max_seq_length: Count | None = None
+    do_lower_case: bool | None = None
+    module_output_name: str | None = None
+    processing_kwargs: Any = None
+    query_length: Any = None
+    document_length: Any = None
+    query_expansion: Any = None
+    config_args: Any = None
+    config_kwargs: Any = None
+
+
+class _TokenizerSettings(Settings):
+    model_max_length: Annotated[float, Field(gt=0)] | None = None
+
+
+class _LibrarySettings(Settings):
+    prompts: dict[str, str | None] | None = None
+    default_prompt_name: str | None = None
+    similarity_fn_name: str | None = None
+    activation_fn: str | None = None
+    truncate_dim: Any = None
+
+
+def read_config(folder: Path) -> Config:
+    """As its family reads it, where we know that."""
+    config = read_settings(folder, CONFIG_FILE, Config, missing={})
+    family = FAMILIES.get(config.model_type)
+    return read_settings(folder, CONFIG_FILE, family) if family else config
+
+
+def is_of_a_known_family(folder: Path) -> bool:
+    config = read_config(folder)
+    try:
+        if isinstance(config, Family):
+            config.check()
+    except UnsupportedError:
+        return False
+    return isinstance(config, Family)
+
+
+def activation_of(config: Config, labels: int) -> Activation:
+    if config.problem_type == "regression":
+        return "identity"
+    is_independent = config.problem_type == "multi_label_classification" or labels == 1
+    return "sigmoid" if is_independent else "softmax"
+
+
+def _cross_encoder_activation(
+    config: Config, library: _LibrarySettings, labels: int
+) -> Literal["sigmoid", "identity"]:
+    named = (
+        library.activation_fn
+        or (config.sentence_transformers and config.sentence_transformers.activation_fn)
+        or config.sbert_ce_default_activation_function
+        or ("sigmoid" if labels == 1 else "identity")
+    )
+    if activation_name(named) not in ("sigmoid", "identity"):
+        raise UnsupportedError(f"a cross-encoder's activation cannot be {named!r}")
+    return "sigmoid" if activation_name(named) == "sigmoid" else "identity"
+
+
+def _with_text_settings(spec: TaskSpec, config: Config) -> TaskSpec:
+    folder = spec.folder
+    name = next((each for each in _ENCODER_FILES if holds(folder, each)), _ENCODER_FILES[0])
+    encoder = read_settings(folder, name, _EncoderSettings, missing={})
+    with blame(name):
+        unused = ("processing_kwargs", "query_length", "document_length", "query_expansion")
+        require(encoder, **dict.fromkeys((*unused, "config_args", "config_kwargs")))
+    tokenizer = read_settings(folder, "tokenizer_config.json", _TokenizerSettings, missing={})
+    name = "config_sentence_transformers.json"
+    library = read_settings(folder, name, _LibrarySettings, missing={})
+    prompts = {key: prompt or "" for key, prompt in (library.prompts or {}).items()}
+    with blame(name):
+        require(library, truncate_dim=None)
+        if library.default_prompt_name not in (None, *prompts):
+            raise ModelError(
+                f"there is no prompt {library.default_prompt_name!r} to be the default"
+            )
+    limits = (encoder.max_seq_length or tokenizer.model_max_length, config.usable_positions())
+    return replace(
+        spec,
+        max_length=min((int(each) for each in limits if each and each < _NO_LIMIT), default=None),
+        lower_case=bool(encoder.do_lower_case),
+        pad_id=config.pad_token_id,
+        prompts=prompts,
+        default_prompt_name=library.default_prompt_name,
+        similarity=library.similarity_fn_name or "cosine",
+        cross_encoder_activation=_cross_encoder_activation(config, library, len(spec.labels)),
+    )
+
+
+def read_task(path: Path, inputs: Collection[str], outputs: Collection[str]) -> TaskSpec | None:
+    """The task of the model at `path`, which has these inputs and outputs. None if it has none."""
+    is_classifier = "logits" in outputs and "scores" in outputs
+    embedding = EMBEDDING if TOKEN_IDS in inputs else IMAGE_EMBEDDING
+    if not {TOKEN_IDS, PIXELS} & {*inputs} or not (is_classifier or embedding in outputs):
+        return None
+    if (folder := task_folder(model_file(path))) is None:
+        return None
+    config = read_config(folder)
+    modules = Modules.of(folder, config)
+    spec = TaskSpec("embed", "text" if TOKEN_IDS in inputs else "image", folder, embedding)
+    if is_classifier:
+        with blame(CONFIG_FILE):
+            labels = config.labels()
+        if modules.logits not in (0, len(labels)):
+            labels = Config(num_labels=modules.logits).labels()
+        by_token = config.head == "ForTokenClassification" and not modules.logits
+        spec = replace(
+            spec,
+            kind="classify_tokens" if by_token else "classify",
+            output="scores",
+            labels=labels,
+            activation="softmax" if by_token else activation_of(config, len(labels)),
+        )
+    if spec.modality == "image":
+        return spec
+    if spec.kind == "embed":
+        mode = modules.pooling.modes[0]
+        assumed = f"the folder has no modules.json with a Pooling, so {mode} pooling is assumed"
+        spec = replace(
+            spec,
+            pooling=modules.pooling.modes,
+            normalized=modules.normalizes,
+            assumed=() if modules.is_listed else (assumed,),
+        )
+    spec = replace(
+        spec, is_packed="lengths" in inputs, include_prompt="prompt_lengths" not in inputs
+    )
+    return _with_text_settings(spec, config)
