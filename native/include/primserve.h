@@ -90,7 +90,8 @@ typedef enum {
   ps_format_last
 } ps_memory_format_t;
 
-typedef enum { ps_padding_zero = 0 } ps_padding_kind_t;
+/* Only a grid sample takes another kind than zeros. */
+typedef enum { ps_padding_zero = 0, ps_padding_border, ps_padding_reflection } ps_padding_kind_t;
 
 typedef enum {
   ps_prop_kind_undef = 0,
@@ -136,7 +137,13 @@ typedef enum {
   ps_scatter,
   ps_dynamic_quantization,
   ps_random,
-  ps_block_matmul
+  ps_block_matmul,
+  ps_prefix_product,
+  ps_nonzero,
+  ps_non_max_suppression,
+  ps_fft,
+  ps_grid_sample,
+  ps_roi_pooling
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -222,6 +229,12 @@ typedef enum {
   ps_binary_shift_right,                         /* keeps the sign */
   ps_resampling_nearest_align_corners = 0x2ffe0, /* the first and last centres coincide */
   ps_resampling_linear_align_corners,
+  ps_grid_sample_nearest = 0x2fe00, /* a tie goes to the even pixel */
+  ps_grid_sample_linear,
+  ps_grid_sample_cubic,            /* Keys's kernel, with a = -0.75 */
+  ps_roi_align_avg = 0x2fe10,      /* the mean of a bin's bilinear samples */
+  ps_roi_align_max,                /* the largest of their weighted pixels, as in ONNX */
+  ps_roi_pool_max,                 /* the largest pixel of a bin, whose edges are rounded */
   ps_resampling_nearest = 0x2fff0, /* output o lies at input (o + 1 / 2) I / O - 1 / 2 */
   ps_resampling_linear,
   ps_reduction_max = 0x2fff2,
@@ -300,6 +313,11 @@ typedef enum {
   ps_query_dynamic_quantization_d,
   ps_query_random_d,
   ps_query_block_matmul_d,
+  ps_query_nonzero_d,
+  ps_query_non_max_suppression_d,
+  ps_query_fft_d,
+  ps_query_grid_sample_d,
+  ps_query_roi_pooling_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -1208,6 +1226,98 @@ typedef struct {
 /* src -> dst of the same layout: each element plus all before it along the axis. */
 ps_status_t ps_prefix_sum_desc_init(ps_prefix_sum_desc_t *prefix_sum_desc,
                                     const ps_memory_desc_t *data_desc, int axis);
+
+/* The same with products. */
+ps_status_t ps_prefix_product_desc_init(ps_prefix_sum_desc_t *prefix_product_desc,
+                                        const ps_memory_desc_t *data_desc, int axis);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t dst_desc;
+  ps_memory_desc_t count_desc;
+} ps_nonzero_desc_t;
+
+/* boolean src [N] -> s64 dst [N], s64 count [1] (PS_ARG_DST_1): the positions of the true values in
+ * rising order, followed by -1, and how many there are. */
+ps_status_t ps_nonzero_desc_init(ps_nonzero_desc_t *nonzero_desc, const ps_memory_desc_t *src_desc,
+                                 const ps_memory_desc_t *dst_desc,
+                                 const ps_memory_desc_t *count_desc);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t boxes_desc;
+  ps_memory_desc_t scores_desc;
+  ps_memory_desc_t thresholds_desc;
+  ps_memory_desc_t dst_desc;
+  int centered;
+} ps_non_max_suppression_desc_t;
+
+/* boxes [B, N, 4], scores [B, C, N] (PS_ARG_SRC_1), thresholds [2] (PS_ARG_SRC_2) -> s64 dst
+ * [B, C, K]: for each image and class, the indices of up to K boxes, best first, followed by -1.
+ * A box is dropped if its intersection over union with a kept one exceeds the first threshold,
+ * which must lie in [0, 1], or if its score does not exceed the second, unless that is NaN. A box
+ * is two opposite corners, or if `centered`, its centre and its size. Of equal scores the first
+ * comes first. */
+ps_status_t ps_non_max_suppression_desc_init(ps_non_max_suppression_desc_t *suppression_desc,
+                                             const ps_memory_desc_t *boxes_desc,
+                                             const ps_memory_desc_t *scores_desc,
+                                             const ps_memory_desc_t *thresholds_desc,
+                                             const ps_memory_desc_t *dst_desc, int centered);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t data_desc;
+  int inverse;
+} ps_fft_desc_t;
+
+/* src [R, N, 2] -> dst of the same layout: the discrete Fourier transform of R rows of N complex
+ * numbers, for any N. The inverse divides by N. */
+ps_status_t ps_fft_desc_init(ps_fft_desc_t *fft_desc, const ps_memory_desc_t *data_desc,
+                             int inverse);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t grid_desc;
+  ps_memory_desc_t dst_desc;
+  ps_padding_kind_t padding_kind;
+  int align_corners;
+} ps_grid_sample_desc_t;
+
+/* src [N, C, 1 to 3 axes], grid [N, P, axes] (PS_ARG_SRC_1) -> dst [N, C, P]: src interpolated at
+ * P points, whose coordinates come last axis first. -1 and 1 are the outer edges of the end
+ * pixels, or with align_corners, their centres. */
+ps_status_t ps_grid_sample_desc_init(ps_grid_sample_desc_t *grid_sample_desc,
+                                     ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
+                                     const ps_memory_desc_t *grid_desc,
+                                     const ps_memory_desc_t *dst_desc,
+                                     ps_padding_kind_t padding_kind, int align_corners);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t rois_desc;
+  ps_memory_desc_t indices_desc;
+  ps_memory_desc_t dst_desc;
+  float spatial_scale;
+  int sampling_ratio;
+  int half_pixel;
+} ps_roi_pooling_desc_t;
+
+/* src [N, C, H, W], rois [R, 4] (PS_ARG_SRC_1), s64 image indices [R] (PS_ARG_SRC_2) -> dst
+ * [R, C, h, w]: each region (x1, y1, x2, y2), times spatial_scale, pooled in h x w bins. RoI align
+ * takes sampling_ratio (up to 64) samples along each side of a bin, or for 0, one per pixel.
+ * half_pixel moves a region back by half a pixel; without it, a region covers at least one pixel.
+ * An image index out of range fails the execution. */
+ps_status_t ps_roi_pooling_desc_init(ps_roi_pooling_desc_t *roi_pooling_desc,
+                                     ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
+                                     const ps_memory_desc_t *rois_desc,
+                                     const ps_memory_desc_t *indices_desc,
+                                     const ps_memory_desc_t *dst_desc, float spatial_scale,
+                                     int sampling_ratio, int half_pixel);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;

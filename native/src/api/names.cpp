@@ -41,6 +41,8 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(batch_normalization) NAME(inner_product) NAME(rnn) NAME(matmul) NAME(binary)
     NAME(reduction) NAME(layer_normalization) NAME(gather) NAME(attention) NAME(chain)
     NAME(block_matmul)
+    NAME(prefix_product) NAME(nonzero) NAME(non_max_suppression) NAME(fft) NAME(grid_sample)
+    NAME(roi_pooling)
     NAME(prefix_sum) NAME(prelu) NAME(resampling) NAME(top_k) NAME(scatter) NAME(dynamic_quantization)
     NAME(random)
   }
@@ -68,6 +70,8 @@ const char* ps_alg_kind2str(ps_alg_kind_t alg_kind) {
     NAME(lrn_across_channels) NAME(lrn_within_channel)
     NAME(vanilla_rnn) NAME(vanilla_lstm) NAME(vanilla_gru) NAME(lbr_gru) NAME(vanilla_augru)
     NAME(lbr_augru)
+    NAME(grid_sample_nearest) NAME(grid_sample_linear) NAME(grid_sample_cubic)
+    NAME(roi_align_avg) NAME(roi_align_max) NAME(roi_pool_max)
     NAME(resampling_nearest) NAME(resampling_linear) NAME(resampling_nearest_align_corners)
     NAME(resampling_linear_align_corners)
     NAME(binary_add) NAME(binary_mul) NAME(binary_max) NAME(binary_min) NAME(binary_div)

@@ -35,6 +35,54 @@ ps_status_t ps_prefix_sum_desc_init(ps_prefix_sum_desc_t* prefix_sum_desc, const
   return guard([&] { init_op(prefix_sum_desc, {ps_prefix_sum, deref(data_desc), axis}); });
 }
 
+ps_status_t ps_prefix_product_desc_init(ps_prefix_sum_desc_t* prefix_product_desc,
+                                        const Desc* data_desc, int axis) {
+  return guard([&] { init_op(prefix_product_desc, {ps_prefix_product, deref(data_desc), axis}); });
+}
+
+ps_status_t ps_nonzero_desc_init(ps_nonzero_desc_t* nonzero_desc, const Desc* src_desc,
+                                 const Desc* dst_desc, const Desc* count_desc) {
+  return guard([&] {
+    init_op(nonzero_desc, {ps_nonzero, deref(src_desc), deref(dst_desc), deref(count_desc)});
+  });
+}
+
+ps_status_t ps_non_max_suppression_desc_init(ps_non_max_suppression_desc_t* suppression_desc,
+                                             const Desc* boxes_desc, const Desc* scores_desc,
+                                             const Desc* thresholds_desc, const Desc* dst_desc,
+                                             int centered) {
+  return guard([&] {
+    init_op(suppression_desc, {ps_non_max_suppression, deref(boxes_desc), deref(scores_desc),
+                               deref(thresholds_desc), deref(dst_desc), centered});
+  });
+}
+
+ps_status_t ps_fft_desc_init(ps_fft_desc_t* fft_desc, const Desc* data_desc, int inverse) {
+  return guard([&] { init_op(fft_desc, {ps_fft, deref(data_desc), inverse}); });
+}
+
+ps_status_t ps_grid_sample_desc_init(ps_grid_sample_desc_t* grid_sample_desc,
+                                     ps_alg_kind_t alg_kind, const Desc* src_desc,
+                                     const Desc* grid_desc, const Desc* dst_desc,
+                                     ps_padding_kind_t padding_kind, int align_corners) {
+  return guard([&] {
+    init_op(grid_sample_desc, {ps_grid_sample, alg_kind, deref(src_desc), deref(grid_desc),
+                               deref(dst_desc), padding_kind, align_corners});
+  });
+}
+
+ps_status_t ps_roi_pooling_desc_init(ps_roi_pooling_desc_t* roi_pooling_desc,
+                                     ps_alg_kind_t alg_kind, const Desc* src_desc,
+                                     const Desc* rois_desc, const Desc* indices_desc,
+                                     const Desc* dst_desc, float spatial_scale, int sampling_ratio,
+                                     int half_pixel) {
+  return guard([&] {
+    init_op(roi_pooling_desc,
+            {ps_roi_pooling, alg_kind, deref(src_desc), deref(rois_desc), deref(indices_desc),
+             deref(dst_desc), spatial_scale, sampling_ratio, half_pixel});
+  });
+}
+
 ps_status_t ps_top_k_desc_init(ps_top_k_desc_t* top_k_desc, ps_alg_kind_t alg_kind,
                                const Desc* src_desc, const Desc* dst_desc, const Desc* indices_desc,
                                int axis) {

@@ -43,12 +43,13 @@ void gather_rows(const Op& op, int threads, const Args& args) {
   for (int64_t i = 0; i < count; ++i) check_index(indices[i], size);
   parallel_ranges(
       threads, element_count(op.src_desc, 0, op.axis) * count, length, [&](Range rows, int) {
-        for (int64_t row = rows.begin; row < rows.end; ++row) {
-          // Read again, so clamped again: the caller's buffer is not ours to trust twice.
-          const int64_t index = std::clamp<int64_t>(indices[row % count], -size, size - 1);
-          const int64_t source = row / count * size + (index < 0 ? index + size : index);
-          std::memcpy(dst + row * bytes, src + source * bytes, bytes);
-        }
+        with_row_size(bytes, [=](auto bytes) {
+          const std::byte* table = src + rows.begin / count * size * bytes;
+          for (int64_t row = rows.begin, i = row % count; row < rows.end; ++row) {
+            std::memcpy(dst + row * bytes, table + row_of(indices[i], size) * bytes, bytes);
+            if (++i == count) i = 0, table += size * bytes;
+          }
+        });
       });
 }
 

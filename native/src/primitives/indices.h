@@ -16,4 +16,19 @@ inline void check_index(int64_t index, int64_t size) {
           " entries");
 }
 
+// The row of a checked index. It is clamped, since the caller's buffer may have changed meanwhile.
+inline int64_t row_of(int64_t index, int64_t size) {
+  index = std::clamp(index, -size, size - 1);
+  return index < 0 ? index + size : index;
+}
+
+// Calls body(bytes), with a constant for the common sizes of one element, so that no copy of a
+// single element calls memcpy.
+template <class Body>
+void with_row_size(int64_t bytes, const Body& body) {
+  if (bytes == 4) return body(std::integral_constant<int64_t, 4>{});
+  if (bytes == 8) return body(std::integral_constant<int64_t, 8>{});
+  body(bytes);
+}
+
 }  // namespace primserve

@@ -1,3 +1,4 @@
+// Running sums and running products.
 #include "primitives/reference.h"
 #include "tensor/axis_layout.h"
 
@@ -16,9 +17,13 @@ std::string describe(const Request& request) {
   return describe_data(ps_prop_kind_undef, op.data_desc, join("axis:", op.axis));
 }
 
+ps_alg_kind_t algorithm(const Op& op) {
+  return op.primitive_kind == ps_prefix_sum ? ps_binary_add : ps_binary_mul;
+}
+
 // Each sum waits for the one before, so only neighbouring columns can share a vector.
 template <class Number>
-void sum_lines(const AxisLayout& layout, int threads, const Args& args) {
+void sum_lines(ps_alg_kind_t alg, const AxisLayout& layout, int threads, const Args& args) {
   using Wide = std::conditional_t<std::is_integral_v<Number>, int64_t, Number>;
   const Number* src = args.get<Number>(PS_ARG_SRC);
   Number* dst = args.get<Number>(PS_ARG_DST);
@@ -26,8 +31,7 @@ void sum_lines(const AxisLayout& layout, int threads, const Args& args) {
     for (int64_t row = 0, at = first; row < axes.count; ++row, at += axes.stride) {
       for (int64_t i = at; i < at + axes.cols; ++i) {
         dst[i] =
-            row ? convert<Number>(binary_value<Wide>(ps_binary_add, dst[i - axes.stride], src[i]))
-                : src[i];
+            row ? convert<Number>(binary_value<Wide>(alg, dst[i - axes.stride], src[i])) : src[i];
       }
     }
   });
@@ -43,15 +47,16 @@ Runner by_lines(Request& request, const Kernels&) {
                    : type == ps_f64 ? sum_lines<double>
                    : type == ps_s32 ? sum_lines<int32_t>
                                     : sum_lines<int64_t>;
-  return std::bind_front(sum, *layout, request.threads);
+  return std::bind_front(sum, algorithm(op), *layout, request.threads);
 }
 
 template <class Number>
 void sum_elements(const Op& op, int threads, const Args& args) {
   const Tensor x(args, PS_ARG_SRC, op.data_desc), y(args, PS_ARG_DST, op.data_desc);
   for_each_index(threads, collapsed(op.data_desc, op.axis), [&](Index at) {
-    for (Number sum = 0; at[op.axis] < op.data_desc.dims[op.axis]; ++at[op.axis]) {
-      y.set(at, sum = binary_value(ps_binary_add, sum, x.at<Number>(at)));
+    for (Number sum = op.primitive_kind == ps_prefix_product;
+         at[op.axis] < op.data_desc.dims[op.axis]; ++at[op.axis]) {
+      y.set(at, sum = binary_value(algorithm(op), sum, x.at<Number>(at)));
     }
   });
 }
@@ -63,18 +68,22 @@ Runner reference(Request& request, const Kernels&) {
   return std::bind_front(sum, op, request.threads);
 }
 
-const Registration kFamily({
-    .kind = ps_prefix_sum,
-    .op_query = ps_query_prefix_sum_d,
-    .op_size = sizeof(Op),
-    .reorderable = descs<Op, &Op::data_desc>,
-    .data_types = {ps_f32, ps_f64, ps_s32, ps_s64},
-    .check = check_op,
-    .arguments = data_arguments<Op>,
-    .describe = describe,
-    .implementations = {{"lines", by_lines}},
-    .reference = reference,
-});
+Family family(ps_primitive_kind_t kind) {
+  return {
+      .kind = kind,
+      .op_query = ps_query_prefix_sum_d,
+      .op_size = sizeof(Op),
+      .reorderable = descs<Op, &Op::data_desc>,
+      .data_types = {ps_f32, ps_f64, ps_s32, ps_s64},
+      .check = check_op,
+      .arguments = data_arguments<Op>,
+      .describe = describe,
+      .implementations = {{"lines", by_lines}},
+      .reference = reference,
+  };
+}
+
+const Registration kSums(family(ps_prefix_sum)), kProducts(family(ps_prefix_product));
 
 }  // namespace
 }  // namespace primserve

@@ -39,29 +39,42 @@ int64_t target_row(const Op& op, const Args& args, int64_t i) {
   return index < 0 ? index + op.data_desc.dims[0] : index;
 }
 
+template <class Integer>
+void scatter_rows(const Op& op, const Kernels* kernels, const Args& args) {
+  const Integer* indices = args.get<Integer>(PS_ARG_SRC_1);
+  const std::byte* updates = args.get<std::byte>(PS_ARG_SRC_2);
+  std::byte* dst = args.get<std::byte>(PS_ARG_DST);
+  const int64_t count = op.indices_desc.dims[0], size = op.data_desc.dims[0];
+  const int64_t length = element_count(op.data_desc, 1);
+  for (int64_t i = 0; i < count; ++i) check_index(indices[i], size);
+  with_row_size(length * size_of(op.data_desc.data_type), [&](auto bytes) {
+    std::memmove(dst, args.get<void>(PS_ARG_SRC), bytes * size);
+    for (int64_t i = 0; i < count; ++i) {
+      std::byte* row = dst + row_of(indices[i], size) * bytes;
+      if (op.alg_kind == ps_alg_kind_undef) {
+        std::memcpy(row, updates + i * bytes, bytes);
+        continue;
+      }
+      float* y = reinterpret_cast<float*>(row);
+      const float* update = reinterpret_cast<const float*>(updates + i * bytes);
+      if (length == 1) {
+        *y = binary_value(op.alg_kind, *y, *update);
+      } else {
+        kernels->binary(op.alg_kind, {y, true}, {update, true}, y, length);
+      }
+    }
+  });
+}
+
 Runner by_rows(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   for (Desc* desc : {&op.data_desc, &op.indices_desc, &op.updates_desc}) {
     if (!resolve_layout(*desc, row_major(desc->ndims))) return {};
   }
   if (op.alg_kind != ps_alg_kind_undef && op.data_desc.data_type != ps_f32) return {};
-  return [op, &kernels](const Args& args) {
-    const int64_t cols = element_count(op.data_desc, 1),
-                  bytes = cols * size_of(op.data_desc.data_type);
-    std::byte* dst = args.get<std::byte>(PS_ARG_DST);
-    std::memmove(dst, args.get<void>(PS_ARG_SRC), bytes * op.data_desc.dims[0]);
-    for (int64_t i = 0; i < op.indices_desc.dims[0]; ++i) {
-      void* row = dst + target_row(op, args, i) * bytes;
-      const void* update = args.get<std::byte>(PS_ARG_SRC_2) + i * bytes;
-      if (op.alg_kind == ps_alg_kind_undef) {
-        std::memcpy(row, update, bytes);
-      } else {
-        float* result = static_cast<float*>(row);
-        kernels.binary(op.alg_kind, {result, true}, {static_cast<const float*>(update), true},
-                       result, cols);
-      }
-    }
-  };
+  return std::bind_front(
+      op.indices_desc.data_type == ps_s32 ? scatter_rows<int32_t> : scatter_rows<int64_t>, op,
+      &kernels);
 }
 
 template <class Number>

@@ -10,6 +10,7 @@ from primserve.graph.ops import (  # noqa: F401
     convolution,
     convolution_gradients,
     eltwise,
+    fourier,
     indexing,
     layout,
     markers,
@@ -25,5 +26,7 @@ from primserve.graph.ops import (  # noqa: F401
     recurrent,
     reduction,
     resampling,
+    sampling,
+    selection,
     softmax,
 )

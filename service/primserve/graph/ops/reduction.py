@@ -181,3 +181,11 @@ class CumSum(AlongAxis):
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         return to.call_alike(result, operations.prefix_sum, axis=self.axis)
+
+
+@register
+class CumProd(CumSum):
+    """Each element times all before it along an axis"""
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        return to.call_alike(result, operations.prefix_product, axis=self.axis)

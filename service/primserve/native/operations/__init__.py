@@ -9,3 +9,4 @@ from primserve.native.operations._gemms import *
 from primserve.native.operations._layers import *
 from primserve.native.operations._movement import *
 from primserve.native.operations._recurrent import *
+from primserve.native.operations._vision import *

@@ -10,7 +10,10 @@ from primserve.native.primitive import Primitive
 __all__ = [
     "binary",
     "dynamic_quantization",
+    "fft",
     "gather",
+    "nonzero",
+    "prefix_product",
     "prefix_sum",
     "random",
     "reduction",
@@ -46,6 +49,20 @@ def reduction(engine: Engine, *, algorithm: str, src: MemoryDesc, dst: MemoryDes
 
 def prefix_sum(engine: Engine, *, src: MemoryDesc, dst: MemoryDesc, axis: int) -> Primitive:
     return Primitive.best(engine, describe("prefix_sum", lib.ps_prefix_sum_desc_init, src, axis))
+
+
+def prefix_product(engine: Engine, *, src: MemoryDesc, dst: MemoryDesc, axis: int) -> Primitive:
+    init = lib.ps_prefix_product_desc_init
+    return Primitive.best(engine, describe("prefix_sum", init, src, axis))
+
+
+def fft(engine: Engine, *, src: MemoryDesc, dst: MemoryDesc, inverse: bool = False) -> Primitive:
+    return Primitive.best(engine, describe("fft", lib.ps_fft_desc_init, src, inverse))
+
+
+def nonzero(engine: Engine, *, src: MemoryDesc, dst: MemoryDesc, dst_1: MemoryDesc) -> Primitive:
+    """`dst_1` receives the count."""
+    return Primitive.best(engine, describe("nonzero", lib.ps_nonzero_desc_init, src, dst, dst_1))
 
 
 def gather(
