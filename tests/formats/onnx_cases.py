@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from primserve.formats.onnx.importer import CONVERTERS
+from primserve.formats.onnx.node import CONVERTERS
 
 # The inputs from this one on say what shape the result has.
 FIRST_CONSTANT = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(

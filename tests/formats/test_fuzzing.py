@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import primserve
-from primserve.formats.onnx.importer import CONVERTERS
+from primserve.formats.onnx.node import CONVERTERS
 from primserve.graph.op import REGISTRY
 from primserve.native import DTYPES
 from tests.formats.onnx_cases import CASES, REWRITES, with_constants

@@ -11,6 +11,7 @@ import primserve
 from primserve import formats
 from primserve.formats.saving import write_network
 from primserve.graph.op import REGISTRY
+from primserve.graph.ops.host import HostOp
 from primserve.native import DTYPES, dtype_name
 from tests.graph import oracles_packed  # noqa: F401
 from tests.graph.oracles import ORACLES, Dice
@@ -20,7 +21,9 @@ SEEDS = 16
 
 
 def test_each_op_that_computes_has_an_oracle():
-    assert ORACLES.keys() == REGISTRY.keys() - {"End", "Wildcard"}
+    """The host's ops are compared with ONNX Runtime, through the operators that make them."""
+    computing = {name for name, each in REGISTRY.items() if not issubclass(each, HostOp)}
+    assert ORACLES.keys() == computing - {"End", "Wildcard"}
 
 
 def arrays(case, dtype):

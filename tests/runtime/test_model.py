@@ -120,7 +120,7 @@ def test_weights_are_released_with_the_model():
     try:
         model = primserve.load(DIGITS)
         model.run(model.sample_inputs())
-        weights = weakref.ref(model._program.constants)
+        weights = weakref.ref(next(iter(model._plans)).constants)
         del model
         assert weights() is None
     finally:

@@ -2,10 +2,10 @@
 
 from primserve.graph import dims
 from primserve.graph.dims import Expr
-from primserve.graph.graph import Graph
+from primserve.graph.graph import Graph, sizes_in
 from primserve.graph.ops.indexing import Range
 from primserve.graph.ops.layout import Broadcast, StaticReshape
-from primserve.graph.tensor import Extents, Tensor
+from primserve.graph.tensor import Tensor
 
 
 def _batch_axis(tensor: Tensor, batch: Expr, axes: dict[Tensor, int | None]) -> int | None:
@@ -13,9 +13,8 @@ def _batch_axis(tensor: Tensor, batch: Expr, axes: dict[Tensor, int | None]) -> 
     op, name = tensor.op, batch.text
     given = [axes[each] for each in tensor.inputs]
     own = [axis for axis, size in enumerate(tensor.shape) if name in dims.free_dimensions(size)]
-    parameters = op.values if isinstance(op, Extents) else vars(op).values()
     if not own and given.count(None) == len(given):
-        if any(name in dims.free_dimensions(each) for each in parameters):
+        if name in sizes_in(op):
             raise ValueError
         return None
     if (

@@ -1,8 +1,10 @@
 """Memory planning: constants go in one block, and intermediate tensors in one arena."""
 
+import hashlib
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -23,12 +25,21 @@ def _aligned(size: int) -> int:
     return -(-size // _CACHE_LINE) * _CACHE_LINE
 
 
-def store_constants(buffers: Sequence[Buffer], engine: Engine) -> tuple[Array, dict[Buffer, int]]:
-    """Reads and packs the constants. Returns their block, and where each begins in it."""
+def store_constants(
+    stages: Sequence[Sequence[Buffer]], engine: Engine
+) -> tuple[Array, dict[Buffer, int], int]:
+    """Reads and packs the constants of each stage. Those that stages have in common are kept once.
+
+    Returns their block, where each begins in it, and the bytes that they take.
+    """
+    buffers = [buffer for stage in stages for buffer in stage]
+    sharers = Counter(desc for stage in stages for desc in {buffer.desc for buffer in stage})
+    stored: dict[Hashable, int] = {}
     starts, end = {}, 0
     for buffer in buffers:
         starts[buffer], end = end, end + _aligned(dims.evaluate(buffer.size, {}))
-    ledger.check(end, "the model")
+    for stage in stages:
+        ledger.check(sum(dims.evaluate(buffer.size, {}) for buffer in stage), "the model")
     block, written = native.allocate(end), Charge()
     # Pages become resident only when written. Packing the largest weights first keeps the peak low,
     # because their unpacked copy exists while the block is still mostly untouched.
@@ -39,12 +50,23 @@ def store_constants(buffers: Sequence[Buffer], engine: Engine) -> tuple[Array, d
         # A view that is not dense may have to be copied.
         values = ledger.array(values.nbytes, values.reshape, buffer.desc.shape)
         values = np.require(values, requirements="A")
-        written.grow(dims.evaluate(buffer.size, {}))
-        reorder = operations.reorder(engine, src=MemoryDesc.of(values), dst=buffer.desc)
-        reorder.execute(src=values, dst=block[starts[buffer] :])
+        place = starts[buffer]
+        if sharers[buffer.desc] > 1:
+            starts[buffer] = stored.setdefault((buffer.desc, _digest(values)), place)
+        if starts[buffer] == place:
+            written.grow(_aligned(dims.evaluate(buffer.size, {})))
+            reorder = operations.reorder(engine, src=MemoryDesc.of(values), dst=buffer.desc)
+            reorder.execute(src=values, dst=block[place:])
         del values  # before the next is read
+    size = written.size
     ledger.attach(written, block)
-    return block, starts
+    return block, starts, size
+
+
+def _digest(values: Array) -> Hashable:
+    """Takes the values in the order of memory, so that a transposed matrix is not copied."""
+    data = values.ravel("K").view(np.uint8)
+    return values.dtype, values.strides, hashlib.sha256(data.data).digest()
 
 
 def _take(gaps: list[tuple[int, float]], size: int) -> int:

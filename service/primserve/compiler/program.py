@@ -1,4 +1,4 @@
-"""A compiled model: primitive calls on symbolic shapes, and the weights that they share."""
+"""A compiled stage: primitive calls on symbolic shapes."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -9,9 +9,9 @@ import numpy as np
 from primserve import native
 from primserve.compiler.chains import join_chains
 from primserve.compiler.in_place import add_in_place, concat_in_place
-from primserve.compiler.memory import ArenaPlanner, store_constants
+from primserve.compiler.memory import ArenaPlanner
 from primserve.graph.dims import Dim
-from primserve.graph.graph import Graph, blame
+from primserve.graph.graph import Graph, blame, sizes_in
 from primserve.graph.lowering import Call, Lowering
 from primserve.graph.op import TensorType
 from primserve.graph.tensor import Tensor
@@ -78,13 +78,16 @@ def _stages(calls: list[Call]) -> list[Call]:
 
 
 class Program:
-    """Keeps no reference to the graph, so the model's file can be closed once it is compiled."""
+    """After `bind` it keeps no reference to the graph, so the model's file can be closed."""
 
     def __init__(self, graph: Graph, engine: Engine) -> None:
         self.engine = engine
-        self.constraints = graph.all_constraints()
-        self.inputs = {t.name: TensorType(t.dtype, t.shape) for t in graph.inputs}
-        self.outputs = {name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()}
+        self.constraints = graph.constraints
+        self.outputs = [TensorType(t.dtype, t.shape) for t in graph.outputs.values()]
+        given = set(graph.inputs)
+        parts = ((t.shape, () if t in given else t.op) for t in graph.tensors())
+        # A plan is made for a value of each of these.
+        self.free_dimensions = tuple(sorted(sizes_in((*graph.constraints, *parts))))
         calls, ports = _lower(graph, engine)
         for rewrite in CALL_PASSES:
             calls = rewrite(calls)
@@ -110,15 +113,18 @@ class Program:
 
         used = [[view.buffer for view in call.arguments.values()] for call in calls]
         buffers = list(dict.fromkeys(buffer for each in used for buffer in each))
-        self.constants, starts = store_constants(
-            [b for b in buffers if b.kind == "constant"], engine
-        )
+        self.constant_buffers = [buffer for buffer in buffers if buffer.kind == "constant"]
         self.arena = ArenaPlanner([[b for b in each if b.kind == "arena"] for each in used])
         self.per_shape = [buffer for buffer in buffers if buffer.kind == "per_shape"]
-        self._bind(calls, ports + self.per_shape, starts)
+        self._unbound = calls, ports + self.per_shape
 
-    def _bind(self, calls: list[Call], own: list[Buffer], starts: dict[Buffer, int]) -> None:
-        """Tabulates the arguments, so that a plan has only to add the offsets that vary."""
+    def bind(self, constants: native.Array, starts: dict[Buffer, int]) -> None:
+        """Tabulates the arguments, so that a plan has only to add the offsets that vary.
+
+        `starts` says where each of `constant_buffers` lies in `constants`.
+        """
+        self.constants, (calls, own) = constants, self._unbound
+        del self._unbound, self.constant_buffers
         numbers = {buffer: number for number, buffer in enumerate(own, start=_ARENA + 1)}
         offsets: dict[Dim, int] = {}
         rows = []

@@ -9,6 +9,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.graph import blame, name_results
 from primserve.graph.op import Op
 from primserve.graph.ops.cast import BitCast, TypeCast, widened
+from primserve.graph.ops.host import HostOp
 from primserve.graph.ops.markers import End, Wildcard, WildcardError
 from primserve.graph.tensor import Tensor, apply, apply_all
 from primserve.native import FLOATS
@@ -48,7 +49,7 @@ def _results(statement: Statement, inputs: list[Tensor]) -> list[Tensor]:
     """Ops compute in f32. Their results are then rounded to the type of their data."""
     op, wanted = statement.op, len(statement.wiring.outputs)
     floats = next((each.dtype for each in inputs if each.dtype in FLOATS), "f32")
-    if isinstance(op, TypeCast | BitCast):
+    if isinstance(op, TypeCast | BitCast | HostOp):
         floats = "f32"
     else:
         inputs = [*map(widened, inputs)]

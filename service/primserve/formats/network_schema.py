@@ -1,7 +1,8 @@
 """The network JSON format, version 1."""
 
 import math
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, fields
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
@@ -21,7 +22,10 @@ from primserve.errors import ModelError, UnsupportedError, suggestion
 from primserve.graph import dims
 from primserve.graph.checks import ShapeConstraint
 from primserve.graph.dims import Dim, Expr
+from primserve.graph.graph import Graph
+from primserve.graph.host_types import ABSENT, OPTIONAL, SEQUENCE, UNRANKED
 from primserve.graph.op import REGISTRY, Op
+from primserve.graph.ops.control import ControlOp
 from primserve.native import DTYPES
 
 _DTYPE_SPELLINGS = {dtype.name: name for name, dtype in DTYPES.items()} | {n: n for n in DTYPES}
@@ -31,6 +35,12 @@ def _dtype(spelling: str) -> str:
     if spelling.lower() not in _DTYPE_SPELLINGS:
         raise ValueError(f"expected one of {', '.join(DTYPES)}")
     return _DTYPE_SPELLINGS[spelling.lower()]
+
+
+def _value_type(spelling: str) -> str:
+    prefix = re.match(f"({OPTIONAL})?({SEQUENCE})?({UNRANKED}|{ABSENT})?", spelling)
+    assert prefix
+    return prefix[0] + _dtype(spelling[prefix.end() :])
 
 
 def _size(value: Any) -> Any:
@@ -63,7 +73,7 @@ class _Strict(BaseModel):
 
 class InputSpec(_Strict):
     name: Name
-    dtype: DType
+    dtype: Annotated[str, AfterValidator(_value_type)]
     shape: list[Annotated[int | str, BeforeValidator(_size)]]
 
 
@@ -79,6 +89,7 @@ class OpSpec(_Strict):
     inputs: list[Name] = []
     outputs: list[Name] = []
     attrs: dict[str, Any] = {}
+    bodies: list["BodySpec"] = []
 
 
 class RequirementSpec(_Strict):
@@ -89,6 +100,15 @@ class RequirementSpec(_Strict):
     value: _Dim
     allowed: list[_Dim] = []
     least: _Dim = 0
+
+
+class BodySpec(_Strict):
+    """A branch, or the body of a loop. It sees the weights and the free dimensions around it."""
+
+    inputs: list[InputSpec] = []
+    ops: list[OpSpec] = []
+    requirements: list[RequirementSpec] = []
+    outputs: list[Name]
 
 
 class Network(_Strict):
@@ -156,7 +176,7 @@ _JSON_TYPES: dict[Any, Any] = {
 def _attributes(name: str) -> dict[str, tuple[Any, TypeAdapter[Any]]]:
     op = REGISTRY[name]
     hints = get_type_hints(op)
-    kinds = {field.name: hints[field.name] for field in fields(op)}
+    kinds = {field.name: hints[field.name] for field in fields(op) if field.name != "bodies"}
     return {
         name: (kind, TypeAdapter(DType if name == "dtype" else _JSON_TYPES.get(kind, kind)))
         for name, kind in kinds.items()
@@ -176,8 +196,16 @@ def parse_constraint(spec: RequirementSpec, free_dimensions: Collection[str]) ->
     return ShapeConstraint(spec.what, *condition)
 
 
-def parse_op(op: type[Op], given: Mapping[str, Any], free_dimensions: Collection[str]) -> Op:
-    known, attributes = _attributes(op.__name__), {}
+def parse_op(
+    op: type[Op],
+    given: Mapping[str, Any],
+    free_dimensions: Collection[str],
+    bodies: Sequence[Graph] = (),
+) -> Op:
+    if bodies and not issubclass(op, ControlOp):
+        raise ModelError("it takes no bodies")
+    known = _attributes(op.__name__)
+    attributes: dict[str, Any] = {"bodies": tuple(bodies)} if bodies else {}
     for name, value in given.items():
         if name not in known:
             hint = suggestion(name, known) or f"; it has {', '.join(known) or 'none'}"
@@ -204,7 +232,7 @@ def _to_json(value: Any) -> Any:
 
 def op_attributes(op: Op) -> dict[str, Any]:
     """The attributes that differ from their defaults, as JSON."""
-    given = {field: getattr(op, field.name) for field in fields(op)}
+    given = {field: getattr(op, field.name) for field in fields(op) if field.name != "bodies"}
     return {field.name: _to_json(value) for field, value in given.items() if value != field.default}
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,70 +10,105 @@ import numpy as np
 import safetensors.numpy
 
 from primserve.formats.network_schema import constraint_entry, op_attributes
+from primserve.graph import dims
 from primserve.graph.checks import Checks
+from primserve.graph.dims import Expr
 from primserve.graph.graph import Graph
+from primserve.graph.host_types import VARIES
 from primserve.graph.op import Op
+from primserve.graph.ops.control import ControlOp
+from primserve.graph.ops.host import is_on_host
 from primserve.graph.ops.layout import Reorder
 from primserve.graph.ops.multi_output import Result
 from primserve.graph.tensor import Input, Tensor, check_shape
+from primserve.native import Array
 
 SAVED_FILES = _NETWORK_FILE, _WEIGHTS_FILE = "model.json", "weights.safetensors"
 
 
-def _free_name(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += f"~{len(taken)}"
-    taken.add(name)
-    return name
+class _Writer:
+    """Names are unique in the whole file, so that every body can refer to the same weights."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._taken = {*(each.name for each in graph.inputs), *graph.outputs, "__metadata__"}
+        self._constants: dict[Op, str] = {}
+        self.weights: dict[str, Array] = {}
+
+    def _free_name(self, name: str) -> str:
+        while name in self._taken:
+            name += f"~{len(self._taken)}"
+        self._taken.add(name)
+        return name
+
+    def _name(self, tensor: Tensor, given: str | None) -> str:
+        if tensor.op in self._constants:
+            return self._constants[tensor.op]
+        name = given or self._free_name(tensor.name or "tensor")
+        if tensor.is_constant:
+            self._constants[tensor.op], self.weights[name] = name, np.array(tensor.value, order="C")
+        return name
+
+    def entries(self, graph: Graph, inputs: list[str], outputs: list[str]) -> dict[str, list[Any]]:
+        """The graph's ops and so on, with these names for its inputs and outputs."""
+        tensors, results = graph.tensors(), [*zip(outputs, graph.outputs.values(), strict=True)]
+        wished = {tensor: name for name, tensor in reversed(results)}
+        names = dict(zip(graph.inputs, inputs, strict=True))
+        names |= {each: self._name(each, wished.get(each)) for each in tensors if each not in names}
+        ops = self._ops(tensors, names)
+        ops += [self._op(Reorder(), [names[t]], [name]) for name, t in results if names[t] != name]
+        return {
+            "ops": ops,
+            "requirements": _constraints(graph, tensors),
+            "outputs": outputs,
+        }
+
+    def _body(self, body: Graph) -> dict[str, list[Any]]:
+        inputs = [self._free_name(each.name or "input") for each in body.inputs]
+        outputs = [self._free_name(each.name or "output") for each in body.outputs.values()]
+        declared = [
+            _input_entry(tensor, name, lambda size: str(dims.quoted(size)))
+            for tensor, name in zip(body.inputs, inputs, strict=True)
+        ]
+        entries = {"inputs": declared, **self.entries(body, inputs, outputs)}
+        return {key: value for key, value in entries.items() if value}
+
+    def _op(self, op: Op, inputs: list[str], outputs: list[str]) -> dict[str, Any]:
+        entry = {"op": str(op), "inputs": inputs, "outputs": outputs}
+        bodies = [*map(self._body, op.bodies)] if isinstance(op, ControlOp) else []
+        return entry | {k: v for k, v in (("attrs", op_attributes(op)), ("bodies", bodies)) if v}
+
+    def _ops(self, tensors: list[Tensor], names: dict[Tensor, str]) -> list[dict[str, Any]]:
+        ops = []
+        # The results of each multi-output op, by index. A duplicate of the op starts another set.
+        siblings: defaultdict[tuple[Op, tuple[str, ...]], list[dict[int, str]]] = defaultdict(list)
+        for tensor in tensors:
+            if isinstance(op := tensor.op, Input) or tensor.is_constant:
+                continue
+            inputs = [names[each] for each in tensor.inputs]
+            if isinstance(op, Result):
+                sets = siblings[op.base, tuple(inputs)]
+                if not sets or op.index in sets[-1]:
+                    sets.append({})
+                sets[-1][op.index] = names[tensor]
+            else:
+                ops.append(self._op(op, inputs, [names[tensor]]))
+        for (base, given), sets in siblings.items():
+            for each in sets:
+                outputs = [each.get(i) or self._free_name("unused") for i in range(max(each) + 1)]
+                ops.append(self._op(base, [*given], outputs))
+        return ops
 
 
-def _unique_names(graph: Graph, tensors: list[Tensor]) -> dict[Tensor, str]:
-    names = {tensor: tensor.name for tensor in graph.inputs}
-    for name, tensor in graph.outputs.items():
-        names.setdefault(tensor, name)
-    taken = {*names.values(), *graph.outputs, "__metadata__"}
-    for tensor in tensors:
-        if tensor not in names:
-            names[tensor] = _free_name(tensor.name or "tensor", taken)
-    return names
-
-
-def _ops(graph: Graph, tensors: list[Tensor], names: dict[Tensor, str]) -> list[dict[str, Any]]:
-    ops: list[dict[str, Any]] = []
-
-    def add(op: Op, inputs: Sequence[Tensor], outputs: list[str]) -> None:
-        entry = {"op": str(op), "inputs": [names[each] for each in inputs], "outputs": outputs}
-        ops.append(entry | ({"attrs": attrs} if (attrs := op_attributes(op)) else {}))
-
-    # The results of each multi-output op, by index. A duplicate of the op starts another set.
-    siblings: defaultdict[tuple[Op, tuple[Tensor, ...]], list[dict[int, str]]] = defaultdict(list)
-    for tensor in tensors:
-        if isinstance(op := tensor.op, Result):
-            sets = siblings[op.base, tensor.inputs]
-            if not sets or op.index in sets[-1]:
-                sets.append({})
-            sets[-1][op.index] = names[tensor]
-        elif not tensor.is_constant and not isinstance(op, Input):
-            add(op, tensor.inputs, [names[tensor]])
-    taken = {*names.values(), *graph.outputs}
-    for (base, inputs), sets in siblings.items():
-        for each in sets:
-            add(
-                base,
-                inputs,
-                [each.get(i) or _free_name("unused", taken) for i in range(max(each) + 1)],
-            )
-    for name, tensor in graph.outputs.items():
-        if names[tensor] != name:
-            add(Reorder(), [tensor], [name])
-    return ops
+def _input_entry(tensor: Tensor, name: str, spell: Callable[[Expr], str]) -> dict[str, Any]:
+    shape = [spell(s) if isinstance(s, Expr) else "*" if s == VARIES else s for s in tensor.shape]
+    return {"name": name, "dtype": tensor.dtype, "shape": shape}
 
 
 def _constraints(graph: Graph, tensors: list[Tensor]) -> list[dict[str, Any]]:
     """Returns the constraints that reading the saved ops would not derive again."""
     check = Checks()
     for tensor in tensors:
-        if tensor.inputs:
+        if tensor.inputs and not is_on_host(tensor):
             check_shape(check, tensor.op.infer(check, *tensor.inputs).shape)
     implied = {each.condition for each in check.deferred}
     required = graph.all_constraints().items()
@@ -82,17 +117,10 @@ def _constraints(graph: Graph, tensors: list[Tensor]) -> list[dict[str, Any]]:
 
 def write_network(graph: Graph, folder: Path) -> Path:
     """Saves a graph that no pass has touched. Returns the path of its JSON file."""
-    tensors = graph.tensors()
-    names = _unique_names(graph, tensors)
-    ops, required = _ops(graph, tensors, names), _constraints(graph, tensors)
-    inputs = [
-        {
-            "name": t.name,
-            "dtype": t.dtype,
-            "shape": [d if isinstance(d, int) else d.text for d in t.shape],
-        }
-        for t in graph.inputs
-    ]
+    writer = _Writer(graph)
+    inputs = [_input_entry(each, each.name, str) for each in graph.inputs]
+    entries = writer.entries(graph, [each.name for each in graph.inputs], list(graph.outputs))
+    ops, required = entries["ops"], entries["requirements"]
 
     def lines(items: list[Any]) -> str:
         return ",".join(f"\n  {json.dumps(item)}" for item in items)
@@ -103,8 +131,7 @@ def write_network(graph: Graph, folder: Path) -> Path:
         f' "weights": "{_WEIGHTS_FILE}",\n "ops": [{lines(ops)}],\n{optional}'
         f' "outputs": {json.dumps(list(graph.outputs))}}}\n'
     )
-    weights = {names[each]: np.array(each.value, order="C") for each in tensors if each.is_constant}
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _WEIGHTS_FILE).write_bytes(safetensors.numpy.save(weights))
+    (folder / _WEIGHTS_FILE).write_bytes(safetensors.numpy.save(writer.weights))
     (folder / _NETWORK_FILE).write_text(text, encoding="utf-8")
     return folder / _NETWORK_FILE

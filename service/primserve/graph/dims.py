@@ -40,6 +40,12 @@ class _Atom:
         """Distinguishes a free dimension named "min(a, b)" from a call of that function."""
         return f"{self.function}{self.text!r}"
 
+    @property
+    def names(self) -> frozenset[str]:
+        if self.function is None:
+            return frozenset([self.text])
+        return frozenset().union(*map(free_dimensions, self.arguments))
+
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         if self.function is None:
             return sizes[self.text]
@@ -55,9 +61,11 @@ _Monomial = tuple[_Atom, ...]
 class Expr:
     """A `Dim` that is not a plain integer. Equal expressions are interned, so they compare fast."""
 
-    __slots__ = ("__weakref__", "terms", "text")
+    __slots__ = ("__weakref__", "names", "terms", "text")
     terms: dict[_Monomial, int]
     text: str
+    # The free dimensions that it depends on.
+    names: frozenset[str]
 
     _existing: ClassVar[WeakValueDictionary[str, "Expr"]] = WeakValueDictionary()
     _lock: ClassVar[Lock] = Lock()
@@ -71,8 +79,14 @@ class Expr:
         ).replace("+ -", "- ")
         if len(new.text) > _LONGEST_TEXT:
             raise UnsupportedError("a size depends on the free dimensions in too complex a way")
+        new.names = frozenset().union(*(atom.names for atoms in terms for atom in atoms))
         with cls._lock:
             return cls._existing.setdefault(repr(new.terms), new)
+
+    @property
+    def is_name(self) -> bool:
+        """Whether it is a free dimension itself."""
+        return self.terms == {(_Atom(self.text),): 1} and self.names == {self.text}
 
     def __repr__(self) -> str:
         return self.text
@@ -210,6 +224,21 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return a if is_at_least(a, b) else b if is_at_least(b, a) else _call("max", a, b)
 
 
+def is_positive(dim: Dim) -> Dim:
+    """1 if it is, and else 0."""
+    return minimum(maximum(dim, 0), 1)
+
+
+def is_zero(dim: Dim) -> Dim:
+    """1 if it is, and else 0."""
+    return 1 - is_positive(dim) - is_positive(-dim)
+
+
+def select(condition: Dim, a: Dim, b: Dim) -> Dim:
+    """`a` where the condition is 1, and `b` where it is 0."""
+    return b + (a - b) * condition
+
+
 def divide_toward_zero(a: Dim, b: Dim) -> Dim:
     """Divides as integer tensors do. Unlike `//`, it rounds a negative quotient up."""
     if b == 0:
@@ -245,12 +274,9 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     return total
 
 
-def free_dimensions(value: object) -> set[str]:
+def free_dimensions(value: object) -> frozenset[str]:
     """The names that appear in a `Dim`. Any other value has none."""
-    names: set[str] = set()
-    for atom in itertools.chain(*value.terms) if isinstance(value, Expr) else ():
-        names.update(*map(free_dimensions, atom.arguments) if atom.function else [[atom.text]])
-    return names
+    return value.names if isinstance(value, Expr) else frozenset()
 
 
 def static(shape: Iterable[Dim]) -> tuple[int, ...]:

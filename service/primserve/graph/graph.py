@@ -3,20 +3,22 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 
 from primserve.errors import ModelError
 from primserve.graph import dims
 from primserve.graph.checks import Checks, ShapeConstraint
+from primserve.graph.host_types import VARIES, is_plain, scalar_type
 from primserve.graph.tensor import Input, Tensor, check_shape, numpy_type
 
 
 def model_input(name: str, dtype: str, shape: Iterable[int | str]) -> Tensor:
     """A string in the shape names a free dimension."""
-    sizes = tuple(dims.symbol(each) if isinstance(each, str) else each for each in shape)
+    named = dims.symbol if is_plain(dtype) else lambda name: VARIES
+    sizes = tuple(named(each) if isinstance(each, str) else each for each in shape)
     with blame(f"input {name!r}"):
-        numpy_type(dtype)
-        check_shape(Checks(), sizes)
+        numpy_type(scalar_type(dtype))
+        check_shape(Checks(), sizes if is_plain(dtype) else ())
     return Tensor(Input(), (), dtype, sizes, name)
 
 
@@ -39,19 +41,26 @@ def name_results(name: str, result: Tensor) -> None:
             pending += tensor.inputs
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
     inputs: list[Tensor]
     outputs: dict[str, Tensor]
     name: str = ""
     # The constraints of ops that were folded away, or that contribute only their shape.
     constraints: dict[ShapeConstraint, str] = field(default_factory=dict)
+    # A result of each op that makes free dimensions. Other ops may need only those sizes from it.
+    binders: list[Tensor] = field(default_factory=list)
+
+    @property
+    def roots(self) -> list[Tensor]:
+        return [*self.binders, *self.outputs.values()]
 
     def tensors(self) -> list[Tensor]:
-        """Every tensor that an output needs, each after its inputs."""
+        """Every tensor that a root needs, each after its inputs."""
         ordered: list[Tensor] = []
         seen: set[Tensor] = set()
-        pending = [(tensor, False) for tensor in reversed(self.outputs.values())]
+        given = set(self.inputs)
+        pending = [(tensor, False) for tensor in reversed(self.roots)]
         while pending:
             tensor, inputs_done = pending.pop()
             if inputs_done:
@@ -59,8 +68,17 @@ class Graph:
             elif tensor not in seen:
                 seen.add(tensor)
                 pending.append((tensor, True))
-                pending += [(each, False) for each in reversed(tensor.inputs)]
+                if tensor not in given:  # a stage's inputs are computed by earlier ones
+                    pending += [(each, False) for each in reversed(tensor.inputs)]
         return ordered
+
+    def with_bodies(self) -> list["Graph"]:
+        """This graph, and all that its ops hold, at any depth."""
+        graphs = [self]
+        for graph in graphs:
+            ops = {getattr(each.op, "base", None): None for each in graph.binders}
+            graphs += [body for op in ops for body in getattr(op, "bodies", ())]
+        return graphs
 
     def all_constraints(self) -> dict[ShapeConstraint, str]:
         """Returns every shape constraint, each with the name of the first tensor that needs it."""
@@ -72,7 +90,7 @@ class Graph:
 
     def uses(self) -> Counter[Tensor]:
         """How often each tensor is read, by an op or as an output."""
-        counts = Counter(self.outputs.values())
+        counts = Counter(self.roots)
         counts.update(each for tensor in self.tensors() for each in tensor.inputs)
         return counts
 
@@ -88,3 +106,22 @@ class Graph:
                 replaced[tensor] = replacement
                 uses[replacement] += uses[tensor]
         self.outputs = {name: replaced.get(each, each) for name, each in self.outputs.items()}
+        self.binders = [replaced.get(each, each) for each in self.binders]
+
+
+def sizes_in(value: object) -> set[str]:
+    """The free dimensions that a shape, a constraint, an op or a graph mentions."""
+    names: set[str] = set()
+    pending, seen = [value], set()
+    while pending:
+        each = pending.pop()
+        if isinstance(each, dims.Expr):
+            names |= each.names
+        elif isinstance(each, tuple):
+            pending += each
+        elif isinstance(each, Graph) and each not in seen:
+            seen.add(each)
+            pending += [*each.constraints, *((t.op, t.shape) for t in each.tensors())]
+        elif is_dataclass(each) and not isinstance(each, Graph):
+            pending += [getattr(each, name) for name in each.__dataclass_fields__]
+    return names

@@ -110,6 +110,10 @@ class Extents(Op):
         check.equal("the number of values", len(self.values), math.prod(self.shape))
         return TensorType("s64", self.shape)
 
+    def array(self) -> Array:
+        """Only once the values are integers."""
+        return _as_s64(np.array(self.values, object)).reshape(self.shape)
+
     def lower(self, to: Lowering, result: Tensor) -> View:
         return to.per_shape(result, self.values, lambda *values: _as_s64(np.array(values, object)))
 

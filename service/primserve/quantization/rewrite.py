@@ -130,4 +130,5 @@ def rewritten(
         elif tensor in weights:
             inputs[:2] = rounded(tensor.inputs[0]), replace(weights[tensor])
         copies.setdefault(tensor, replace(tensor, inputs=tuple(inputs)))
-    return replace(graph, outputs={name: copies[each] for name, each in graph.outputs.items()})
+    outputs = {name: copies[each] for name, each in graph.outputs.items()}
+    return replace(graph, outputs=outputs, binders=[copies[each] for each in graph.binders])

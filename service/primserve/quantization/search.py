@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ def _difference(found: Samples, expected: Samples) -> float:
 def _calibrate(graph: Graph, wanted: set[Tensor], samples: Iterable[Mapping[str, Array]]) -> Ranges:
     watched = list(wanted)
     ends = [apply(op(tuple(range(t.rank))), t) for t in watched for op in (ReduceMin, ReduceMax)]
-    probe = rewritten(Graph(graph.inputs, {str(i): each for i, each in enumerate(ends)}), {})
+    probe = rewritten(replace(graph, outputs={str(i): each for i, each in enumerate(ends)}), {})
     seen = np.array([list(each.values()) for each in _run(probe, samples)])
     ranges = dict(
         zip(

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from primserve import native
 from primserve.compiler.program import Program
 from primserve.errors import InputError
+from primserve.graph.checks import ShapeConstraint
 from primserve.ledger import Charge, Tier, ledger
 from primserve.native import DTYPES, Array, PrimitiveError
-from primserve.runtime.inputs import free_sizes
 from primserve.runtime.primitives import PrimitiveFactory, Sizes
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -44,8 +44,10 @@ class StepProfile:
     milliseconds: float
 
 
-def unmet_constraint(program: Program, sizes: Mapping[str, int]) -> str | None:
-    for constraint, name in program.constraints.items():
+def unmet_constraint(
+    constraints: Mapping[ShapeConstraint, str], sizes: Mapping[str, int]
+) -> str | None:
+    for constraint, name in constraints.items():
         if failure := constraint.failure(sizes):
             given = ", ".join(f"{dim} = {size}" for dim, size in sizes.items())
             return f"with {given}, {name!r} cannot be computed: {failure}"
@@ -56,7 +58,7 @@ class Plan:
     def __init__(
         self, program: Program, factory: PrimitiveFactory, sizes: Mapping[str, int]
     ) -> None:
-        if failure := unmet_constraint(program, sizes):
+        if failure := unmet_constraint(program.constraints, sizes):
             raise InputError(failure)
         self._program, self.last_used = program, time.monotonic()
         self._factory, self._sizes = factory, Sizes(sizes)
@@ -68,8 +70,8 @@ class Plan:
         primitives = factory.primitives(self._sizes)
         arena_offsets, self.arena_size = program.arena.plan(self._evaluate)
         self.outputs = [
-            (name, shape, DTYPES[dtype], math.prod(shape) * DTYPES[dtype].itemsize)
-            for name, (dtype, symbolic) in program.outputs.items()
+            (shape, DTYPES[dtype], math.prod(shape) * DTYPES[dtype].itemsize)
+            for dtype, symbolic in program.outputs
             for shape in [self._sizes.of(symbolic)]
         ]
         bindings = program.bindings([*map(self._evaluate, program.view_offsets)], arena_offsets)
@@ -131,15 +133,16 @@ class PlanCache:
 
     def __init__(self, program: Program) -> None:
         self._program, self._factory = program, PrimitiveFactory(program)
-        self._plans: dict[Shapes, Plan] = {}
+        self._plans: dict[tuple[int, ...], Plan] = {}
         self.last_used = 0.0
         ledger.register(Tier.PLANS, self)
 
-    def __contains__(self, shapes: Shapes) -> bool:
-        return shapes in self._plans
+    def __contains__(self, sizes: Mapping[str, int]) -> bool:
+        return tuple([sizes.get(name) for name in self._program.free_dimensions]) in self._plans
 
-    def get(self, shapes: Shapes) -> Plan:
-        plan = self._plans.get(shapes) or self._make(shapes)
+    def get(self, sizes: Mapping[str, int]) -> Plan:
+        values = tuple([sizes[name] for name in self._program.free_dimensions])
+        plan = self._plans.get(values) or self._make(values)
         plan.last_used = self.last_used = time.monotonic()
         return plan
 
@@ -147,15 +150,14 @@ class PlanCache:
         self._plans = {}
         self._factory.forget()
 
-    def _make(self, shapes: Shapes) -> Plan:
+    def _make(self, values: tuple[int, ...]) -> Plan:
+        sizes = dict(zip(self._program.free_dimensions, values, strict=True))
         try:
-            plan = Plan(self._program, self._factory, free_sizes(self._program.inputs, shapes))
+            plan = Plan(self._program, self._factory, sizes)
         except (MemoryError, OverflowError) as error:
-            raise InputError(
-                f"inputs of shapes {list(map(list, shapes))} need too much memory"
-            ) from error
+            raise InputError(f"sizes of {sizes} need too much memory") from error
         # A new dict each time, since other threads may be reading the old one.
-        plans, room = {shapes: plan}, _CACHED_BYTES - plan.charge.size
+        plans, room = {values: plan}, _CACHED_BYTES - plan.charge.size
         recent = sorted(self._plans.items(), key=lambda item: -item[1].last_used)
         for key, other in recent[: _CACHED_PLANS - 1]:
             if (room := room - other.charge.size) >= 0:

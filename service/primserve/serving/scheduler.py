@@ -121,7 +121,7 @@ class Scheduler:
         queue = self._quick.pop(served)
         while queue and (batch := self._take_batch(queue)):
             # Planning, waiting for memory and finding the job at fault are work for a thread.
-            if batching.merged_shapes(batch) in batch[0].model.plans:
+            if batch[0].model.is_planned(batching.merged_shapes(batch)):
                 with suppress(Exception):
                     _deliver(served, [batching.run_together(batch)])
                     continue

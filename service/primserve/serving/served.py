@@ -65,7 +65,8 @@ class Cost:
 
 
 def _weight_sizes(graph: Graph) -> list[int]:
-    constants = [each for each in graph.tensors() if each.is_constant]
+    tensors = (tensor for each in graph.with_bodies() for tensor in each.tensors())
+    constants = {each.op: each for each in tensors if each.is_constant}.values()
     return [dims.evaluate(each.size, {}) * DTYPES[each.dtype].itemsize for each in constants]
 
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from primserve.errors import InputError, ModelError, suggestion
+from primserve.errors import InputError, ModelError, UnsupportedError, suggestion
 from primserve.graph.graph import blame
+from primserve.graph.host_types import is_plain
 from primserve.native import Array
 from primserve.runtime import TensorInfo
 from primserve.serving.config import Config
@@ -101,6 +102,11 @@ def _reshaped(name: str, array: Array, source: list[int], target: list[int]) -> 
 
 class Signature:
     def __init__(self, inputs: list[TensorInfo], outputs: list[TensorInfo], config: Config) -> None:
+        for info in (*inputs, *outputs):
+            if not is_plain(info.dtype):
+                raise UnsupportedError(
+                    f"{info.name!r} is of type {info.dtype}, but the protocols carry only tensors"
+                )
         self.inputs = {info.name: info for info in inputs}
         self.outputs = {info.name: info for info in outputs}
         # What clients call a batching model. Whether we may merge its requests is another matter.

@@ -4,12 +4,18 @@ from collections import Counter
 
 from primserve.compiler.passes.liveness import InputLiveness, Liveness, find_liveness, propagate
 from primserve.graph.graph import Graph, name_results
+from primserve.graph.ops.host import SizingOp, base_op
 from primserve.graph.ops.indexing import Slice
 from primserve.graph.tensor import Tensor, apply
 
 
+def _can_narrow(tensor: Tensor, live: Liveness | None) -> bool:
+    """A second copy of an op that makes free dimensions would give them other values."""
+    return bool(live and len(live.index_sets) == 1 and not isinstance(base_op(tensor), SizingOp))
+
+
 def _single_ranges(tensor: Tensor, live: Liveness | None) -> InputLiveness:
-    return propagate(tensor, live if live and len(live.index_sets) == 1 else None)
+    return propagate(tensor, live if _can_narrow(tensor, live) else None)
 
 
 def hoist_slices(graph: Graph) -> None:
@@ -24,7 +30,9 @@ def hoist_slices(graph: Graph) -> None:
             and needed[tensor.inputs[0]].axis == op.axis
         ):
             return apply(Slice(op.axis, step=op.step), narrow[tensor.inputs[0]])
-        if not live or len(live.index_sets) != 1 or (axes := op.follow(tensor, live.axis)) is None:
+        if not live or not _can_narrow(tensor, live):
+            return None
+        if (axes := op.follow(tensor, live.axis)) is None:
             return None
         (part,) = live.index_sets
         assert isinstance(part, range)

@@ -39,7 +39,7 @@ def find_liveness(
     of_outputs: Mapping[Tensor, Liveness] | None = None,
 ) -> dict[Tensor, Liveness]:
     """Returns the liveness of each tensor that is needed only in part."""
-    found = {tensor: (of_outputs or {}).get(tensor) for tensor in graph.outputs.values()}
+    found = {tensor: (of_outputs or {}).get(tensor) for tensor in graph.roots}
     for tensor in reversed(graph.tensors()):
         for source, live in zip(tensor.inputs, rule(tensor, found[tensor]), strict=True):
             earlier = found.get(source, live)

@@ -55,6 +55,10 @@ def dtype_of(code: int) -> str:
     return _DTYPES[code]
 
 
+def code_of(dtype: str) -> int:
+    return next(code for code, name in _DTYPES.items() if name == dtype)
+
+
 def _split(
     file: OpenFile, charge: Charge, message: wire.Field, number: int
 ) -> tuple[bytes, list[wire.Field]]:
@@ -73,9 +77,11 @@ def _check_text(model: messages.ModelProto, initializers: Iterable[str]) -> None
     graph = model.graph
     texts = [graph.name, *initializers, *(each.name for each in (*graph.input, *graph.output))]
     texts += [dim.dim_param for each in graph.input for dim in each.type.tensor_type.shape.dim]
-    for node in graph.node:
+    nodes = [*graph.node, *(node for each in model.functions for node in each.node)]
+    for node in nodes:
         texts += [node.name, node.op_type, node.domain, *node.input, *node.output]
         texts += [each.name for each in node.attribute]
+        nodes += [inner for each in node.attribute if each.HasField("g") for inner in each.g.node]
     for text in texts:
         if not isinstance(text, str):
             raise ModelError(f"the name {text[:60]!r} is not UTF-8")

@@ -1,7 +1,7 @@
 """Builds a graph from an ONNX model."""
 
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from pathlib import Path
 
 from primserve.errors import ModelError, UnsupportedError
@@ -9,6 +9,7 @@ from primserve.formats.onnx import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    control,
     coordinates,
     einsum,
     indexing,
@@ -19,39 +20,51 @@ from primserve.formats.onnx import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    sequences,
     shapes,
     trigonometry,
     windows,
 )
+from primserve.formats.onnx.body import STANDARD_DOMAINS, all_nodes, body, operator_of
+from primserve.formats.onnx.conversion import Conversion
 from primserve.formats.onnx.file import OnnxFile, dtype_of
-from primserve.formats.onnx.node import CONVERTERS, Node
+from primserve.formats.onnx.functions import Functions, standard_opset
 from primserve.formats.onnx.schema import messages
-from primserve.formats.ordering import Wiring, check_op_count, contributing, dependency_order
+from primserve.formats.onnx.scope import Scope, Value, Work
+from primserve.formats.ordering import check_op_count
 from primserve.graph import dims
-from primserve.graph.graph import Graph, blame, model_input, name_results
+from primserve.graph.graph import Graph, blame, model_input, name_results, sizes_in
+from primserve.graph.host_types import OPTIONAL, SEQUENCE, UNRANKED, is_plain, scalar_type
 from primserve.graph.ops.cast import TypeCast, widened
-from primserve.graph.tensor import Tensor, apply, with_constraints
+from primserve.graph.tensor import Tensor, apply
 from primserve.native import FLOATS
-
-_STANDARD = ("", "ai.onnx")
 
 # Earlier opsets have other broadcasting rules.
 _OLDEST_OPSET = 7
 # The converters were checked against ONNX's schemas up to this. A later one may change a meaning.
 _NEWEST_OPSET = 29
+_NEWEST_VERSIONS = {"com.microsoft": 1, "ai.onnx.ml": 5}
 
 
-def _operator(node: messages.NodeProto) -> str:
-    return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
+# For each node of the file, and for any file: how many nodes its functions and cases may amount to.
+# A layer that is a function of 300 nodes may be called 100 times.
+_MOST_NODES = 8, 40_000
+_AMPLE_NODES = 4, 4_000
 
 
 def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor:
     """Free dimensions become identifiers, so that expressions of them can be saved."""
-    declared = info.type.tensor_type
+    element, prefix = info.type, ""
+    if element.HasField("optional_type"):
+        element, prefix = element.optional_type.elem_type, OPTIONAL
+    if element.HasField("sequence_type"):
+        element, prefix = element.sequence_type.elem_type, prefix + SEQUENCE
+    declared = element.tensor_type
     with blame(f"input {info.name!r}"):
-        if not declared.HasField("shape"):
-            raise UnsupportedError("expected a tensor of known rank")
-        dtype = dtype_of(declared.elem_type)
+        if not element.HasField("tensor_type"):
+            raise UnsupportedError("expected a tensor, or a sequence of tensors")
+        prefix += "" if declared.HasField("shape") else UNRANKED
+        dtype = prefix + _checked(prefix, dtype_of(declared.elem_type))
     shape: list[int | str] = []
     for axis, dim in enumerate(declared.shape.dim):
         if dim.HasField("dim_value") and dim.dim_value >= 0:
@@ -67,100 +80,92 @@ def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor
     return model_input(info.name, dtype, shape)
 
 
-def _output(info: messages.ValueInfoProto, tensor: Tensor, inferred: str) -> Tensor:
-    code = info.type.tensor_type.elem_type
-    if tensor.dtype == "f32" and (dtype := dtype_of(code) if code else inferred) in FLOATS:
+def _checked(prefix: str, dtype: str) -> str:
+    if prefix and dtype in FLOATS and dtype != "f32":
+        raise UnsupportedError(f"{prefix}{dtype} is not supported: only f32 is, of the floats")
+    return dtype
+
+
+def _output(info: messages.ValueInfoProto, value: Value) -> Tensor:
+    code, tensor = info.type.tensor_type.elem_type, value.tensor
+    if scalar_type(tensor.dtype) != "f32":
+        return tensor
+    dtype = dtype_of(code) if code else value.dtype
+    with blame(f"output {info.name!r}"):
+        _checked(tensor.dtype.removesuffix("f32"), dtype)
+    if is_plain(tensor.dtype) and dtype in FLOATS:
         tensor = apply(TypeCast(dtype), tensor)
         name_results(info.name, tensor)
     return tensor
 
 
-def _check_operators(graph: messages.GraphProto) -> None:
-    missing = Counter(name for node in graph.node if (name := _operator(node)) not in CONVERTERS)
-    if missing:
+def _nodes(model: messages.ModelProto) -> list[messages.NodeProto]:
+    in_functions = (node for each in model.functions for node in each.node)
+    return [*all_nodes([*model.graph.node, *in_functions])]
+
+
+def _operators(model: messages.ModelProto) -> list[tuple[str, bool]]:
+    """Each node's operator, and whether we have it."""
+    functions, opset = Functions(model), standard_opset(model.opset_import) or _NEWEST_OPSET
+    return [(operator_of(each), bool(functions.converter(each, opset))) for each in _nodes(model)]
+
+
+def _check_operators(model: messages.ModelProto) -> None:
+    if missing := Counter(name for name, is_known in _operators(model) if not is_known):
         listing = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
         raise UnsupportedError(f"unsupported ONNX operators: {listing}")
 
 
 def _opset(model: messages.ModelProto) -> int:
-    """The version of the standard operators. Where a domain is listed twice, the highest counts."""
-
-    def version(*domains: str) -> int:
-        return max((int(e.version) for e in model.opset_import if e.domain in domains), default=0)
-
-    opset = version(*_STANDARD)
+    """The version of the standard operators."""
+    domains = {node.domain for node in model.graph.node}
+    opset = standard_opset(model.opset_import)
+    if not opset and model.opset_import and domains and domains.isdisjoint(STANDARD_DOMAINS):
+        opset = _NEWEST_OPSET
     if not opset:
         raise ModelError("the file is cut off, or names no opset")
     if not _OLDEST_OPSET <= opset <= _NEWEST_OPSET:
         raise UnsupportedError(f"expected opset {_OLDEST_OPSET} to {_NEWEST_OPSET}, got {opset}")
-    # The only other domain that we convert is com.microsoft, which has only ever had version 1.
-    for domain in {node.domain for node in model.graph.node}.difference(_STANDARD):
-        if version(domain) > 1:
-            raise UnsupportedError(f"expected opset 1 of {domain}, got {version(domain)}")
+    for each in model.opset_import:
+        if each.version > (newest := _NEWEST_VERSIONS.get(each.domain, each.version)):
+            raise UnsupportedError(f"expected opset {newest} of {each.domain}, got {each.version}")
     return opset
 
 
-def _sources(file: OnnxFile) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """Returns the inputs, and a dictionary of all inputs and initializers by name."""
+def _build(file: OnnxFile, node_count: int) -> Graph:
+    model, graph = file.model, file.model.graph
+    _check_operators(model)
+    opset = _opset(model)
     identifiers: dict[str, str] = {}
-    infos = (info for info in file.model.graph.input if info.name not in file.initializers)
-    inputs = [_input(info, identifiers) for info in infos]
-    tensors = {tensor.name: tensor for tensor in inputs}
-    if len(tensors) != len(inputs):
+    inputs = [
+        _input(each, identifiers) for each in graph.input if each.name not in file.initializers
+    ]
+    if len({tensor.name for tensor in inputs}) != len(inputs):
         raise ModelError("two inputs have the same name")
+    constants = {}
     for name, (proto, raw) in file.initializers.items():
         with blame(f"initializer {name!r}"):
-            tensors[name] = file.tensor(proto, raw)
-    return inputs, tensors
+            constants[name] = file.tensor(proto, raw)
+    names = [each.name for each in inputs], [each.name for each in graph.output]
+    main = body(names[0], constants, graph.node, names[1], file)
 
-
-def _wiring(node: messages.NodeProto) -> Wiring:
-    label = f"{node.op_type} {node.name or ', '.join(node.output)!r}"
-    return Wiring(label, [*filter(None, node.input)], [*filter(None, node.output)])
-
-
-def _build(file: OnnxFile) -> Graph:
-    graph = file.model.graph
-    _check_operators(graph)
-    opset = _opset(file.model)
-    inputs, sources = _sources(file)
-    # Narrow floats are f32 from here on. `types` remembers them, for the outputs and for casts.
-    types = {name: tensor.dtype for name, tensor in sources.items()}
-    tensors = {name: widened(tensor) for name, tensor in sources.items()}
-    for name, tensor in tensors.items():
-        tensor.name = name
-
-    protos, names = list(graph.node), [info.name for info in graph.output]
-    wiring = [*map(_wiring, protos)]
-    needed = {name for each in wiring for name in each.inputs} | set(names)
-    order = dependency_order(wiring, tensors, names)
-    for index in order:
-        proto = protos[index]
-        with blame(wiring[index].label):
-            if not proto.output:
-                raise ModelError("the node has no outputs")
-            given = [tensors[name] if name else None for name in proto.input]
-            node = Node(proto, given, [name and types[name] for name in proto.input], opset, file)
-            converted = CONVERTERS[_operator(proto)](node)
-            node.refuse_unread()
-            results = [converted] if isinstance(converted, Tensor) else converted
-            if extra := needed.intersection(proto.output[len(results) :]):
-                raise UnsupportedError(f"output {extra.pop()!r} is not supported")
-        for name, result, floats in zip(proto.output, results, node.result_floats, strict=False):
-            name_results(name, with_constraints(node.check, result))
-            tensors[name], types[name] = result, floats if result.dtype == "f32" else result.dtype
-    outputs = {o.name: _output(o, tensors[o.name], types[o.name]) for o in graph.output}
-    used = contributing([wiring[index] for index in order], names)
-    every_step = Graph(inputs, {name: each for name, each in tensors.items() if name in used})
-    return Graph(inputs, outputs, str(graph.name), every_step.all_constraints())
+    most, ample = (node_count * each + least for each, least in (_MOST_NODES, _AMPLE_NODES))
+    scope = Scope(Work(most, ample, sizes_in(tuple(each.shape for each in inputs))))
+    # Narrow floats are f32 from here on. Each value remembers its type, for outputs and casts.
+    arguments = [Value(widened(each), scalar_type(each.dtype), scope) for each in inputs]
+    for tensor, argument in zip(inputs, arguments, strict=True):
+        argument.tensor.name = tensor.name
+    conversion = Conversion(file, Functions(model).converter, opset, scope, ChainMap())
+    results = zip(graph.output, conversion.inline(main, arguments), strict=True)
+    outputs = {info.name: _output(info, value) for info, value in results}
+    return scope.graph(inputs, outputs, str(graph.name))
 
 
 def list_ops(path: Path, document: None) -> list[tuple[str, bool]]:
-    names = map(_operator, OnnxFile(path).model.graph.node)
-    return [(name, name in CONVERTERS) for name in names]
+    return _operators(OnnxFile(path).model)
 
 
 def read(path: Path, document: None, max_ops: int | None) -> Graph:
     file = OnnxFile(path)
-    check_op_count(len(file.model.graph.node), max_ops)
-    return _build(file)
+    check_op_count(count := len(_nodes(file.model)), max_ops)
+    return _build(file, count)

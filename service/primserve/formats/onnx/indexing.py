@@ -42,11 +42,12 @@ def _pad(node: Node) -> Tensor:
     for axis, begin, end in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if begin == end == 0:
             continue
-        before, after = dims.maximum(begin, 0), dims.maximum(end, 0)
+        before, after = (node.size(dims.maximum(each, 0)) for each in (begin, end))
+        head, tail = (node.size(dims.maximum(-each, 0)) for each in (begin, end))
         # Negative pads crop, and may reach into the constant that the other end adds.
         if mode == "constant":
             x = apply(Pad(axis, before, after), x, value)
-        x = apply(Slice(axis, before - begin, x.shape[axis] + end - after), x)
+        x = apply(Slice(axis, head, x.shape[axis] - tail), x)
         if mode != "constant":
             x = _pad_from_inside(x, axis, before, after, mode)
     return x
@@ -56,7 +57,7 @@ def _pad(node: Node) -> Tensor:
 def _tile(node: Node) -> Tensor:
     x, repeats = node[0], node.required_ints(1, "repeats")
     Checks().equal("the number of repeats", len(repeats), x.rank)
-    for axis, count in enumerate(repeats):
+    for axis, count in enumerate(map(node.size, repeats)):
         apart = reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
         repeated = apply(Broadcast(with_size(apart.shape, axis, count)), apart)
         x = reshape(repeated, with_size(x.shape, axis, count * x.shape[axis]))
@@ -115,7 +116,7 @@ def _top_k(node: Node) -> tuple[Tensor, ...]:
     k = node.ints(1) or node.attribute("k", None, "INT")
     k = k[0] if isinstance(k, tuple) and len(k) == 1 else k
     node.check.that(isinstance(k, Dim), f"expected one number for k, got {k}")
-    op = TopK(k, node.attribute("axis", -1), node.flag("largest", 1))
+    op = TopK(node.size(k), node.attribute("axis", -1), node.flag("largest", 1))
     return apply_all(op, node[0])
 
 

@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from primserve.errors import ModelError, UnsupportedError, suggestion
-from primserve.formats.onnx.file import OnnxFile
+from primserve.formats.onnx.body import Body, Step
 from primserve.formats.onnx.schema import messages
-from primserve.formats.onnx.shape_arithmetic import as_symbolic
+from primserve.formats.onnx.scope import Value
 from primserve.graph import dims
 from primserve.graph.checks import Checks
-from primserve.graph.dims import Dim
+from primserve.graph.dims import Dim, Shape
 from primserve.graph.tensor import Tensor
 from primserve.native import FLOATS
+
+if TYPE_CHECKING:
+    from primserve.formats.onnx.conversion import Conversion
 
 _TYPE = messages.AttributeProto
 _VALUE_FIELDS: dict[int, str] = {
@@ -20,6 +23,8 @@ _VALUE_FIELDS: dict[int, str] = {
     _TYPE.INT: "i",
     _TYPE.STRING: "s",
     _TYPE.TENSOR: "t",
+    _TYPE.GRAPH: "g",
+    _TYPE.TYPE_PROTO: "tp",
     _TYPE.FLOATS: "floats",
     _TYPE.INTS: "ints",
     _TYPE.STRINGS: "strings",
@@ -39,21 +44,23 @@ class Node:
 
     def __init__(
         self,
-        proto: messages.NodeProto,
+        step: Step,
         given: list[Tensor | None],
         input_types: list[str],
-        opset: int,
-        file: OnnxFile,
+        conversion: "Conversion",
+        check: Checks,
     ) -> None:
-        self.opset = opset
-        self.file = file
+        self.proto = proto = step.proto
+        self.conversion, self.scope = conversion, conversion.scope
+        self.opset, self.file = conversion.opset, conversion.file
+        self._bodies = step.bodies
         self._input_types = input_types
         floats = next((each for each in input_types if each in FLOATS), "f32")
         self.result_floats = [floats] * len(proto.output)
         self.input_count, self.output_count = len(given), len(proto.output)
         self.has_output_after_first = any(proto.output[1:])
         # Shape constraints, which the importer attaches to the results.
-        self.check = Checks()
+        self.check = check
         self._given, self._read_inputs = given, set[int]()
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         if len(self._attributes) != len(proto.attribute):
@@ -89,6 +96,20 @@ class Node:
     def input_type(self, index: int) -> str:
         dtype = self[index].dtype
         return self._input_types[index] if dtype == "f32" else dtype
+
+    def value(self, index: int) -> Value:
+        """An input, to pass to a body."""
+        return Value(self[index], self._input_types[index], self.scope)
+
+    def results(self, values: Sequence[Value]) -> list[Tensor]:
+        """Makes the results of a body the node's own."""
+        self.result_floats[: len(values)] = [each.dtype for each in values]
+        return [each.tensor for each in values]
+
+    def body(self, name: str) -> Body:
+        if self.attribute(name, None, "GRAPH") is None:
+            raise ModelError(f"{name} is missing")
+        return self._bodies[name]
 
     def optional(self, index: int) -> Tensor | None:
         self._read_inputs.add(index)
@@ -133,18 +154,42 @@ class Node:
             if tensor and index not in self._read_inputs:
                 raise UnsupportedError(f"input {index} is not supported")
 
-    def ints(self, index: int, name: str = "") -> tuple[Dim, ...] | None:
+    def ints(self, index: int, name: str = "") -> Shape | None:
         """A list of integers from an input, or from the attribute that it was in older opsets."""
         if tensor := self.optional(index):
-            is_hidden = not tensor.is_known and tensor.dtype != "f32"
-            return (
-                (is_hidden and as_symbolic(self.check, tensor, assume=True)) or tensor
-            ).int_values
+            if tensor.dtype not in ("s32", "s64"):
+                raise ModelError(f"expected integers, but {tensor.name!r} is {tensor}")
+            return self.integers(tensor)
         return self.attribute(name, None, "INTS") if name else None
+
+    def integers(self, tensor: Tensor) -> Shape:
+        """A few integers or booleans. Those that only a run tells may be of either sign."""
+        return self.scope.integers(self.check, tensor)
+
+    def size(self, value: Tensor | Dim) -> Dim:
+        """One integer as a size. A run in which it is negative is refused."""
+        if isinstance(value, Tensor):
+            self.check.that(value.size == 1, f"expected one integer, got {value}")
+            (value,) = self.integers(value)
+        return self.scope.as_size(self.check, value, f"a size in {self.proto.output[0]!r}")
+
+    def decide(self, value: Dim, cases: Sequence[int]) -> int:
+        """A value as an integer. If only a run tells, the converter is run for each case."""
+        return self.scope.decide(value, cases)
+
+    def new_prefix(self) -> str:
+        """For a `SizingOp`."""
+        return self.scope.work.new_prefix()
 
     def axes(self, listed: Iterable[Dim], rank: int) -> list[int]:
         """Distinct axes, counted from the front."""
-        given = dims.static(listed)
+        given: list[int] = []
+        for axis in listed:
+            if isinstance(axis, dims.Expr):
+                unused = [each for each in range(rank) if {each, each - rank}.isdisjoint(given)]
+                self.check.that(unused, f"there are more axes than {rank}")
+                axis = self.decide(axis + rank * dims.is_positive(-axis), unused)
+            given.append(axis)
         axes = [self.check.axis(axis, rank) for axis in given]
         self.check.that(len(set(axes)) == len(axes), f"axes {list(given)} repeat an axis")
         return axes

@@ -3,13 +3,12 @@
 from functools import partial
 
 from primserve.formats.onnx.node import CONVERTERS, Node
-from primserve.graph import dims
 from primserve.graph.ops import reduction
 from primserve.graph.tensor import Tensor, apply
 
 
 def _reduce(op: type[reduction.Reduce], node: Node) -> Tensor:
-    axes = dims.static(node.ints(1, "axes") or ())
+    axes = tuple(node.axes(node.ints(1, "axes") or (), node[0].rank))
     if not node.flag("noop_with_empty_axes") and not axes:
         axes = tuple(range(node[0].rank))
     return apply(op(axes, node.flag("keepdims", 1)), node[0])

@@ -1,21 +1,28 @@
 """Evaluates shape arithmetic symbolically, where it passes through floats, s32 or a comparison."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from primserve.errors import UnsupportedError
 from primserve.graph import dims
 from primserve.graph.checks import Checks
-from primserve.graph.dims import Dim, Expr
-from primserve.graph.ops.binary import Add, Divide, Equal, Multiply, Subtract
+from primserve.graph.dims import Dim, Expr, Shape
+from primserve.graph.graph import sizes_in
+from primserve.graph.op import Op
+from primserve.graph.ops import binary
+from primserve.graph.ops.binary import Add, Divide, Equal, Multiply, Select, Subtract
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Ceil, Floor
+from primserve.graph.ops.host import is_on_host
 from primserve.graph.ops.indexing import Gather, Slice
 from primserve.graph.ops.layout import Broadcast, Concat, StaticReshape
 from primserve.graph.ops.resampling import FINEST_FRACTION
 from primserve.graph.tensor import Tensor, constant
-from primserve.native import MAX_RANK, Array
+from primserve.native import DTYPES, MAX_RANK, Array
 
 # Real shape arithmetic is a handful of ops deep, and its longest list is the pads of each axis.
 _MOST_OPS, _MOST_VALUES = 64, 2 * MAX_RANK
@@ -24,6 +31,20 @@ _EXACT_UP_TO = {"f32": 2**24, "s32": 2**31 - 1}
 # A value that overflows its type even when every free dimension is this small is not a size, but a
 # hash or the like. It is computed at run time.
 _SMALL_SIZE = 16
+
+
+# Gives an integer tensor's values as sizes that the run will read from it.
+Reader = Callable[[Tensor], Shape]
+
+# As 1 or 0, of the difference of the operands.
+_COMPARISONS: dict[type[Op], Callable[[Dim], Dim]] = {
+    Equal: dims.is_zero,
+    binary.NotEqual: lambda difference: 1 - dims.is_zero(difference),
+    binary.Greater: dims.is_positive,
+    binary.GreaterEqual: lambda difference: dims.is_positive(difference + 1),
+    binary.Less: lambda difference: dims.is_positive(-difference),
+    binary.LessEqual: lambda difference: dims.is_positive(1 - difference),
+}
 
 
 class _Ratio(NamedTuple):
@@ -36,6 +57,10 @@ class _Ratio(NamedTuple):
 
 class _NotOfShapesError(Exception):
     pass
+
+
+def _each(function: Callable[..., Dim], *values: Array) -> _Ratio:
+    return _Ratio(np.asarray(np.frompyfunc(function, len(values), 1)(*values), object))
 
 
 def _known(tensor: Tensor) -> _Ratio:
@@ -59,26 +84,59 @@ def require_exact(check: Checks, values: Array, dtype: str) -> bool:
     return True
 
 
+def _is_short(tensor: Tensor) -> bool:
+    size = tensor.size
+    return isinstance(size, int) and size <= _MOST_VALUES and not sizes_in(tensor.shape)
+
+
+def _stays_simple(tensor: Tensor) -> bool:
+    """Whether the op is worth following on values that a run reads. If not, its result is read."""
+    op = tensor.op
+    if isinstance(op, Concat | Slice | StaticReshape | Broadcast | Gather | Select):
+        return True
+    return tensor.dtype == "boolean" or (
+        tensor.dtype == "s64" and isinstance(op, Add | Subtract | TypeCast)
+    )
+
+
 class _Evaluator:
-    """Computes a tensor's values from the free dimensions, if they depend on nothing else."""
+    """Computes a tensor's values from the free dimensions, and from values that it may `read`."""
 
-    def __init__(self, assume: bool) -> None:
-        self.check, self._assume, self._ops_left = Checks(), assume, _MOST_OPS
+    def __init__(self, assume: bool, read: Reader | None) -> None:
+        self.check, self._assume, self._read = Checks(), assume, read
+        self._ops_left, self._reads = _MOST_OPS, 0
 
-    def ratio(self, tensor: Tensor) -> _Ratio:
+    def ratio(self, tensor: Tensor, is_root: bool = False) -> _Ratio:
+        constraints = len(self.check.deferred)
+        try:
+            return self._computed(tensor)
+        except (_NotOfShapesError, UnsupportedError):
+            is_short = is_root or (_is_short(tensor) and not tensor.is_known)
+            kind = DTYPES[tensor.dtype].kind if tensor.dtype in DTYPES else ""
+            if not (self._read and is_short and kind in ("i", "u", "b")):
+                raise _NotOfShapesError from None
+        del self.check.deferred[constraints:]
+        self._reads += 1
+        return _Ratio(np.array(self._read(tensor), object).reshape(dims.static(tensor.shape)))
+
+    def _computed(self, tensor: Tensor) -> _Ratio:
         self._ops_left -= 1
-        is_symbolic = any(isinstance(v, Expr) for v in (*tensor.shape, *vars(tensor.op).values()))
-        if self._ops_left < 0 or is_symbolic or dims.estimate(tensor.size) > _MOST_VALUES:
+        if self._ops_left < 0 or not _is_short(tensor):
             raise _NotOfShapesError
         if tensor.dtype not in ("f32", "s32", "s64", "boolean"):
             raise _NotOfShapesError
         if tensor.is_known:
             return _known(tensor)
-        if not tensor.inputs:
+        if not tensor.inputs or is_on_host(tensor) or sizes_in(tensor.op):
             raise _NotOfShapesError
-        values, denominator = self._result(tensor, *map(self.ratio, tensor.inputs))
+        reads = self._reads
+        ratios = [*map(self.ratio, tensor.inputs)]
+        if (is_read := self._reads > reads) and not _stays_simple(tensor):
+            raise _NotOfShapesError
+        values, denominator = self._result(tensor, *ratios)
         values = np.asarray(values, object)
-        if tensor.dtype in _EXACT_UP_TO and not require_exact(self.check, values, tensor.dtype):
+        may_round = tensor.dtype in _EXACT_UP_TO and not is_read
+        if may_round and not require_exact(self.check, values, tensor.dtype):
             raise _NotOfShapesError
         return _Ratio(values, denominator)
 
@@ -86,7 +144,9 @@ class _Evaluator:
         op, a, b = tensor.op, ratios[0], ratios[-1]
         common = math.lcm(*(each.denominator for each in ratios))
         values = [each.over(common) for each in ratios]
-        if isinstance(op, TypeCast) and op.dtype != "boolean":
+        if op == TypeCast("boolean"):
+            return _each(partial(self._compare, binary.NotEqual, 0), a.numerators)
+        if isinstance(op, TypeCast):
             if op.dtype != "f32" and common != 1:
                 raise _NotOfShapesError
             return a
@@ -109,37 +169,43 @@ class _Evaluator:
             return _Ratio(
                 scaled.reshape(dims.static(tensor.shape)), a.denominator * b.numerators.item()
             )
-        if isinstance(op, Equal):
-            return _Ratio(np.frompyfunc(self._equal, 2, 1)(*values))
+        if type(op) in _COMPARISONS:
+            return _each(partial(self._compare, type(op)), *values)
+        if isinstance(op, Select):
+            return _each(dims.select, a.numerators, *values[1:])._replace(denominator=common)
         if op.fold and op.folds_symbolic and tensor.dtype != "f32":
             return _Ratio(op.fold(*values))
         raise _NotOfShapesError
 
-    def _equal(self, a: Dim, b: Dim) -> bool:
-        """Exporters compare a shape with -1 to find placeholders, which a real size never is.
-
-        Where that cannot be proved, as for `length - 2`, it becomes a constraint on the run.
-        """
-        if a == b or (isinstance(a, int) and isinstance(b, int)):
-            return a == b
+    def _compare(self, op: type[Op], a: Dim, b: Dim) -> Dim:
         other = b if a == -1 else a
-        if not self._assume or -1 not in (a, b) or dims.estimate(other) < 0:
+        if self._assume and op is Equal and -1 in (a, b) and dims.estimate(other) >= 0:
+            self.check.at_least(f"the size {other}", other, 0)
+            return 0
+        result = _COMPARISONS[op](a - b)
+        # The formula is long, so a tensor is as good, unless the caller must have sizes.
+        if isinstance(result, Expr) and not self._read:
             raise _NotOfShapesError
-        self.check.at_least(f"the size {other}", other, 0)
-        return False
+        return result
 
 
 def as_symbolic(
-    check: Checks, tensor: Tensor, *, truncate: bool = False, assume: bool = False
+    check: Checks,
+    tensor: Tensor,
+    *,
+    truncate: bool = False,
+    assume: bool = False,
+    read: Reader | None = None,
 ) -> Tensor | None:
     """The same values as a known s64 tensor, if they are whole and depend on shapes alone.
 
-    The constraints under which they are the same go to `check`. `assume` is for callers that
-    cannot compute the values at run time: it also allows constraints that decide a comparison.
+    The constraints under which they are the same go to `check`. With `read`, it works for any
+    integers. Exporters compare a shape with -1 to find placeholders, which a real size never is.
+    With `assume`, that is a constraint where it cannot be proved, as for `length - 2`.
     """
-    evaluator = _Evaluator(assume)
+    evaluator = _Evaluator(assume, read)
     try:
-        numerators, denominator = evaluator.ratio(tensor)
+        numerators, denominator = evaluator.ratio(tensor, is_root=True)
     except _NotOfShapesError:
         return None
     if denominator != 1 and not truncate:

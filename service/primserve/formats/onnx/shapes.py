@@ -6,17 +6,19 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from primserve.errors import UnsupportedError
-from primserve.formats.onnx.maths import add, divide, multiply, subtract
+from primserve.formats.onnx.casts import cast
+from primserve.formats.onnx.maths import Value, add, divide, multiply, subtract
 from primserve.formats.onnx.node import Node, converts
 from primserve.formats.onnx.shape_arithmetic import as_symbolic
 from primserve.graph import dims
 from primserve.graph.checks import Checks
-from primserve.graph.dims import Dim
+from primserve.graph.dims import Dim, Shape
 from primserve.graph.ops.cast import TypeCast, widened
 from primserve.graph.ops.eltwise import Ceil
 from primserve.graph.ops.indexing import Gather, Range, Slice
 from primserve.graph.ops.layout import Broadcast, Concat, StaticReshape, reshape, transpose
 from primserve.graph.tensor import Tensor, apply, check_dtype, constant
+from primserve.native import DTYPES
 
 
 def _value(node: Node) -> Tensor | None:
@@ -40,7 +42,7 @@ def _constant(node: Node) -> Tensor:
 @converts("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
     value = reshape(_value(node) or constant(0, "f32"), ())
-    return apply(Broadcast(node.required_ints(0, "shape")), value)
+    return apply(Broadcast(tuple(map(node.size, node.required_ints(0, "shape")))), value)
 
 
 @converts("Identity")
@@ -59,17 +61,29 @@ def _size(node: Node) -> Tensor:
     return constant(np.array(node[0].size, object))
 
 
-def _float_range(check: Checks, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    step = delta.value.item()
-    if start.is_constant and limit.is_constant:
-        steps = (limit.value.item() - start.value.item()) / step
-        check.that(abs(steps) < 2**31, f"cannot count {steps} steps")
-        count = math.ceil(steps)
-    else:
+def _float_count(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Dim:
+    step = delta.scalar
+    if step and start.is_constant and limit.is_constant:
+        steps: float = (limit.value.item() - start.value.item()) / step
+        node.check.that(abs(steps) < 2**31, f"cannot count {steps} steps")
+        return math.ceil(steps)
+    if step:
         distance = subtract(limit, start) if step > 0 else subtract(start, limit)
-        rounded = apply(Ceil(), divide(distance, abs(step)))
-        count = (as_symbolic(check, rounded) or rounded).value.item()
-    return add(multiply(apply(TypeCast("f32"), apply(Range(count))), delta), start)
+        if count := as_symbolic(node.check, apply(Ceil(), divide(distance, abs(step)))):
+            return count.int_values[0]
+    rounded = cast(apply(Ceil(), divide(subtract(limit, start), delta)), "s64")
+    return node.size(dims.maximum(node.integers(rounded)[0], 0))
+
+
+def _count(node: Node, first: Dim, stop: Dim, step: Dim) -> Dim:
+    """The length of a range whose bounds were read from tensors."""
+    node.check.equal("whether the step is 0", dims.is_zero(step), 0)
+    return node.size(dims.maximum(stop - first if step == 1 else -((first - stop) // step), 0))
+
+
+def _counted(count: Dim, start: Value, step: Value, dtype: str = "s64") -> Tensor:
+    steps = apply(TypeCast(dtype), apply(Range(count)))
+    return steps if (start, step) == (0, 1) else add(multiply(steps, step), start)
 
 
 @converts("Range")
@@ -78,18 +92,39 @@ def _range(node: Node) -> Tensor:
     start, _, delta = bounds = [reshape(node[index], ()) for index in range(3)]
     check_dtype(start.dtype, *bounds)
     node.check.that(delta.scalar != 0, "the step must not be 0")
-    if start.dtype == "f32":
-        return _float_range(node.check, *bounds)
-    first, stop, step = ((as_symbolic(node.check, each) or each).value.item() for each in bounds)
-    return apply(TypeCast(start.dtype), apply(Range(stop, first, *dims.static([step]))))
+    if DTYPES[start.dtype].kind == "f":
+        return _counted(_float_count(node, *bounds), start, delta, start.dtype)
+    first, stop, step = (node.integers(each)[0] for each in bounds)
+    if isinstance(step, int) and not node.scope.is_read(first, stop):
+        return apply(TypeCast(start.dtype), apply(Range(stop, first, step)))
+    return apply(TypeCast(start.dtype), _counted(_count(node, first, stop, step), first, step))
+
+
+def _read_shape(node: Node, x: Tensor, shape: Shape, special_zero: bool) -> Shape:
+    """Names the sizes of a shape that was read from a tensor, where any may be a 0 or a -1."""
+    read = [axis for axis, size in enumerate(shape) if node.scope.is_read(size)]
+    sizes = [
+        x.shape[i] if s == 0 and special_zero and i < x.rank else s for i, s in enumerate(shape)
+    ]
+    is_inferred = {axis: dims.is_positive(-shape[axis]) for axis in read}
+    for axis in read:
+        node.check.at_least(f"size {axis} of the shape", shape[axis], 0 if -1 in shape else -1)
+        kept = x.shape[axis] * dims.is_zero(shape[axis]) if special_zero and axis < x.rank else 0
+        sizes[axis] = node.size(dims.maximum(shape[axis], 0) + kept + is_inferred[axis])
+    if -1 not in shape:
+        node.check.equal("the number of sizes to infer", sum(is_inferred.values()), 0, 1)
+        inferred = x.size // rest if (rest := dims.product(sizes)) != 0 else 0
+        for axis in read:
+            sizes[axis] = node.size(dims.select(is_inferred[axis], inferred, sizes[axis]))
+    return tuple(sizes)
 
 
 @converts("Reshape")
 def _reshape(node: Node) -> Tensor:
-    return apply(
-        StaticReshape(node.required_ints(1, "shape"), not node.flag("allowzero")),
-        node[0],
-    )
+    shape, special_zero = node.required_ints(1, "shape"), not node.flag("allowzero")
+    if node.scope.is_read(*shape):
+        shape = _read_shape(node, node[0], shape, special_zero)
+    return apply(StaticReshape(shape, special_zero), node[0])
 
 
 @converts("Flatten")
@@ -103,11 +138,10 @@ def _flatten(node: Node) -> Tensor:
 @converts("Squeeze")
 def _squeeze(node: Node) -> Tensor:
     x, listed = node[0], node.ints(1, "axes")
-    if not listed and any(isinstance(size, dims.Expr) for size in x.shape):
-        raise UnsupportedError(f"without axes, the rank of the result depends on the sizes of {x}")
-    axes = (
-        node.axes(listed, x.rank) if listed else [i for i, size in enumerate(x.shape) if size == 1]
-    )
+    if listed:
+        axes = node.axes(listed, x.rank)
+    else:
+        axes = [i for i, size in enumerate(x.shape) if node.decide(dims.is_zero(size - 1), (0, 1))]
     for axis in axes:
         node.check.equal(f"the size of axis {axis} of {x}", x.shape[axis], 1)
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
@@ -128,7 +162,9 @@ def _transpose(node: Node) -> Tensor:
 
 @converts("Expand")
 def _expand(node: Node) -> Tensor:
-    shape = node.check.broadcast(node[0].shape, node.required_ints(1, "shape"))
+    given = as_symbolic(node.check, node[1], assume=True)
+    sizes = given.int_values if given else map(node.size, node.required_ints(1, "shape"))
+    shape = node.check.broadcast(node[0].shape, tuple(sizes))
     return apply(Broadcast(shape), node[0])
 
 
@@ -137,7 +173,7 @@ def _concat(node: Node) -> Tensor:
     return apply(Concat(node.attribute("axis", 0)), *node.inputs)
 
 
-def _bound(check: Checks, index: Dim, size: Dim, shift: int) -> Dim:
+def _bound(node: Node, index: Dim, size: Dim, shift: int) -> Dim:
     """An index of a slice, counted from the front and clamped to [shift, size + shift]."""
     if isinstance(index, int) and abs(index) >= 2**31 - 1:
         return shift if index < 0 else size + shift
@@ -145,13 +181,15 @@ def _bound(check: Checks, index: Dim, size: Dim, shift: int) -> Dim:
     from_end = dims.maximum(index + size, shift)
     is_negative = dims.minimum(dims.maximum(-index, 0), 1)
     exact = from_front + (from_end - from_front) * is_negative
+    if node.scope.is_read(index):
+        return node.size(exact - shift) + shift
     if_short, if_long = dims.estimate(index, size=1), dims.estimate(index)
     if if_long <= 0 and (if_long < 0) != (if_short < 0):  # such as 512 - length, or -padding
         return exact
     # Assume the sign that the index has for long inputs, which gives a simple length that later ops
     # can compare. A run in which the other sign would change the result is refused.
     usual = from_end if if_long < 0 else from_front
-    check.equal(f"the position of index {index}, whose sign must not change", exact, usual)
+    node.check.equal(f"the position of index {index}, whose sign must not change", exact, usual)
     return usual
 
 
@@ -159,20 +197,23 @@ def _bound(check: Checks, index: Dim, size: Dim, shift: int) -> Dim:
 def _slice(node: Node) -> Tensor:
     x, starts, ends = node[0], node.required_ints(1, "starts"), node.required_ints(2, "ends")
     axes = node.axes(node.ints(3, "axes") or tuple(range(len(starts))), x.rank)
-    steps = dims.static(node.ints(4) or (1,) * len(starts))
+    steps = node.ints(4) or (1,) * len(starts)
     check, lengths = node.check, {*map(len, (starts, ends, axes, steps))}
     check.that(len(lengths) == 1, "starts, ends, axes and steps differ in length")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        if step < 0 and end in (2**31 - 1, 2**63 - 1):
+        is_backwards = node.decide(dims.is_positive(-step), (0, 1))
+        if is_backwards and end in (2**31 - 1, 2**63 - 1):
             end = -end  # ONNX Runtime reads these as "to the end" in either direction
-        first, stop = (_bound(check, index, x.shape[axis], -(step < 0)) for index in (start, end))
-        if step < 0:
+        first, stop = (_bound(node, index, x.shape[axis], -is_backwards) for index in (start, end))
+        if is_backwards:
             first = dims.minimum(dims.maximum(first, 0), x.shape[axis] - 1)  # -1 if it is empty
+        if not isinstance(step, int):
+            x = apply(Gather(axis), x, _counted(_count(node, first, stop, step), first, step))
+        elif is_backwards:
             x = apply(Gather(axis), x, apply(Range(stop, first, step)))
         else:
-            x = apply(
-                Slice(axis, first, stop if first == 0 else dims.maximum(first, stop), step), x
-            )
+            stop = stop if first == 0 else dims.maximum(first, stop)
+            x = apply(Slice(axis, first, stop, step), x)
     return x
 
 
@@ -181,7 +222,7 @@ def _split(node: Node) -> list[Tensor]:
     x, count = node[0], node.output_count
     axis = Checks().axis(node.attribute("axis", 0), x.rank)
     node.check.equal("num_outputs", node.attribute("num_outputs", count), count)
-    if not (sizes := node.ints(1, "split")):
+    if not (sizes := tuple(map(node.size, node.ints(1, "split") or ()))):
         size = dims.ceil_divide(x.shape[axis], count)
         sizes = (size,) * (count - 1) + (x.shape[axis] - size * (count - 1),)
     node.check.equal("the number of parts", len(sizes), count)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from primserve.graph.checks import Checks
+from primserve.graph.host_types import is_plain
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType
-from primserve.graph.tensor import Tensor, apply
+from primserve.graph.tensor import Tensor, check_shape
 from primserve.graph.view import View
 
 
@@ -14,8 +15,10 @@ class MultiOutputOp(Op):
     """Each output is a separate `Result` tensor, so passes need not know about the others."""
 
     def expand(self, check: Checks, *inputs: Tensor) -> tuple[Tensor, ...]:
-        count = len(self.infer_all(check, *inputs))
-        return tuple(apply(Result(self, index), *inputs) for index in range(count))
+        types = self.infer_all(check, *inputs)
+        for dtype, shape in types:
+            check_shape(check, shape if is_plain(dtype) else ())
+        return tuple(Tensor(Result(self, i), inputs, *each) for i, each in enumerate(types))
 
     def infer_all(self, check: Checks, *inputs: Tensor) -> Sequence[TensorType]:
         raise NotImplementedError
@@ -33,7 +36,7 @@ class Result(Op):
     base: MultiOutputOp
     index: int
 
-    arity = (1, 8)
+    arity = (0, 4096)
 
     def __str__(self) -> str:
         return str(self.base)
