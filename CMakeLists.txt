@@ -33,11 +33,13 @@ if(PS_SANITIZE)
 endif()
 
 # These settings let other checkouts and other build folders share the cache, even through a
-# precompiled header.
+# precompiled header. Only the depend mode is safe with one: ccache's preprocessor run would read the
+# stale precompiled header in place of the sources that it is being made from.
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
-                                  CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+                                  CCACHE_DEPEND=1 CCACHE_SLOPPINESS=pch_defines,time_macros
+                                  ${CCACHE})
 endif()
 
 find_package(Threads REQUIRED)
