@@ -7,15 +7,18 @@ import os
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import strategies as st
 
 import primserve
+from primserve import formats
 from primserve.formats.onnx.node import CONVERTERS
+from primserve.formats.saving import write_network
 from primserve.graph.op import REGISTRY
 from primserve.native import DTYPES
-from tests.formats.onnx_cases import CASES, REWRITES, with_constants
+from tests.formats.onnx_cases import ALL_CASES, CASES, REWRITES, with_constants
 from tests.graph.oracles import ORACLES, Dice
 from tests.support import network, onednn_graph, onednn_op, op
 
@@ -48,7 +51,9 @@ def load_and_run(path):
         if model.memory_needed(model.sample_shapes()) < 2**26 and all(
             np.prod(s, dtype=float) < 2**24 for s in model.sample_shapes().values()
         ):
-            model.run(model.sample_inputs())
+            inputs = model.sample_inputs()
+            lists = {info.name for info in model.inputs if "sequence:" in info.dtype}
+            model.run({name: [x, x] if name in lists else x for name, x in inputs.items()})
 
 
 def places(node):
@@ -56,6 +61,16 @@ def places(node):
         yield node, key
         if isinstance(node[key], dict | list):
             yield from places(node[key])
+
+
+def damage_document(document, data, odd):
+    for _ in range(data.draw(st.integers(1, 2))):
+        parent, key = data.draw(st.sampled_from(list(places(document))[::-1] or [({0: 0}, 0)]))
+        if data.draw(st.integers(0, 5)):
+            values = INTEGERS | odd if isinstance(parent[key], int) else odd
+            parent[key] = copy.deepcopy(data.draw(values))
+        else:
+            del parent[key]
 
 
 def as_network(name, case):
@@ -80,13 +95,7 @@ def as_graph(name, case):
 @given(st.sampled_from(sorted(ORACLES)), st.integers(0, 9), st.data())
 def test_json(tmp_path, write, name, seed, data):
     document = json.loads(json.dumps(write(name, ORACLES[name](Dice(seed, "f32")))))
-    for _ in range(data.draw(st.integers(1, 2))):
-        parent, key = data.draw(st.sampled_from(list(places(document))[::-1] or [({0: 0}, 0)]))
-        if data.draw(st.integers(0, 5)):
-            values = INTEGERS | ODD_VALUES if isinstance(parent[key], int) else ODD_VALUES
-            parent[key] = copy.deepcopy(data.draw(values))
-        else:
-            del parent[key]
+    damage_document(document, data, ODD_VALUES)
     (tmp_path / "model.json").write_text(json.dumps(document))
     load_and_run(tmp_path)
 
@@ -180,3 +189,70 @@ def test_onnx(tmp_path, index, data):
         data.draw(st.sampled_from(DAMAGES))(proto, proto.graph.node[0], data)
     (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
     load_and_run(tmp_path)
+
+
+def with_subgraphs():
+    """Small models of each kind of control flow, and of a function."""
+    kinds = {"If", "Loop", "Scan", "SequenceMap", "SequenceInsert", "SplitToSequence"}
+    found = [each.model for each in ALL_CASES if kinds & {n.op_type for n in each.model.graph.node}]
+    call = """<ir_version: 9, opset_import: ["": 18, "local": 1]>
+    g (float[N] x) => (float[N] y) { y = local.F<a=0.5>(x) }
+    <domain: "local", opset_import: ["": 18]>
+    F <a> (x) => (y) { h = Elu<alpha: float = @a>(x) y = Add(h, x) }"""
+    return [each for each in found if each.ByteSize() < 3000] + [onnx.parser.parse_model(call)]
+
+
+NESTED = with_subgraphs()
+
+
+def damage_ports(graph, node, data):
+    ports = data.draw(st.sampled_from([graph.input, graph.output]))
+    if ports and data.draw(st.booleans()):
+        del ports[data.draw(st.integers(0, len(ports) - 1))]
+    else:
+        ports.add(name=data.draw(st.sampled_from(["", "other", *node.input, *node.output])))
+
+
+def graphs_within(graph):
+    yield graph
+    for attribute in (each for node in graph.node for each in node.attribute if each.HasField("g")):
+        yield from graphs_within(attribute.g)
+
+
+@pytest.fixture
+def _short_loops(monkeypatch):
+    monkeypatch.setattr("primserve.runtime.executor.MOST_ITERATIONS", 20)
+
+
+@fuzz
+@pytest.mark.usefixtures("_short_loops")
+@given(st.sampled_from(range(len(NESTED))), st.data())
+def test_onnx_subgraphs(tmp_path, index, data):
+    proto = copy.deepcopy(NESTED[index])
+    for _ in range(data.draw(st.integers(1, 2))):
+        graph = data.draw(st.sampled_from([*graphs_within(proto.graph), *proto.functions]))
+        node = data.draw(st.sampled_from(list(graph.node) or [onnx.NodeProto()]))
+        if isinstance(graph, onnx.GraphProto) and not data.draw(st.integers(0, 4)):
+            damage_ports(graph, node, data)
+        else:
+            data.draw(st.sampled_from(DAMAGES))(proto, node, data)
+    (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    load_and_run(tmp_path)
+
+
+@fuzz
+@pytest.mark.usefixtures("_short_loops")
+@given(st.sampled_from(range(len(NESTED))), st.data())
+def test_json_bodies(tmp_path, index, data):
+    if not (folder := tmp_path / str(index)).exists():
+        onnx.save(NESTED[index], tmp_path / "model.onnx")
+        try:
+            write_network(formats.read(tmp_path / "model.onnx"), folder)
+        except primserve.UnsupportedError:
+            reject()
+    document = json.loads((folder / "model.json").read_text())
+    parents = list(places(document))
+    words = sorted({parent[key] for parent, key in parents if isinstance(parent[key], str)})
+    damage_document(document, data, ODD_VALUES | st.sampled_from(words))
+    (folder / "damaged.json").write_text(json.dumps(document))
+    load_and_run(folder / "damaged.json")

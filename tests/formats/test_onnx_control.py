@@ -86,10 +86,10 @@ def test_branches_may_differ_in_rank(tmp_path):
 
 
 def test_a_branch_that_the_rest_cannot_take_is_refused_only_when_it_is_taken(tmp_path):
-    text = f"(float[N,T,4] x) => (float[] y) {{ {_SQUEEZE_IF_ONE} y = Gemm(h, w) }}"
-    model = check(tmp_path, text, [{"x": normal(2, 1, 4)}], w=normal(4, 5))
-    assert model.outputs[0].shape == ("N", 5)
-    with pytest.raises(primserve.InputError, match=r"T = 3.*the other cannot run.*Gemm"):
+    text = f"(float[N,T,4] x) => (float[] y) {{ {_SQUEEZE_IF_ONE} y = Transpose<perm=[1,0]>(h) }}"
+    model = check(tmp_path, text, [{"x": normal(2, 1, 4)}])
+    assert model.outputs[0].shape == (4, "N")
+    with pytest.raises(primserve.InputError, match=r"T = 3.*another case cannot run.*Transpose"):
         model.run({"x": normal(2, 3, 4)})
 
 
@@ -365,7 +365,8 @@ def test_a_saved_size_needs_one_maker_that_comes_first(tmp_path):
     text = "(int64[1] n) => (float[] y) { y = ConstantOfShape(n) }"
     network = json.loads(write_network(formats.read(saved(tmp_path, text)), tmp_path).read_text())
     (reader,) = [each for each in network["ops"] if each["op"] == "ReadSizes"]
-    twice = {**network, "ops": [*network["ops"], {**reader, "outputs": ["again"]}]}
+    again = {**reader, "inputs": reader["outputs"], "outputs": ["again"]}
+    twice = {**network, "ops": [*network["ops"], again]}
     with pytest.raises(primserve.ModelError, match="defined twice"):
         load_network(tmp_path, twice)
     own = {"op": "Extents", "outputs": ["own"], "attrs": {"values": ["size1_0"], "shape": [1]}}

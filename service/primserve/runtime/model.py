@@ -17,7 +17,7 @@ from primserve.errors import InputError, ModelError, suggestion
 from primserve.formats.snapshot import Snapshot
 from primserve.graph import dims
 from primserve.graph.graph import Graph, sizes_in
-from primserve.graph.host_types import UNRANKED, scalar_type
+from primserve.graph.host_types import UNRANKED, VARIES, scalar_type
 from primserve.graph.op import TensorType
 from primserve.graph.ops.sequence import Items
 from primserve.ledger import ledger
@@ -156,7 +156,7 @@ class Model:
         constraints = {c: name for each in self._foreseen for c, name in each.constraints.items()}
         chosen = next((c for c in choices if not unmet_constraint(constraints, c)), choices[0])
         return {
-            name: tuple(dims.evaluate(dim, chosen) for dim in shape)
+            name: tuple(1 if dim == VARIES else dims.evaluate(dim, chosen) for dim in shape)
             for name, (_, shape) in self._input_types.items()
         }
 

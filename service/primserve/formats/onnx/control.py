@@ -79,7 +79,7 @@ def loop(
         going, *results = iteration(scope, [*map(Value, inputs, dtypes, [scope] * len(inputs))])
         is_counted = not condition or going.tensor.scalar == 1 or going.tensor is inputs[1]
         last = scope.keep("condition", _scalar(going.tensor, "boolean"))
-        body = scope.graph([*inputs, *scope.captured], numbered([Value(last, "", scope), *results]))
+        body = scope.graph(inputs, numbered([Value(last, "", scope), *results]))
         own: list[Dim] = [
             size
             for wide, each in zip(types, taken[2:], strict=True)
@@ -91,8 +91,9 @@ def loop(
             break
         types = widened
     op = Loop((body,), len(states), is_counted, prefix=outer.work.new_prefix())
-    given = (*(each.tensor for each in states), *scope.captured.values())
-    tensors = apply_all(op, count, begins, *given)
+    captures = scope.captures(body)
+    body.inputs = [*inputs, *captures.values()]
+    tensors = apply_all(op, count, begins, *(each.tensor for each in states), *captures)
     return [Value(t, each.dtype, outer) for t, each in zip(tensors, results, strict=True)]
 
 

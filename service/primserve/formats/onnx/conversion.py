@@ -5,7 +5,7 @@ ranks, the switch holds just that node. If not, it holds the rest of the graph t
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -129,8 +129,9 @@ class Conversion:
                 errors.append(error)
         if not cases:
             raise next((e for e in errors if isinstance(e, UnsupportedError)), errors[0])
-        if errors and not choice.are_guesses:
-            what = f"the branch, of which the other cannot run ({errors[0]})"
+        if len(cases) == 1:
+            why = f", as another case cannot run ({errors[0]})" if errors else ""
+            what = f"a branch, a rank or an axis that was settled at load{why}"
             constraint = ShapeConstraint(what, choice.selector, (cases[0].number,))
             cases[0].scope.constraints[constraint] = steps[0].wiring.outputs[0]
         return cases
@@ -140,15 +141,12 @@ class Conversion:
         results: Sequence[Tensor] = [each.tensor for each in first.results]
         if len(cases) == 1:
             results = first.scope.merge_into_parent(results)
-            what = "a rank, an axis or a branch that depends on the inputs"
-            constraint = ShapeConstraint(what, choice.selector, (first.number,))
-            self.scope.constraints.setdefault(constraint, name)
         else:
-            outer = {each: None for case in cases for each in case.scope.captured.values()}
-            bodies = [
-                case.scope.graph(_inputs(case.scope, outer), numbered(case.results))
-                for case in cases
-            ]
+            bodies = [case.scope.graph([], numbered(case.results)) for case in cases]
+            read = [case.scope.captures(body) for case, body in zip(cases, bodies, strict=True)]
+            outer = {each: None for captures in read for each in captures}
+            for body, captures in zip(bodies, read, strict=True):
+                body.inputs = [captures.get(each) or new_input(each, each.name) for each in outer]
             numbers, prefix = tuple(case.number for case in cases), self.scope.work.new_prefix()
             with blame(step.wiring.label):
                 op = Switch(tuple(bodies), choice.selector, numbers, prefix=prefix)
@@ -161,11 +159,6 @@ class Conversion:
 
 def numbered(results: Sequence[Value]) -> dict[str, Tensor]:
     return {str(index): each.tensor for index, each in enumerate(results)}
-
-
-def _inputs(scope: Scope, outer: Mapping[Tensor, None]) -> list[Tensor]:
-    inner = {source: each for each, source in scope.captured.items()}
-    return [inner.get(each) or new_input(each, each.name) for each in outer]
 
 
 def _ranks_agree(cases: list[_Case]) -> bool:

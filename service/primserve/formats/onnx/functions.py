@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from primserve.errors import ModelError
+from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.onnx.body import STANDARD_DOMAINS, all_nodes, body, operator_of
 from primserve.formats.onnx.file import code_of
 from primserve.formats.onnx.node import CONVERTERS, Converter, Node
 from primserve.formats.onnx.schema import messages
 from primserve.graph.host_types import SEQUENCE, is_plain
+from primserve.graph.ops.control import DEEPEST_NESTING
 from primserve.graph.tensor import Tensor
 
 _Attributes = Mapping[str, messages.AttributeProto]
@@ -100,6 +101,17 @@ def _call_standard(schema: Any, node: Node) -> list[Tensor]:
 class Functions:
     def __init__(self, model: messages.ModelProto) -> None:
         self._own = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self._sizes: dict[tuple[str, str, str], int] = {}
+
+    def inlined_size(self, nodes: Iterable[messages.NodeProto], depth: int = 0) -> int:
+        """How many nodes these amount to, with their subgraphs and the model's own functions."""
+        if depth > DEEPEST_NESTING:
+            raise UnsupportedError(f"functions nest more than {DEEPEST_NESTING} deep")
+        keys = [(each.domain, each.op_type, each.overload) for each in all_nodes(nodes)]
+        for key in filter(self._own.__contains__, keys):
+            if key not in self._sizes:
+                self._sizes[key] = self.inlined_size(self._own[key].node, depth + 1)
+        return sum(1 + self._sizes.get(key, 0) for key in keys)
 
     def converter(self, node: messages.NodeProto, opset: int) -> Converter | None:
         """Our own converter comes first, as an engine's own kernel does."""

@@ -46,10 +46,13 @@ _NEWEST_OPSET = 29
 _NEWEST_VERSIONS = {"com.microsoft": 1, "ai.onnx.ml": 5}
 
 
-# For each node of the file, and for any file: how many nodes its functions and cases may amount to.
-# A layer that is a function of 300 nodes may be called 100 times.
-_MOST_NODES = 8, 40_000
+# For each node of the file, and for any file: how many nodes its cases, its short loops and ONNX's
+# own functions may amount to.
+_MOST_NODES = 16, 20_000
 _AMPLE_NODES = 4, 4_000
+
+# The largest models have some ten thousand nodes.
+_MOST_INLINED = 1_000_000
 
 
 def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor:
@@ -167,5 +170,8 @@ def list_ops(path: Path, document: None) -> list[tuple[str, bool]]:
 
 def read(path: Path, document: None, max_ops: int | None) -> Graph:
     file = OnnxFile(path)
-    check_op_count(count := len(_nodes(file.model)), max_ops)
+    count = Functions(file.model).inlined_size(file.model.graph.node)
+    check_op_count(count, max_ops)
+    if count > _MOST_INLINED:
+        raise UnsupportedError(f"the model expands to more than {_MOST_INLINED} nodes")
     return _build(file, count)

@@ -187,6 +187,10 @@ class Scope:
         constraints = self.constraints | made.all_constraints()
         return Graph(inputs, outputs, name, constraints, binders_among(made.tensors()))
 
+    def captures(self, graph: Graph) -> dict[Tensor, Tensor]:
+        """For each of the parent's tensors that this scope's graph reads, its input."""
+        return {self.captured[each]: each for each in graph.tensors() if each in self.captured}
+
     def _all_made(self) -> Graph:
         return Graph([], {str(index): each for index, each in enumerate(self.made)})
 

@@ -84,7 +84,12 @@ def base_op(tensor: Tensor) -> Op:
 
 def binders_among(tensors: Iterable[Tensor]) -> list[Tensor]:
     """One result of each op that makes free dimensions."""
-    return [*{op: each for each in tensors if isinstance(op := base_op(each), SizingOp)}.values()]
+    found = {
+        (base_op(each), each.inputs): each
+        for each in tensors
+        if isinstance(base_op(each), SizingOp)
+    }
+    return list(found.values())
 
 
 def is_on_host(tensor: Tensor) -> bool:
