@@ -193,13 +193,6 @@ class _Builder:
         self.stages.append(Stage(compile_stage(part), reads, writes))
 
 
-def _check_values(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        for each in tensor.inputs:
-            if not is_plain(each.dtype) and not isinstance(base_op(tensor), HostOp):
-                raise ModelError(f"{tensor.op} {tensor.name!r}: expected a tensor, got {each}")
-
-
 def schedule(
     graph: Graph,
     compile_stage: Callable[[Graph], Program],
@@ -209,7 +202,6 @@ def schedule(
     """`graph.constraints` must hold all of the graph's constraints."""
     bindings = _bindings(graph.inputs, outer_sizes)
     cut = _Cutter(graph, {*outer_sizes, *(name for *_, name in bindings)})
-    _check_values(cut.order)
     phases: list[list[Tensor]] = [[] for _ in range(cut.last + 1)]
     for tensor in cut.order:
         phases[cut.times[tensor]].append(tensor)

@@ -7,9 +7,11 @@ from primserve.errors import ModelError
 from primserve.formats.ordering import Wiring, dependency_order
 from primserve.graph.checks import Checks
 from primserve.graph.graph import blame, name_results
+from primserve.graph.host_types import check_plain
 from primserve.graph.op import Op
 from primserve.graph.ops.cast import BitCast, TypeCast, widened
 from primserve.graph.ops.host import HostOp
+from primserve.graph.ops.layout import Reorder
 from primserve.graph.ops.markers import End, Wildcard, WildcardError
 from primserve.graph.tensor import Tensor, apply, apply_all
 from primserve.native import FLOATS
@@ -48,6 +50,8 @@ def _as_declared(result: Tensor, declared: Declared) -> Tensor:
 def _results(statement: Statement, inputs: list[Tensor]) -> list[Tensor]:
     """Ops compute in f32. Their results are then rounded to the type of their data."""
     op, wanted = statement.op, len(statement.wiring.outputs)
+    if not isinstance(op, HostOp | Reorder):
+        check_plain(*inputs)
     floats = next((each.dtype for each in inputs if each.dtype in FLOATS), "f32")
     if isinstance(op, TypeCast | BitCast | HostOp):
         floats = "f32"

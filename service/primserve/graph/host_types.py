@@ -26,6 +26,12 @@ def is_plain(dtype: str) -> bool:
     return ":" not in dtype
 
 
+def check_plain(*values: "Tensor") -> None:
+    for each in values:
+        if not is_plain(each.dtype):
+            raise ModelError(f"expected a tensor, but {each.name!r} is {each}")
+
+
 def scalar_type(dtype: str) -> str:
     return dtype.rpartition(":")[2]
 

@@ -102,7 +102,7 @@ def _check_body(node: Node, body: Body, inputs: int, outputs: int) -> None:
     node.check.at_least("the number of the body's outputs", len(body.outputs), outputs)
 
 
-@converts("Loop")
+@converts("Loop", containers=True)
 def _loop(node: Node) -> list[Tensor]:
     body, count, condition = node.body("body"), node.optional(0), node.optional(1)
     node.check.that(count or condition, "it has no count and no condition, so it would never end")

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.onnx.body import Body, Step, operator_of
 from primserve.formats.onnx.file import OnnxFile
-from primserve.formats.onnx.node import Converter, Node
+from primserve.formats.onnx.node import CONVERTERS, TAKE_CONTAINERS, Converter, Node
 from primserve.formats.onnx.schema import messages
 from primserve.formats.onnx.scope import Scope, TooComplexError, UndecidedError, Value, new_input
 from primserve.graph.checks import Checks, ShapeConstraint
 from primserve.graph.graph import blame
-from primserve.graph.host_types import UNRANKED, scalar_type
+from primserve.graph.host_types import UNRANKED, check_plain, scalar_type
 from primserve.graph.ops.cast import widened
 from primserve.graph.ops.control import Switch
 from primserve.graph.tensor import Tensor, apply_all, with_constraints
@@ -86,9 +86,11 @@ class Conversion:
         for index, tensor in enumerate(given):
             if tensor and tensor.dtype.startswith(UNRANKED):
                 given[index] = scope.with_rank(check, tensor, _HIGHEST_TRIED_RANK)
+        if (operator := operator_of(proto)) in CONVERTERS and operator not in TAKE_CONTAINERS:
+            check_plain(*filter(None, given))
         node = Node(step, given, [each.dtype if each else "" for each in values], self, check)
         if (convert := self.converter(proto, self.opset)) is None:
-            raise UnsupportedError(f"unsupported ONNX operator {operator_of(proto)}")
+            raise UnsupportedError(f"unsupported ONNX operator {operator}")
         converted = convert(node)
         node.refuse_unread()
         results = [converted] if isinstance(converted, Tensor) else converted

@@ -202,13 +202,16 @@ class Node:
 
 Converter = Callable[[Node], Tensor | Sequence[Tensor]]
 CONVERTERS: dict[str, Converter] = {}
+# The operators whose inputs may be sequences and optionals.
+TAKE_CONTAINERS: set[str] = set()
 
 _Converter = TypeVar("_Converter", bound=Converter)
 
 
-def converts(*operators: str) -> Callable[[_Converter], _Converter]:
+def converts(*operators: str, containers: bool = False) -> Callable[[_Converter], _Converter]:
     def register(converter: _Converter) -> _Converter:
         CONVERTERS.update(dict.fromkeys(operators, converter))
+        TAKE_CONTAINERS.update(operators if containers else ())
         return converter
 
     return register

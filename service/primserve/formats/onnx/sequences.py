@@ -53,7 +53,7 @@ def _construct(node: Node) -> Tensor:
     return _sequence(node.inputs, node[0])
 
 
-@converts("SequenceInsert")
+@converts("SequenceInsert", containers=True)
 def _insert(node: Node) -> Tensor:
     elements, position = _elements(node[0]), node.optional(2)
     if elements is None or len(elements) >= _MOST_KNOWN or (position and not position.is_constant):
@@ -62,7 +62,7 @@ def _insert(node: Node) -> Tensor:
     return _sequence([*elements[:at], node[1], *elements[at:]], node[0])
 
 
-@converts("SequenceErase")
+@converts("SequenceErase", containers=True)
 def _erase(node: Node) -> Tensor:
     elements, position = _elements(node[0]), node.optional(1) or constant(-1)
     if elements is None or not position.is_constant:
@@ -71,14 +71,14 @@ def _erase(node: Node) -> Tensor:
     return _sequence(elements, node[0])
 
 
-@converts("SequenceAt")
+@converts("SequenceAt", containers=True)
 def _at(node: Node) -> Tensor:
     if (elements := _elements(node[0])) is None or not node[1].is_constant:
         return apply(sequence.SequenceAt(prefix=node.new_prefix()), node[0], node[1])
     return elements[_known_position(node, node[1], len(elements))]
 
 
-@converts("SequenceLength")
+@converts("SequenceLength", containers=True)
 def _length(node: Node) -> Tensor:
     elements = _elements(node[0])
     return (
@@ -110,7 +110,7 @@ def _split(node: Node) -> Tensor:
     return _sequence([each if keeps_axis else reshape(each, shape) for each in parts], x)
 
 
-@converts("ConcatFromSequence")
+@converts("ConcatFromSequence", containers=True)
 def _concatenate(node: Node) -> Tensor:
     axis, new_axis = node.attribute("axis", 0), node.flag("new_axis")
     if not (elements := _elements(node[0])):
@@ -122,7 +122,7 @@ def _concatenate(node: Node) -> Tensor:
     return apply(Concat(axis), *elements)
 
 
-@converts("Optional")
+@converts("Optional", containers=True)
 def _optional(node: Node) -> Tensor:
     declared = node.attribute("type", messages.TypeProto(), "TYPE_PROTO")
     if given := node.optional(0):
@@ -131,14 +131,14 @@ def _optional(node: Node) -> Tensor:
     return apply(sequence.Optional(_computed_type(node, element.tensor_type.elem_type)))
 
 
-@converts("OptionalHasElement")
+@converts("OptionalHasElement", containers=True)
 def _has_element(node: Node) -> Tensor:
     if (given := node.optional(0)) and given.dtype.startswith(OPTIONAL):
         return apply(sequence.OptionalHasElement(), given)
     return constant(given is not None)
 
 
-@converts("OptionalGetElement")
+@converts("OptionalGetElement", containers=True)
 def _get_element(node: Node) -> Tensor:
     if not node[0].dtype.startswith(OPTIONAL):
         return node[0]

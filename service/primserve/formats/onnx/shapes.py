@@ -45,7 +45,7 @@ def _constant_of_shape(node: Node) -> Tensor:
     return apply(Broadcast(tuple(map(node.size, node.required_ints(0, "shape")))), value)
 
 
-@converts("Identity")
+@converts("Identity", containers=True)
 def _identity(node: Node) -> Tensor:
     return node[0]
 
