@@ -5,7 +5,8 @@ The names listed here are the public interface. The subpackages are internal.
 
 from primserve.errors import Error, InputError, ModelError, UnsupportedError
 from primserve.native import version as _version
-from primserve.runtime import Model, StepProfile, TensorInfo, load
+from primserve.runtime import StepProfile, TensorInfo
+from primserve.tasks import Model, TaskInfo, load
 
 __version__ = str(_version())
 
@@ -15,6 +16,7 @@ __all__ = [
     "Model",
     "ModelError",
     "StepProfile",
+    "TaskInfo",
     "TensorInfo",
     "UnsupportedError",
     "__version__",

@@ -1,0 +1,149 @@
+"""A model that also takes texts or images, if its folder says how to prepare them."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from primserve import formats, runtime
+from primserve.errors import InputError, ModelError
+from primserve.formats.folders import CONFIG_FILE
+from primserve.formats.snapshot import Snapshot
+from primserve.graph.graph import Graph
+from primserve.ledger import Charge
+from primserve.native import Array
+from primserve.tasks.batches import Example, Steps, Tensors
+from primserve.tasks.description import Description, describe
+from primserve.tasks.requests import (
+    Classify,
+    Direction,
+    Embed,
+    Label,
+    Rerank,
+    Result,
+    TaskInfo,
+    TaskRequest,
+)
+from primserve.tasks.task import BATCH_TOKENS, Task
+
+
+def _is_one(inputs: object) -> bool:
+    return isinstance(inputs, str | bytes | bytearray | memoryview) or not isinstance(
+        inputs, Iterable
+    )
+
+
+def _listed(inputs: Any) -> list[Any]:
+    if isinstance(inputs, dict | set | frozenset):
+        raise InputError(f"expected a list of inputs, got a {type(inputs).__name__}")
+    return [inputs] if _is_one(inputs) else list(inputs)
+
+
+def _cutting(truncate: bool | Direction) -> dict[str, Any]:
+    direction = None if isinstance(truncate, bool | np.bool_) else truncate
+    return {"truncate": bool(truncate), "direction": direction}
+
+
+class Model(runtime.Model):
+    """Made by `primserve.load`. Any number of threads may use it at once."""
+
+    def __init__(
+        self, graph: Graph, threads: int | None = None, *, path: Path | None = None, **options: Any
+    ) -> None:
+        """`path` is what the graph was read from."""
+        super().__init__(graph, threads, **options)
+        self.description = describe(path, self.inputs, self.outputs) if path else Description()
+        spec, info, _ = self.description
+        if path and spec and info:
+            try:
+                self._task = Task(spec, info, self.inputs)
+            except ModelError as error:
+                # An exported graph is of use without the files that happen to lie beside it.
+                if spec.is_packed or formats.find_model_file(path).name == CONFIG_FILE:
+                    raise
+                self.description = Description(obstacle=str(error))
+
+    @property
+    def task(self) -> TaskInfo | None:
+        """What the model does with texts or images. None if it takes only tensors."""
+        return self.description.info
+
+    def embed(
+        self,
+        inputs: Any,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate: bool | Direction = False,
+    ) -> Array:
+        """A vector for one text or image, or a row for each of a list."""
+        request = Embed(_listed(inputs), prompt_name, dimensions, normalize, **_cutting(truncate))
+        vectors = self.perform(request).vectors
+        return vectors[0] if _is_one(inputs) else vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        raw_scores: bool = False,
+        truncate: bool | Direction = False,
+    ) -> Array:
+        """Each document's relevance to the query, from 0 to 1, in the order of the documents."""
+        request = Rerank(query, _listed(documents), raw_scores, **_cutting(truncate))
+        return self.perform(request).scores
+
+    def classify(
+        self,
+        inputs: Any,
+        *,
+        top_k: int | None = None,
+        raw_scores: bool = False,
+        truncate: bool | Direction = False,
+    ) -> list[Label] | list[list[Label]]:
+        """The labels of one text or image, best first, or those of each of a list."""
+        request = Classify(_listed(inputs), top_k, raw_scores, **_cutting(truncate))
+        results = self.perform(request).results
+        return results[0] if _is_one(inputs) else results
+
+    def perform(self, request: TaskRequest[Result]) -> Result:
+        steps = self.steps(request, BATCH_TOKENS, Charge())
+        try:
+            part = next(steps)
+            while True:
+                part = steps.send(self.run_examples(part, self.run) if part else [])
+        except StopIteration as end:
+            result: Result = end.value
+            return result
+
+    def steps(self, request: TaskRequest[Result], budget: int, charge: Charge) -> Steps[Result]:
+        """For a caller that has the parts run itself: see `Task.steps`."""
+        self.description.check(type(request))
+        return self._task.steps(request, budget, charge)
+
+    def run_examples(
+        self, examples: Sequence[Example], run: Callable[[Tensors], Tensors]
+    ) -> list[Tensors]:
+        """`run` runs this model. Inputs that could change each other's answers never share it."""
+        return self._task.collator.run(examples, run, alone=self.batching_obstacle is not None)
+
+
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    skip_padding: bool = False,
+    fpmath: str = "f32",
+) -> Model:
+    """Loads a checkpoint's folder, a .json or .onnx file, or a folder that holds one.
+
+    `threads` caps the model's share of the process's thread pool. With `skip_padding`, an output
+    [batch, tokens, ...] has zeros for the tokens that the attention mask hides, and they cost
+    no time. With an `fpmath` of "bf16", weights are rounded to that type, and take half the memory.
+    """
+    with Snapshot().reading():
+        graph = formats.read(Path(path))
+        return Model(graph, threads, path=Path(path), skip_padding=skip_padding, fpmath=fpmath)
