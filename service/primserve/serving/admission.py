@@ -1,6 +1,6 @@
 """The bound on the requests that are in the server, from their headers to their answer."""
 
-from primserve.serving.errors import RequestError
+from primserve.serving.errors import QueueFullError
 
 # Where models share the queue, one model may fill at most 75% of what the others leave, so a slow
 # model cannot shut them out. 75% held and 25% free is a ratio of 3.
@@ -20,8 +20,8 @@ class Budget:
         left, held = self.limit - self.used - amount, self.held.get(model, 0)
         over_share = shared and held > mine and held + amount > _HELD_PER_FREE * left
         if over_share or (left < 0 and self.used > mine):
-            raise RequestError(
-                503, f"the queue is full: it holds {self.used} of {self.limit} {self._unit}"
+            raise QueueFullError(
+                f"the queue is full: it holds {self.used} of {self.limit} {self._unit}"
             )
         self.add(model, amount)
 

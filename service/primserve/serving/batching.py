@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from primserve.errors import Error
-from primserve.ledger import ledger
-from primserve.runtime import Model
-from primserve.runtime.plan import Shapes
+from primserve.ledger import OverBudgetError, ledger
+from primserve.runtime.plan import Checkpoint, Shapes
+from primserve.serving.errors import RequestError
 from primserve.serving.served import Cost, Tensors
+from primserve.tasks import Model
+from primserve.tasks.batches import Example
 
 # Merging saves passes over the weights. Once a batch's own tensors outgrow the last-level cache
 # there is nothing more to gain, and its first request only waits longer.
@@ -24,6 +26,15 @@ BATCH_MEMORY = 16 * 2**20
 
 # A job's result, and the times at which its run began and ended.
 Answer = tuple[Any, float, float]
+
+
+class Part(NamedTuple):
+    """Prepared texts or images of one request. Its result is a list of each one's outputs."""
+
+    examples: Sequence[Example]
+    tokens: int
+    # Raises if a run on inputs of these shapes would take more memory than the limits allow.
+    check_memory: Callable[[Model, Shapes], object]
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +47,8 @@ class Job:
     answer: "asyncio.Future[Answer]"
     # Its result is the time of each primitive, and not the outputs.
     is_profile: bool = False
+    # It stands in for the inputs.
+    part: Part | None = None
 
 
 class Run(NamedTuple):
@@ -56,9 +69,19 @@ def stop_if_abandoned(batch: list[Job]) -> None:
         raise AbandonedError
 
 
-def choose_batch(waiting: Iterable[Job], memory: int) -> list[Job]:
-    """The most urgent job, and those that differ from it only in their number of rows."""
+def choose_batch(waiting: Iterable[Job], memory: int, tokens: int) -> list[Job]:
+    """The most urgent job, and those that can share its run within `memory` or `tokens`.
+
+    Tensors must differ only in their number of rows. Parts may hold texts of any lengths.
+    """
     first, *others = sorted(waiting, key=attrgetter("priority"))
+    if first.part:
+        batch, room = [first], tokens - first.part.tokens
+        for job in others:
+            if job.part and job.part.tokens <= room and job.model is first.model:
+                batch.append(job)
+                room -= job.part.tokens
+        return batch
     batch, room = [first], memory - first.cost.memory
     if first.model.batching_obstacle is None and not first.is_profile:
         for job in others:
@@ -66,7 +89,7 @@ def choose_batch(waiting: Iterable[Job], memory: int) -> list[Job]:
             if (
                 cost.memory <= room
                 and cost.row_shapes == first.cost.row_shapes
-                and not job.is_profile
+                and not (job.is_profile or job.part)
             ):
                 batch.append(job)
                 room -= cost.memory
@@ -85,19 +108,44 @@ def _join(arrays: list[Any]) -> Any:
     return ledger.array(sum([each.nbytes for each in arrays]), np.concatenate, arrays)
 
 
+def _bounds(batch: list[Job]) -> Iterable[tuple[int, int]]:
+    return pairwise(accumulate([job.cost.rows for job in batch], initial=0))
+
+
+def _run_part(model: Model, part: Part, checkpoint: Checkpoint) -> list[Tensors]:
+    """Takes it in halves if there is no memory for all of it at once."""
+
+    def run(inputs: Tensors) -> Tensors:
+        part.check_memory(model, tuple([array.shape for array in inputs.values()]))
+        return model.run(inputs, checkpoint=checkpoint)
+
+    try:
+        checkpoint()
+        return model.run_examples(part.examples, run)
+    except (RequestError, OverBudgetError):
+        if len(part.examples) == 1:
+            raise
+    middle = len(part.examples) // 2
+    halves = [part._replace(examples=e) for e in (part.examples[:middle], part.examples[middle:])]
+    return [outputs for half in halves for outputs in _run_part(model, half, checkpoint)]
+
+
 def run_together(batch: list[Job]) -> Run:
     """Raises if any of the jobs fails."""
     first, checkpoint, started = batch[0], partial(stop_if_abandoned, batch), time.perf_counter()
     results: list[Any]
-    if first.is_profile:
+    if first.part:
+        examples = [each for job in batch if job.part for each in job.part.examples]
+        found = _run_part(first.model, first.part._replace(examples=examples), checkpoint)
+        results = [found[start:end] for start, end in _bounds(batch)]
+    elif first.is_profile:
         results = [first.model.profile(first.inputs, checkpoint=checkpoint)]
     elif len(batch) == 1:
         results = [first.model.run(first.inputs, checkpoint=checkpoint)]
     else:
         joined = {name: _join([job.inputs[name] for job in batch]) for name in first.inputs}
         outputs = first.model.run(joined, checkpoint=checkpoint).items()
-        bounds = pairwise(accumulate([job.cost.rows for job in batch], initial=0))
-        results = [{name: array[start:end] for name, array in outputs} for start, end in bounds]
+        results = [{name: array[a:b] for name, array in outputs} for a, b in _bounds(batch)]
     return Run(batch, results, started, time.perf_counter())
 
 

@@ -18,7 +18,7 @@ CONFIG_FILE = "config.pbtxt"
 _LONGEST_CONFIG = 2**20
 
 _BACKENDS = ("", "onnxruntime", "primserve")
-_PLATFORMS = ("", "onnxruntime_onnx", "primserve_onnx", "primserve_network")
+_PLATFORMS = ("", "onnxruntime_onnx", "primserve_onnx", "primserve_network", "primserve_checkpoint")
 _UNSUPPORTED_FLAGS = ("is_shape_tensor", "allow_ragged_batch", "is_non_linear_format_io")
 
 

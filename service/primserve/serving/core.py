@@ -4,17 +4,21 @@ import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from primserve.errors import Error
 from primserve.ledger import ledger
 from primserve.native import Engine
 from primserve.runtime import StepProfile
 from primserve.serving import memory
 from primserve.serving.admission import Budget
-from primserve.serving.errors import RequestError
+from primserve.serving.errors import RequestError, status_of
 from primserve.serving.inference import Inference
 from primserve.serving.repository import Entry, Repository
 from primserve.serving.scheduler import Scheduler
+from primserve.serving.served import ServedModel
 from primserve.serving.settings import Settings
+from primserve.tasks import TaskRequest, WrongTaskError
 
 
 class Core:
@@ -65,6 +69,38 @@ class Core:
 
     def _unready(self) -> list[Entry]:
         return [e for e in self.repository.entries.values() if e.required and not e.versions]
+
+    def find_for(self, request: type[TaskRequest[Any]], name: str | None) -> ServedModel:
+        """The model of that name or, with none, the one model of texts that can do the task."""
+        try:
+            served = self.repository.find(name) if name else self._only_model_for(request)
+            served.description.check(request, f"model {served.name!r}")
+        except Error as error:
+            self.unrouted[status_of(error)] += 1
+            raise
+        return served
+
+    def _only_model_for(self, request: type[TaskRequest[Any]]) -> ServedModel:
+        entries = self.repository.entries.values()
+        # One that is yet to load may fit too, and the answer must not depend on who is first.
+        if loading := next((e for e in entries if e.required and e.state == "loading"), None):
+            raise RequestError(503, loading.describe_state())
+        latest = [entry.latest for entry in entries if entry.latest]
+        fitting = [
+            served
+            for served in latest
+            if (info := served.task_info) and info.kind in request.kinds and not info.takes_images
+        ]
+        if len(fitting) > 1:
+            names = ", ".join(served.name for served in fitting)
+            raise RequestError(400, f"several models can {request.verb}, so name one: {names}")
+        if fitting:
+            return fitting[0]
+        if unready := self._unready():
+            raise RequestError(503, unready[0].describe_state())
+        if len(latest) == 1:
+            latest[0].description.check(request, f"model {latest[0].name!r}")
+        raise WrongTaskError(f"none of the server's models can {request.verb} texts")
 
     def begin(self, name: str, version: str) -> Inference:
         try:

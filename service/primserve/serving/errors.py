@@ -21,6 +21,11 @@ class RequestError(Error):
         self.status = status
 
 
+class QueueFullError(RequestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message)
+
+
 def too_large(what: str, size: int | None, limit: int, flag: str) -> RequestError:
     amount = "more than" if size is None else f"{size} bytes, more than"
     return RequestError(413, f"{what} needs {amount} the limit of {limit} bytes (--{flag})")

@@ -4,16 +4,21 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from primserve.ledger import Charge, OverBudgetError
-from primserve.runtime import Model, StepProfile
+from primserve.runtime import StepProfile
 from primserve.runtime.plan import Shapes
-from primserve.serving.batching import Job
+from primserve.serving.batching import Job, Part
 from primserve.serving.errors import RequestError, status_of
 from primserve.serving.scheduler import Request, expired
-from primserve.serving.served import ServedModel, Tensors
+from primserve.serving.served import Cost, ServedModel, Tensors
+from primserve.tasks import Model, TaskRequest
+from primserve.tasks.batches import Example, Steps
 
 if TYPE_CHECKING:
     from primserve.serving.core import Core
@@ -30,14 +35,30 @@ def _size(tensors: Tensors) -> int:
     return sum(map(_BYTES, tensors.values()))
 
 
+def _advance(steps: Steps[Any], outputs: Any) -> tuple[list[Example] | None, Any]:
+    """The next part, or else the result. A future cannot carry StopIteration."""
+    try:
+        return steps.send(outputs), None
+    except StopIteration as end:
+        return None, end.value
+
+
+def _abandon(steps: Steps[Any], charge: Charge, _: object) -> None:
+    steps.close()
+    charge.release()
+
+
 class Inference:
-    """Within `with`, call `hold`, `lease`, `run` and `record`, in that order.
+    """Within `with`, call `hold`, then `lease` and `run` or else `perform`, and then `record`.
 
     Cancelling the task that awaits any of these drops the request, and stops its run.
     """
 
     # For a trace, as `time.perf_counter` counts.
     queued_at = started_at = finished_at = 0.0
+    # A task's seconds before its first run and after its last, and what pays for its result.
+    _preparing = _finishing = 0.0
+    _result_charge: Charge | None = None
 
     def __init__(self, core: "Core", served: ServedModel, version: str) -> None:
         self._core, self.served, self._version = core, served, version
@@ -68,6 +89,8 @@ class Inference:
         self._core.queued_requests.add(self.served.name, -1)
         self._core.queued_bytes.add(self.served.name, -self._size)
         self._charge.release()
+        if self._result_charge:
+            self._result_charge.release()
 
     def hold(self, size: int) -> None:
         """Makes sure that the request counts for at least `size` bytes, or refuses it."""
@@ -110,6 +133,36 @@ class Inference:
         outputs: Tensors = await self._queue(inputs, request.priority, False)
         return signature.from_model(outputs) if signature.is_configured else outputs
 
+    async def perform(self, request: TaskRequest[_Result]) -> _Result:
+        """Prepares the texts or images, runs them a part at a time, and finishes the result."""
+        served, settings = await self.lease(), self._core.settings
+        assert self._model is not None
+        served.description.check(type(request), f"model {served.name!r}")
+        if request.truncate is None:
+            request = replace(request, truncate=settings.truncate)
+        began, charge = time.perf_counter(), Charge()
+        steps = self._model.steps(request, settings.max_batch_tokens, charge)
+        step: Future[Any] | None = None
+        outputs = None
+        try:
+            while True:
+                step = self._core.scheduler.prepare(_advance, steps, outputs)
+                part, result = await self._in_time(asyncio.wrap_future(step))
+                if part is None:
+                    break
+                outputs = await self._queue_part(part) if part else []
+        except BaseException:
+            if step:  # which may still be running, and use the memory
+                step.add_done_callback(partial(_abandon, steps, charge))
+            del step  # which may hold an error, whose traceback holds this frame
+            raise
+        self._end_lease()
+        ended, self._result_charge = time.perf_counter(), charge
+        if not self.started_at:
+            self.queued_at = self.started_at = self.finished_at = ended
+        self._preparing, self._finishing = self.queued_at - began, ended - self.finished_at
+        return cast(_Result, result)
+
     async def profile(
         self, sizes: Mapping[str, int]
     ) -> tuple[dict[str, list[int]], list[StepProfile]]:
@@ -125,7 +178,9 @@ class Inference:
     def record(self, decoding: float, encoding: float) -> None:
         """Counts the stages of a request that has succeeded. The arguments are seconds."""
         waited, computed = self.started_at - self.queued_at, self.finished_at - self.started_at
-        self.served.statistics.add_stages(decoding, waited, computed, encoding)
+        self.served.statistics.add_stages(
+            decoding + self._preparing, waited, computed, encoding + self._finishing
+        )
 
     async def _queue(self, inputs: Tensors, priority: float, is_profile: bool) -> Any:
         served, scheduler = self.served, self._core.scheduler
@@ -147,6 +202,22 @@ class Inference:
             del answer  # which may hold an error, whose traceback holds this frame
         self._end_lease()
         return result
+
+    async def _queue_part(self, examples: list[Example]) -> list[Tensors]:
+        """A request has one part in the queue at a time, so others' texts run between its parts."""
+        assert self._model is not None
+        self.queued_at = self.queued_at or time.perf_counter()
+        part = Part(examples, sum([each.tokens for each in examples]), self.served.check_memory)
+        cost, answer = Cost(len(examples), (), 0), asyncio.get_running_loop().create_future()
+        self._core.scheduler.submit(
+            self.served, Job(self._model, {}, cost, math.inf, self._deadline, answer, part=part)
+        )
+        try:
+            outputs, started, self.finished_at = await answer
+        finally:
+            del answer
+        self.started_at = self.started_at or started
+        return cast(list[Tensors], outputs)
 
     async def _in_time(self, work: Awaitable[_Result]) -> _Result:
         try:

@@ -9,11 +9,14 @@ from pathlib import Path
 from primserve import formats
 from primserve.errors import ModelError
 from primserve.formats.snapshot import Snapshot, stamp
-from primserve.serving.config import CONFIG_FILE
+from primserve.serving.config import CONFIG_FILE, read_text
 from primserve.serving.labels import LABELS_FILE
 
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+
+# In the folder of a model that came from the hub, this file holds its `OWNER/NAME`.
+HUB_ID_FILE = ".hub_id"
 
 
 def check_name(name: str) -> None:
@@ -27,8 +30,23 @@ def check_name(name: str) -> None:
         raise ModelError("'stats' cannot name a model, since /v2/models/stats is another route")
 
 
+def read_hub_id(folder: Path) -> str | None:
+    path = folder / HUB_ID_FILE
+    return read_text(path).strip() if path.is_file() else None
+
+
 def _holds(folder: Path, *names: str) -> bool:
     return any((folder / name).is_file() for name in names)
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """Weights that we do not read count too, so that loading them says what is wrong."""
+    weights = ("*.safetensors", "pytorch_model*.bin", "onnx/model.onnx")
+    return _holds(folder, "config.json") and any(any(folder.glob(each)) for each in weights)
+
+
+def _is_one_model(folder: Path) -> bool:
+    return _holds(folder, *formats.MODEL_FILES) or _is_checkpoint(folder)
 
 
 def _is_onnx_file(path: Path) -> bool:
@@ -36,7 +54,7 @@ def _is_onnx_file(path: Path) -> bool:
 
 
 def _holds_model(folder: Path) -> bool:
-    return _holds(folder, *formats.MODEL_FILES) or any(map(_is_onnx_file, folder.iterdir()))
+    return _is_one_model(folder) or any(map(_is_onnx_file, folder.iterdir()))
 
 
 def _version_folders(folder: Path) -> dict[int, Path]:
@@ -87,10 +105,10 @@ def _is_model(entry: Path) -> bool:
 
 def is_repository(path: Path) -> bool:
     """Whether it is a folder of models, and not one model."""
-    if not path.is_dir() or _holds(path, CONFIG_FILE, *formats.MODEL_FILES):
+    if not path.is_dir() or _holds(path, CONFIG_FILE) or _is_one_model(path):
         return False
     numbered = _version_folders(path).values()
-    if not any(_holds(folder, *formats.MODEL_FILES) for folder in numbered):
+    if not any(map(_is_one_model, numbered)):
         return True
     # A folder such as 2024/ is a version, unless it lies beside other models.
     return any(_is_model(each) for each in path.iterdir() if not _VERSION.fullmatch(each.name))
@@ -99,7 +117,7 @@ def is_repository(path: Path) -> bool:
 def _name(path: Path) -> str:
     if path.is_dir():
         return path.resolve().name if path.name == ".." else path.name
-    if path.name not in formats.MODEL_FILES:
+    if path.name not in (*formats.MODEL_FILES, "config.json"):
         return path.stem
     return _name(path.parent.parent if _VERSION.fullmatch(path.parent.name) else path.parent)
 

@@ -11,7 +11,6 @@ from typing import Literal, TypeVar
 from primserve.errors import Error, ModelError, suggestion
 from primserve.formats.snapshot import ChangedError, Snapshot
 from primserve.ledger import OverBudgetError
-from primserve.runtime import Model
 from primserve.serving import layout, memory, uploads
 from primserve.serving.errors import RequestError, message_of
 from primserve.serving.layout import Source
@@ -20,6 +19,7 @@ from primserve.serving.logs import log
 from primserve.serving.served import Residency, ServedModel
 from primserve.serving.settings import Settings
 from primserve.serving.uploads import NewVersion, Override, Upload
+from primserve.tasks import Model
 
 State = Literal["loading", "ready", "failed", "unloaded"]
 _Result = TypeVar("_Result")
@@ -83,9 +83,9 @@ class Repository:
         self._reloads: dict[ServedModel, asyncio.Task[Model | None]] = {}
 
     def entry(self, name: str) -> Entry:
-        if name not in self.entries:
-            raise RequestError(404, f"unknown model {name!r}{suggestion(name, self.entries)}")
-        return self.entries[name]
+        if entry := self.entries.get(name) or self._entry_from_hub(name):
+            return entry
+        raise RequestError(404, f"unknown model {name!r}{suggestion(name, self.entries)}")
 
     def find(self, name: str, version: str = "") -> ServedModel:
         entry = self.entry(name)
@@ -174,6 +174,15 @@ class Repository:
         self.entries = {}
         self._thread.shutdown(wait=False, cancel_futures=True)
 
+    def _entry_from_hub(self, hub_id: str) -> Entry | None:
+        """`OWNER/NAME` is the model NAME, unless we know that to be another owner's."""
+        owner, _, name = hub_id.partition("/")
+        origins = {e.name: e.latest and e.latest.hub_id for e in self.entries.values()}
+        if owner and name in origins and origins[name] in (None, hub_id):
+            return self.entries[name]
+        renamed = [name for name, origin in origins.items() if origin == hub_id]
+        return self.entries[renamed[0]] if len(renamed) == 1 else None
+
     async def _find_and_load(self, name: str, config: str | None) -> Entry:
         if (source := (await self._on_thread(self._loader.find_models)).get(name)) is None:
             layout.check_name(name)
@@ -250,7 +259,7 @@ class Repository:
     async def _unload(self, name: str) -> Entry:
         entry = self.entry(name)
         if not entry.persisted and not entry.files:
-            del self.entries[name]
+            del self.entries[entry.name]
         entry.versions, entry.state, entry.reason, entry.required = {}, "unloaded", "", False
         entry.persisted, entry.config = True, None
         await self._on_thread(memory.give_back)
@@ -269,6 +278,11 @@ class Repository:
         log(
             "model loaded", model=name, versions=list(built), persisted=persisted, resident=resident
         )
+        if served := entry.latest:
+            if served.task_obstacle:
+                log("model takes only tensors", model=name, reason=served.task_obstacle)
+            elif served.task_info and served.task_info.assumptions:
+                log("settings were assumed", model=name, assumed=served.task_info.assumptions)
         return entry
 
     async def _on_thread(self, work: Callable[..., _Result], *arguments: object) -> _Result:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -84,8 +84,10 @@ class Scheduler:
 
     def __init__(self, settings: Settings) -> None:
         self._batch_memory = min(BATCH_MEMORY, settings.max_request_memory)
+        self._batch_tokens = settings.max_batch_tokens
         self._threads = ThreadPoolExecutor(_RUNNING_MODELS, "model")
         self._planners = ThreadPoolExecutor(_RUNNING_MODELS, "planner")
+        self._preparers = ThreadPoolExecutor(_RUNNING_MODELS, "preparer")
         self._turns = asyncio.Semaphore(_RUNNING_MODELS)
         self._tasks: set[asyncio.Task[None]] = set()
         # Each busy model's jobs: those for the event loop, and those for a thread.
@@ -96,6 +98,10 @@ class Scheduler:
         """Runs work that may make a plan on a thread, where it waits for no model's run."""
         loop = asyncio.get_running_loop()
         return loop.run_in_executor(self._planners, _patiently, work, *arguments)
+
+    def prepare(self, step: Callable[..., _Result], *arguments: object) -> "Future[_Result]":
+        """Takes one short step of a task on a thread, in turn with other requests' steps."""
+        return self._preparers.submit(_patiently, step, *arguments)
 
     def submit(self, served: ServedModel, job: Job) -> None:
         """Cancelling `job.answer` drops the job, and stops its run unless others share that."""
@@ -114,7 +120,7 @@ class Scheduler:
         """Runs that are under way stop at their next checkpoint."""
         for task in self._tasks:
             task.cancel()
-        for threads in (self._threads, self._planners):
+        for threads in (self._threads, self._planners, self._preparers):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _work_off_inline(self, served: ServedModel) -> None:
@@ -164,7 +170,7 @@ class Scheduler:
     def _take_batch(self, queue: _Queue) -> list[Job]:
         if not (wanted := [job for job in queue if not job.answer.done()]):
             return []
-        batch = batching.choose_batch(wanted, self._batch_memory)
+        batch = batching.choose_batch(wanted, self._batch_memory, self._batch_tokens)
         for job in batch:
             del queue[job]
         return batch

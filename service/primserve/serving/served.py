@@ -19,15 +19,17 @@ from primserve.graph.graph import Graph
 from primserve.graph.op import TensorType
 from primserve.ledger import Charge, OverBudgetError, Tier, ledger
 from primserve.native import DTYPES, Array
-from primserve.runtime import Model
 from primserve.runtime.model import tensor_infos
 from primserve.runtime.plan import Shapes
 from primserve.serving.config import Config
 from primserve.serving.errors import too_large
 from primserve.serving.labels import read_labels
+from primserve.serving.layout import read_hub_id
 from primserve.serving.settings import Settings
 from primserve.serving.signature import Signature
 from primserve.serving.statistics import Statistics
+from primserve.tasks import Model, TaskInfo
+from primserve.tasks.description import describe
 
 Tensors = dict[str, Array]
 
@@ -96,6 +98,9 @@ class ServedModel:
     ) -> None:
         self.name, self.version, self._file, self.settings = name, str(version), file, settings
         self.format = "onnx" if file.suffix.lower() == ".onnx" else "network"
+        if file.name == "config.json":
+            self.format = "checkpoint"
+        self.hub_id = read_hub_id(config.folder) if config.folder else None
         self.statistics = Statistics()
         self.costs: dict[Shapes, Cost] = {}
         self.model: Model | None = None
@@ -118,6 +123,14 @@ class ServedModel:
     @property
     def resident(self) -> bool:
         return self.model is not None
+
+    @property
+    def task_info(self) -> TaskInfo | None:
+        return self.description.info
+
+    @property
+    def task_obstacle(self) -> str | None:
+        return self.description.obstacle
 
     @property
     def memory(self) -> dict[str, int]:
@@ -154,7 +167,7 @@ class ServedModel:
         self._file = new / self._file.relative_to(old)
         self._files = Snapshot({new / p.relative_to(old): s for p, s in self._files.items()})
 
-    def price(self, model: Model, shapes: Shapes) -> Cost:
+    def check_memory(self, model: Model, shapes: Shapes) -> int:
         """Checks the shapes against the model and the limits. It plans, so it takes a thread."""
         given = list(zip(model.inputs, shapes, strict=True))
         needed = model.memory_needed({info.name: shape for info, shape in given})
@@ -166,6 +179,11 @@ class ServedModel:
         if needed > limit:
             raise too_large(what, needed, limit, "max-request-memory")
         ledger.check(needed + model.memory["weights"], f"with the model's weights, {what}")
+        return needed
+
+    def price(self, model: Model, shapes: Shapes) -> Cost:
+        """Checks the shapes as `check_memory` does, and remembers what they cost."""
+        needed = self.check_memory(model, shapes)
         is_batch = shapes and (self.has_batch_axis or not self.batching_obstacle)
         rows = shapes[0][0] if is_batch and shapes[0] else 1
         if len(self.costs) >= _REMEMBERED_COSTS:
@@ -189,6 +207,7 @@ class ServedModel:
         self.has_batch_axis = signature.has_batch_axis
         self.max_batch_size = signature.max_batch_size
         self.batching_obstacle = batching_obstacle(graph)
+        self.description = describe(self._file, tensor_infos(inputs), tensor_infos(outputs))
 
     def _check_weights(self, size: int) -> None:
         if size > (limit := self.settings.max_model_memory):
@@ -210,10 +229,14 @@ class ServedModel:
         with Charge(ops * (_COMPILING_OP_BYTES - _COMPILED_OP_BYTES)):
             kept = Charge(ops * _COMPILED_OP_BYTES)
             model = Model(
-                graph, settings.threads, skip_padding=settings.skip_padding, fpmath=settings.fpmath
+                graph,
+                settings.threads,
+                path=self._file,
+                skip_padding=settings.skip_padding,
+                fpmath=settings.fpmath,
             )
         weakref.finalize(model, kept.release)
-        self.precision = model.precision
+        self.precision, self.description = model.precision, model.description
         return model
 
     def _warm_up(self, model: Model) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from primserve.tasks.task import BATCH_TOKENS
+
 MIB, GIB = 2**20, 2**30
 
 FPMATH_HELP = "bf16 rounds the weights to that type, which halves their memory."
@@ -26,6 +28,8 @@ class Settings:
     threads: int | None = _setting(None, "Default: all the cores that we may use.", min=1)
     skip_padding: bool = _setting(False, "Give zeros for masked tokens, and spend no time on them.")
     fpmath: Literal["f32", "bf16"] = _setting("f32", FPMATH_HELP)
+    truncate: bool = _setting(False, "Cut over-long texts, unless a request says not to.")
+    max_batch_tokens: int = _setting(BATCH_TOKENS, "The tokens of texts that share a run.", min=1)
 
     name: str | None = _setting(None, "The name to serve a single model under.")
     all_versions: bool = _setting(False, "Serve every version of a model, not just the highest.")
