@@ -7,14 +7,18 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 import numpy as np
 import onnx
 import pytest
 
+import primserve
 from tests import harness
+from tests.checkpoints import edit_json, write_checkpoint
 from tests.support import DIGITS, OnnxBuilder, primserve_command
+from tests.tasks.support import write_export
 
 COMMIT = "c" * 40
 
@@ -110,6 +114,41 @@ def test_serve_downloads_names_and_runs_and_no_route_downloads(hub):
         ):
             assert reply.status_code in (400, 404, 405, 409)
         assert hub.asked == []
+
+
+def publish(hub, folder):
+    files = filter(Path.is_file, folder.rglob("*"))
+    hub.repositories[folder.name] = {
+        f.relative_to(folder).as_posix(): f.read_bytes() for f in files
+    }
+    hub.repositories[folder.name] |= {"pytorch_model.bin": b"", "vocab.txt": b"", "README.md": b""}
+
+
+def test_a_checkpoint_is_preferred_to_its_export_if_we_can_run_it(hub, tmp_path):
+    changes = {"known": {}, "novel": {"model_type": "novel"}, "odd": {"hidden_act": "novel"}}
+    for name, change in changes.items():
+        edit_json(
+            write_checkpoint(folder := tmp_path / name, pooling="cls") / "config.json", **change
+        )
+        (folder / "onnx").mkdir()
+        write_export(tmp_path / "export").rename(folder / "onnx" / "model.onnx")
+        publish(hub, folder)
+    with harness.Server(*(f"hf://org/{name}" for name in changes)) as server:
+        for name in changes:
+            path = tmp_path / name / ("" if name == "known" else "onnx/model.onnx")
+            ids = {"input_ids": [[2, 5, 3]], "attention_mask": [[1, 1, 1]]}
+            if name == "known":
+                ids = {"input_ids": [2, 5, 3], "token_type_ids": [0, 0, 0], "lengths": [3]}
+            found = server.infer(name, **ids).json()["outputs"]["sentence_embedding"]
+            assert np.array_equal(np.float32(found), primserve.load(path).embed(["a"]))
+    fetched = [path.replace(COMMIT, "main").replace("/resolve/main", "") for path in hub.asked]
+    assert not [path for path in fetched if path.endswith((".bin", ".txt", ".md"))]
+    assert not {"/org/known/onnx/model.onnx", "/org/novel/model.safetensors"} & {*fetched}
+    assert "attention_mask" in primserve_command("inspect", "hf://org/known/onnx/model.onnx")
+    hub.shutdown()
+    hub.server_close()
+    found = json.loads(primserve_command("run", "hf://org/known", "a"))["embeddings"]
+    assert np.array_equal(np.float32(found), primserve.load(tmp_path / "known").embed(["a"]))
 
 
 def test_the_other_commands_and_the_cache_without_a_network(hub, tmp_path):

@@ -7,8 +7,9 @@ import typer
 import primserve
 from primserve.cli.bench import bench
 from primserve.cli.check import check
-from primserve.cli.models import import_model, inspect, run
+from primserve.cli.models import import_model, inspect
 from primserve.cli.quantize import quantize
+from primserve.cli.run import run
 from primserve.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

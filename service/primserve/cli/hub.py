@@ -2,14 +2,25 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from primserve.errors import Error, ModelError, suggestion
+from primserve import formats
+from primserve.errors import Error, ModelError, UnsupportedError, suggestion
+from primserve.formats.folders import (
+    CONFIG_FILE,
+    PREPROCESSOR_FILES,
+    SINGLE_WEIGHTS,
+    TASK_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+)
 from primserve.formats.json_text import parse_json
+from primserve.serving.layout import HUB_ID_FILE
 
 SCHEME = "hf://"
 # A revision has no slash, but for the hub's own refs/pr/N and refs/convert/NAME.
@@ -19,22 +30,26 @@ _ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@((?:refs/(?:pr|convert)/)?[^/]+)
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 _LISTED_CHOICES = 30
 
+# A tokenizer.json holds all of these.
+_VOCABULARIES = {"vocab.txt", "vocab.json", "merges.txt"}
+
 
 @dataclass(frozen=True)
 class Download:
-    """A model in the hub's cache, with the files that go with it, relative to its folder."""
+    """A model in the hub's cache, with the files that go with it, by their names in one folder."""
 
     name: str
+    repository: str
     file: Path
-    companions: list[str]
+    files: dict[str, Path]
 
     def link(self, parent: Path) -> Path:
         """A folder of links. A server names a model after its folder, and the cache's is a hash."""
         folder = parent / self.name
-        links = {name: name for name in self.companions}
-        for name, target in (links | {f"model{self.file.suffix.lower()}": self.file.name}).items():
+        for name, target in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).symlink_to(self.file.parent / target)
+            (folder / name).symlink_to(target)
+        (folder / HUB_ID_FILE).write_text(self.repository, encoding="utf-8")
         return folder
 
 
@@ -97,7 +112,10 @@ def _choose(address: str, wanted: str, files: Collection[str], failure: Error | 
     elif wanted:
         fault = f"has no model {wanted!r}{suggestion(wanted, models)}"
     else:
-        fault = "has no ONNX file; export one, or use a repository that has"
+        fault = (
+            "has no ONNX file, and no safetensors checkpoint of an architecture that we know; "
+            "export it to ONNX, or use a repository that has"
+        )
     lines = [f"{address}/{file}" for file in within or models]
     if (more := len(lines) - _LISTED_CHOICES) > 0:
         lines[_LISTED_CHOICES:] = [f"and {more} more"]
@@ -124,34 +142,89 @@ def _model_name(repository: str, file: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:128]
 
 
+class _Repository:
+    """Fetches files of one commit, even if the branch moves meanwhile."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self._revision = name, revision
+        self.files, self.failure = _list_files(name, revision)
+
+    def fetch(self, folder: str, names: Iterable[str]) -> dict[str, Path]:
+        from huggingface_hub import hf_hub_download
+
+        paths, only = {}, self.failure is not None
+        for name in names:
+            file = posixpath.join(folder, name)
+            with _explaining(self.name):
+                path = hf_hub_download(
+                    self.name, file, revision=self._revision, local_files_only=only
+                )
+            paths[name] = Path(path).absolute()
+            self._revision = paths[name].parents[file.count("/")].name
+        return paths
+
+    def matching(self, folder: str, patterns: Iterable[str]) -> list[str]:
+        """Names relative to the folder."""
+        prefix = posixpath.join(folder, "")
+        names = [file.removeprefix(prefix) for file in self.files if file.startswith(prefix)]
+        found = [n for n in names if any(PurePosixPath("/", n).match(f"/{p}") for p in patterns)]
+        return [n for n in found if n not in _VOCABULARIES or "tokenizer.json" not in found]
+
+
+def _checkpoint(repository: _Repository, folder: str) -> Download | None:
+    """None if the folder holds none of a family that we know."""
+    from primserve.formats.checkpoint import FAMILIES
+
+    weights = repository.matching(folder, WEIGHT_FILES)
+    if not repository.matching(folder, [CONFIG_FILE]) or all("/" in name for name in weights):
+        return None
+    file = repository.fetch(folder, [CONFIG_FILE])[CONFIG_FILE]
+    config = parse_json(file.read_bytes())
+    if not isinstance(config, dict) or str(config.get("model_type")) not in FAMILIES:
+        return None
+    # The weights come last, so that a download that was cut short cannot pass for a whole model.
+    files = repository.fetch(folder, [*repository.matching(folder, TASK_FILES), *weights])
+    return Download(_model_name(repository.name, ""), repository.name, file, files)
+
+
+def _exported(repository: _Repository, chosen: str, is_named: bool) -> Download:
+    folder, name = posixpath.split(chosen)
+    above, last = posixpath.split(folder)
+    is_above = last == "onnx" and repository.matching(above, TOKENIZER_FILES + PREPROCESSOR_FILES)
+    root = above if is_above else folder
+    modules = [pattern for pattern in WEIGHT_FILES if "/" in pattern]
+    files = repository.fetch(root, repository.matching(root, [*TASK_FILES, *modules]))
+    model = repository.fetch(folder, [name])[name]
+    try:
+        named = {PurePosixPath(each.replace("\\", "/")) for each in _named_files(model)}
+    except ModelError as error:
+        raise ModelError(f"{chosen}: {error}") from None
+    # A name that is missing, or that leaves the folder, is not listed. Loading explains those.
+    beside = {str(each) for each in named | {PurePosixPath("labels.txt")} if not each.is_absolute()}
+    listed = sorted(each for each in beside if posixpath.join(folder, each) in repository.files)
+    files |= repository.fetch(folder, listed) | {f"model{model.suffix.lower()}": model}
+    served_as = _model_name(repository.name, chosen if is_named else "")
+    return Download(served_as, repository.name, model, files)
+
+
 def download(address: str) -> Download:
     """Fetches what the cache lacks, with progress on a terminal."""
     if not (parts := _ADDRESS.fullmatch(address)):
         raise Error(f"expected hf://OWNER/NAME[@REVISION][/FILE], got {address!r}")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise Error(f"{address} needs a package: pip install huggingface-hub") from None
-    repository, wanted = parts[1], (parts[3] or "").strip("/")
-    revision = parts[2] and unquote(parts[2])  # as in the hub's URLs, where a slash is %2F
-    files, failure = _list_files(repository, revision)
-    chosen = _choose(address[: max(parts.end(1), parts.end(2))], wanted, files, failure)
-
-    def fetch(file: str, revision: str | None) -> Path:
-        with _explaining(repository):
-            only = failure is not None
-            path = hf_hub_download(repository, file, revision=revision, local_files_only=only)
-            return Path(path).absolute()
-
-    model, folder = fetch(chosen, revision), PurePosixPath(chosen).parent
-    commit = model.parents[len(folder.parts)].name  # the branch may move while we download
-    try:
-        named = {PurePosixPath(name.replace("\\", "/")) for name in _named_files(model)}
-    except ModelError as error:
-        raise ModelError(f"{chosen}: {error}") from None
-    # A name that is missing, or that leaves the folder, is not listed. Loading explains those.
-    beside = {str(name) for name in named | {PurePosixPath("labels.txt")} if not name.is_absolute()}
-    companions = sorted(name for name in beside if str(folder / name) in files)
-    for name in companions:
-        fetch(str(folder / name), commit)
-    return Download(_model_name(repository, chosen if chosen == wanted else ""), model, companions)
+    if not find_spec("huggingface_hub"):
+        raise Error(f"{address} needs a package: pip install huggingface-hub")
+    wanted = (parts[3] or "").strip("/")
+    if posixpath.basename(wanted) in (CONFIG_FILE, SINGLE_WEIGHTS):
+        wanted = posixpath.dirname(wanted)
+    # As in the hub's URLs, a revision's slash may be %2F.
+    repository = _Repository(parts[1], parts[2] and unquote(parts[2]))
+    if checkpoint := _checkpoint(repository, wanted):
+        try:
+            if any(posixpath.join(wanted, name) in repository.files for name in _USUAL_FILES):
+                formats.read(checkpoint.file)
+            return checkpoint
+        except UnsupportedError:
+            pass  # the export has the head or the setting that we lack
+    before_file = address[: max(parts.end(1), parts.end(2))]
+    chosen = _choose(before_file, wanted, repository.files, repository.failure)
+    return _exported(repository, chosen, chosen == wanted)

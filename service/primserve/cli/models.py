@@ -1,15 +1,12 @@
 """The commands that work on one model file."""
 
 from collections import Counter
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
 import primserve
 from primserve import formats
 from primserve.cli.options import (
-    INPUTS_HELP,
     Force,
     Fpmath,
     ModelPath,
@@ -17,36 +14,11 @@ from primserve.cli.options import (
     Sizes,
     Threads,
     parse_sizes,
-    read_inputs,
     refuse_to_replace,
 )
 from primserve.cli.tables import describe_shapes, print_table
 from primserve.graph.lowering import result_role
 from primserve.graph.ops.markers import WildcardError
-from primserve.tensors.numpy_files import write_npz
-
-
-def run(
-    path: ModelPath,
-    inputs: Annotated[Path, typer.Argument(help=INPUTS_HELP)],
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="An .npz or .json file. Default: print JSON."),
-    ] = None,
-    threads: Threads = None,
-    fpmath: Fpmath = "f32",
-) -> None:
-    """Run a model once."""
-    from primserve.tensors.json_writer import write_whole
-
-    model = primserve.load(path, threads, fpmath=fpmath)
-    results = model.run(read_inputs(inputs, model))
-    if output and output.suffix.lower() == ".npz":
-        output.write_bytes(write_npz(results))
-    elif output:
-        output.write_bytes(write_whole({"outputs": results}) + b"\n")
-    else:
-        typer.echo(write_whole({"outputs": results}))
 
 
 def import_model(path: ModelPath, output: OutputFolder, force: Force = False) -> None:

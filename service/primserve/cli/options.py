@@ -24,7 +24,7 @@ ModelPath = Annotated[
     typer.Argument(
         metavar="MODEL",
         parser=model_path,
-        help="A .json or .onnx file, a folder that holds one, or hf://OWNER/NAME.",
+        help="A checkpoint's folder, a .json or .onnx file or its folder, or hf://OWNER/NAME.",
     ),
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: all the cores that we may use.")]
