@@ -4,6 +4,7 @@ import pytest
 
 from primserve.serving.signature import DATATYPES
 from tests import harness
+from tests.api.task_models import Oracle, write_models
 from tests.support import DIGITS, op
 
 
@@ -37,3 +38,19 @@ def server(repository):
     """Tests may add models to it, but leave those above as they are."""
     with harness.Server(repository, "--all-versions", "--grpc-port", 0) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def task_folder(tmp_path_factory):
+    return write_models(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(scope="session")
+def task_server(task_folder):
+    with harness.Server(task_folder) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def oracle(task_server, task_folder):
+    return Oracle(task_server, task_folder)

@@ -7,6 +7,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.api.test_grpc import connect, infer, request
+from tests.checkpoints import write_checkpoint
 from tests.harness import Server, eventually, identity, save
 
 PARENT = "b7ad6b7169203331"
@@ -36,21 +37,24 @@ def test_a_request_joins_its_callers_trace_with_spans_for_queue_and_compute(coll
         "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
         "OTEL_BSP_SCHEDULE_DELAY": "50",
     }
-    over_http, over_grpc = "1" * 32, "2" * 32
-    with Server(save(tmp_path / "echo", identity()), "--grpc-port", 0, env=env) as server:
+    over_http, over_grpc, of_text = traces = "1" * 32, "2" * 32, "3" * 32
+    save(tmp_path / "echo", identity())
+    write_checkpoint(tmp_path / "embedder")
+    with Server(tmp_path, "--grpc-port", 0, env=env) as server:
+        server.http.headers["traceparent"] = f"00-{of_text}-{PARENT}-01"
+        assert server.http.post("/v1/embeddings", json={"input": "a"}).is_success
         server.http.headers["traceparent"] = f"00-{over_http}-{PARENT}-01"
         assert server.infer("echo", x=[[1]]).is_success
         with connect(server) as channel:
             infer(channel)(
                 request([[1]]), metadata=[("traceparent", f"00-{over_grpc}-{PARENT}-01")]
             )
-        eventually(
-            lambda: sum(s.trace_id.hex() in (over_http, over_grpc) for s in collector.spans) == 6
-        )
+        eventually(lambda: sum(s.trace_id.hex() in traces for s in collector.spans) == 9)
 
     assert collector.services == {"primserve"}
     names = {
         over_http: "POST /models/{name}/infer",
+        of_text: "POST /v1/embeddings",
         over_grpc: "inference.GRPCInferenceService/ModelInfer",
     }
     for trace, name in names.items():

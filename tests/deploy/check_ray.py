@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from primserve import Error
+from tests.checkpoints import write_checkpoint
 from tests.deploy.support import ROOT, assert_reads_a_two, await_more, is_ready, load
 from tests.harness import HEAVY, eventually, refusal, save, times
 from tests.support import DIGITS
@@ -35,6 +36,7 @@ def repository(tmp_path_factory):
     shutil.copytree(DIGITS, folder / "digits")
     save(folder / "double", times(2))
     save(folder / "heavy", HEAVY)
+    write_checkpoint(folder / "embedder")
     return folder
 
 
@@ -95,9 +97,17 @@ def test_both_protocols(http):
     assert reply.json()["outputs"]["y"] == [[2048**2]] * 2048
 
 
+def test_texts(http):
+    vectors = http.post("/embed", json={"inputs": ["a cat", "b"] * 500}).json()
+    assert vectors == vectors[:2] * 500
+    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, rtol=1e-5)
+    refused = http.post("/v1/embeddings", json={"model": "other", "input": "a"})
+    assert refused.json()["error"]["code"] == "model_not_found"
+
+
 def test_the_other_routes(http):
     names = {model["name"] for model in http.get("/models").json()["models"]}
-    assert names == {"digits", "double", "heavy"}
+    assert names == {"digits", "double", "embedder", "heavy"}
     assert http.get("/models/digits/stream?dim=batch=3").json()["shapes"]["image"][0] == 3
     assert "primserve_requests_total" in http.get("/metrics").text
     assert "/prefix/openapi.json" in http.get("/docs").text

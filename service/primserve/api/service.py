@@ -10,7 +10,9 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from primserve.api import tracing
-from primserve.api.access import Access
+from primserve.api.access import Access, Headers
+from primserve.api.codecs import compression
+from primserve.api.codecs.replies import Reply
 from primserve.api.watchdog import Watchdog
 from primserve.errors import Error
 from primserve.ledger import Charge, OverBudgetError
@@ -98,6 +100,20 @@ class Service:
             if not job.cancel():
                 await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
             raise
+
+    async def decompress(self, body: bytes, coding: str) -> bytes:
+        """The result is the caller's to pay for."""
+        if (coding := coding.lower()) == "identity":
+            return body
+        size, limit = len(body) * compression.BEST_RATIO, self.settings.max_body_size
+        with Charge() as charge:
+            return await self.convert(size, charge, compression.decompress, body, coding, limit)
+
+    async def compress(self, reply: Reply, headers: Headers, charge: Charge) -> Reply:
+        """If the request's `headers` ask for it."""
+        if coding := compression.reply_coding(headers):
+            return await self.convert(reply.size, charge, compression.compress, reply, coding)
+        return reply
 
     async def decode(
         self,

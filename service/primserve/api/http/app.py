@@ -15,8 +15,9 @@ from starlette.types import ASGIApp
 
 import primserve
 from primserve.api.access import Access
-from primserve.api.http import plain_routes, v2_routes
-from primserve.api.http.middleware import DOCS_ASSETS, RequestMiddleware, failure
+from primserve.api.http import plain_routes, tasks, v2_routes
+from primserve.api.http.failures import failure
+from primserve.api.http.middleware import DOCS_ASSETS, RequestMiddleware, own_path
 from primserve.api.http.openapi import FAILURES, PLAIN_INFER, complete
 from primserve.api.http.page import page
 from primserve.api.service import Service, model_paths
@@ -44,7 +45,7 @@ class _App(FastAPI):
 async def _no_route(request: Request, error: Exception) -> Response:
     error = cast(HTTPException, error)
     cause = InputError(f"{request.method} {request.scope['path'][:1000]!r}: {error.detail}")
-    response = failure(error.status_code, cause)
+    response = failure(own_path(request.scope), error.status_code, cause)
     response.headers.update(error.headers or {})
     return response
 
@@ -101,8 +102,9 @@ def make_app(service: Service, adds_request_id: bool = True) -> FastAPI:
     )
     app.state.service, app.state.metrics = service, make_registry(service.core)
     app.add_middleware(RequestMiddleware, service, adds_request_id)
-    app.include_router(plain_routes.router)
-    app.include_router(v2_routes.router)
+    # Routes are tried in order, so the busy ones come first.
+    for router in (*tasks.ROUTERS, plain_routes.router, v2_routes.router):
+        app.include_router(router)
     app.add_api_route("/", page, include_in_schema=False)
     app.add_api_route("/docs", _docs, methods=["GET", "HEAD"], include_in_schema=False)
     app.mount(DOCS_ASSETS, StaticFiles(packages=[("fastapi_swagger", "resources")]))

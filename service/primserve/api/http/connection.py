@@ -7,7 +7,7 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from primserve.api.http.middleware import failure
+from primserve.api.http.failures import failure
 from primserve.api.http.transport import Transport, Turns
 from primserve.ledger import Charge, OverBudgetError
 from primserve.serving.errors import RequestError, status_of
@@ -183,7 +183,7 @@ class Connection(HttpToolsProtocol):
         log("a connection was closed", error, request_id=request_id, status=status)
         is_expected = self._head_size or self._is_in_body
         if is_expected and not (self._is_in_body and self._answering.response_started):
-            reply = failure(status, error)
+            reply = failure("", status, error)
             own = (b"x-request-id", request_id.encode()), (b"connection", b"close")
             headers = map(
                 b": ".join, [*self.server_state.default_headers, *reply.raw_headers, *own]

@@ -54,7 +54,7 @@ class InferHandler:
                     self._senders -= 1
                 client.cancel_if_gone()
                 if coding := headers.get("content-encoding"):
-                    body = await self._decompress(body, coding.lower())
+                    body = await service.decompress(body, coding)
                     inference.hold(len(body))
                 size = len(body) * (compression.BEST_RATIO if body.startswith(NPZ_MAGIC) else 1)
                 decoded = await service.decode(
@@ -63,10 +63,7 @@ class InferHandler:
                 del body  # before the wait for a turn
                 reply = await service.answer(inference, *decoded, encode, charge)
                 del decoded  # before the wait for the client
-                if coding := compression.reply_coding(headers):
-                    reply = await service.convert(
-                        reply.size, charge, compression.compress, reply, coding
-                    )
+                reply = await service.compress(reply, headers, charge)
             await client.reply(send, reply)
 
     async def _await_body_outside_queue(self, client: Client, charge: Charge) -> None:
@@ -74,12 +71,3 @@ class InferHandler:
         await client.read_start(charge)
         if self._senders > self._settings.max_queue_requests // 2:
             await self._service.watchdog.make_room(readers_too=False)
-
-    async def _decompress(self, body: bytes, coding: str) -> bytes:
-        if coding == "identity":
-            return body
-        size, limit = len(body) * compression.BEST_RATIO, self._settings.max_body_size
-        with Charge() as charge:
-            return await self._service.convert(
-                size, charge, compression.decompress, body, coding, limit
-            )

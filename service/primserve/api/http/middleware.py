@@ -7,29 +7,22 @@ import asyncio
 from collections.abc import Awaitable
 from time import perf_counter
 
-import orjson
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from primserve.api.http import infer
+from primserve.api.http.failures import failure
 from primserve.api.service import Service
-from primserve.serving.errors import RequestError, drop_locals, message_of, status_of
+from primserve.serving.errors import RequestError, drop_locals, status_of
 from primserve.serving.logs import choose_request_id, log, log_request
 
 # Probes carry no key, and a browser cannot send one for the page on which it is to be typed.
-_OPEN_PATHS = {"/v2/health/live", "/v2/health/ready", "/", "/docs", "/openapi.json"}
+_OPEN_PATHS = {"/v2/health/live", "/v2/health/ready", "/health", "/", "/docs", "/openapi.json"}
 DOCS_ASSETS = "/docs/assets"
 
-_HEADERS_BY_STATUS = {
-    401: {"www-authenticate": "Bearer"},
-    405: {"allow": "POST"},
-    503: {"retry-after": "1"},
-}
 
-
-def failure(status: int, error: BaseException) -> Response:
-    body = orjson.dumps({"error": message_of(error)})
-    return Response(body, status, _HEADERS_BY_STATUS.get(status), "application/json")
+def own_path(scope: Scope) -> str:
+    """Without the prefix under which the app is mounted."""
+    return str(scope["path"].removeprefix(scope.get("root_path", "")) or "/")
 
 
 class RequestMiddleware:
@@ -45,7 +38,7 @@ class RequestMiddleware:
         headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
-        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        path = own_path(scope)
         request_id, sent_status = choose_request_id(headers.get("x-request-id")), 0
 
         def send_with_id(message: Message) -> Awaitable[None]:
@@ -77,7 +70,7 @@ class RequestMiddleware:
                 raise RequestError(405, f"{scope['method']} {path!r}: expected POST")
             return
         except Exception as error:
-            response = failure(status_of(error), error)
+            response = failure(path, status_of(error), error)
             route = f"{scope['method']} {path}"
             log_request(request_id, route, response.status_code, started, error)
             drop_locals(error)
@@ -86,7 +79,7 @@ class RequestMiddleware:
                 raise
             late = RequestError(500, "the server has stopped (--shutdown-timeout)")
             log("a request was cut short", late, request_id=request_id)
-            response = failure(late.status, late)
+            response = failure(path, late.status, late)
         if not sent_status:
             await response(scope, receive, send_with_id)
         # It is too late for a status. Any server then closes the connection, but ours at once.

@@ -11,7 +11,6 @@ from primserve.api.codecs.plain import NPY, NPZ
 from primserve.api.codecs.v2 import InferenceRequest
 from primserve.api.http.infer import TEMPLATES
 from primserve.api.service import Service
-from primserve.formats.network_schema import Network
 from primserve.serving.core import Core
 
 
@@ -43,9 +42,11 @@ class Outputs(BaseModel):
     outputs: dict[str, Any]
 
 
-FAILURES: dict[int | str, dict[str, Any]] = {
-    "default": {"model": Failure, "description": "Failure"}
-}
+def failures(form: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    return {"default": {"model": form, "description": "Failure"}}
+
+
+FAILURES = failures(Failure)
 
 _ZERO = (
     [0, 0, 12, 16, 16, 12, 0, 0],
@@ -70,7 +71,12 @@ BINARY = {"type": "string", "format": "binary"}
 _REFERENCE = "#/components/schemas/{model}"
 
 
+# The models that `schema_of` has referred to, which `complete` defines.
+_REFERRED: dict[type[BaseModel], None] = {}
+
+
 def schema_of(model: type[BaseModel]) -> dict[str, Any]:
+    _REFERRED[model] = None
     return {"$ref": _REFERENCE.format(model=model.__name__)}
 
 
@@ -149,8 +155,7 @@ def _inference_paths() -> dict[str, Any]:
 def complete(document: dict[str, Any]) -> dict[str, Any]:
     document["paths"] |= _inference_paths()
     _, schemas = models_json_schema(
-        [(Network, "validation"), (InferenceRequest, "validation"), (Outputs, "validation")],
-        ref_template=_REFERENCE,
+        [(model, "validation") for model in _REFERRED], ref_template=_REFERENCE
     )
     document["components"]["schemas"] |= schemas["$defs"]
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

@@ -19,6 +19,7 @@ from primserve.native import PrimitiveInfo
 from primserve.runtime import StepProfile, TensorInfo
 from primserve.serving.errors import RequestError
 from primserve.serving.repository import Entry, State
+from primserve.tasks.requests import TaskInfo
 
 router = APIRouter()
 
@@ -57,6 +58,8 @@ class ModelStatus(BaseModel):
     precision: str | None = Field(default=None, description="f32, int8, bf16 or int8+bf16")
     batching: bool = Field(default=False, description="Whether waiting requests are merged")
     batching_obstacle: str | None = None
+    task: TaskInfo | None = Field(default=None, description="What it does with texts or images")
+    task_obstacle: str | None = Field(default=None, description="Why it takes only tensors")
 
 
 class Stream(BaseModel):
@@ -91,6 +94,7 @@ def _status(entry: Entry) -> ModelStatus:
         status.precision = served.precision
         status.batching_obstacle = served.batching_obstacle
         status.batching = served.batching_obstacle is None
+        status.task, status.task_obstacle = served.task_info, served.task_obstacle
     return status
 
 

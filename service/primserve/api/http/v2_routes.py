@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 
 from primserve.api import v2_calls
+from primserve.api.access import Headers
 from primserve.api.http import openapi
 from primserve.api.http.model_upload import uploader
 from primserve.api.http.openapi import ModelName, TheCore, TheService, UploadName
@@ -53,14 +54,21 @@ async def live() -> Document:
     return {"live": True}
 
 
+def why_not_ready(service: Service, headers: Headers) -> str | None:
+    """A caller without a key is told neither names nor paths."""
+    core = service.core
+    reason = core.why_not_ready()
+    if not reason or core.stopping or service.access.knows_caller(headers):
+        return reason
+    states = {core.repository.entry(name).state for name in core.unready_models()}
+    what = "is loading" if "loading" in states else "has failed to load"
+    return f"a model {what}; send a key to see more"
+
+
 @router.get("/health/ready")
 async def ready(service: TheService, request: Request) -> Response:
     """503, with the reason, unless all the models that the server started with are serving."""
-    if reason := service.core.why_not_ready():
-        if not (service.core.stopping or service.access.knows_caller(request.headers)):
-            states = {service.core.repository.entry(n).state for n in service.core.unready_models()}
-            what = "is loading" if "loading" in states else "has failed to load"
-            reason = f"a model {what}; send a key to see more"
+    if reason := why_not_ready(service, request.headers):
         return JSONResponse({"ready": False, "error": reason}, 503)
     return JSONResponse({"ready": True})
 
