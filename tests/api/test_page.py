@@ -9,6 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import primserve
 from tests import harness
+from tests.api.task_models import LONG as LONG_TEXT
+from tests.api.task_models import TEXTS, picture, unit
 from tests.support import DIGITS, network, op
 
 FLAGS = [
@@ -72,7 +74,8 @@ def visit(browser):
     page.on("console", lambda m: m.text.startswith("Failed to load") or faults.append(m.text))
 
     def open_page(server, model=""):
-        page.on("request", lambda r: r.url.startswith(server.url) or faults.append(r.url))
+        own = server.url, f"blob:{server.url}"
+        page.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))
         page.goto(f"{server.url}/#{model}")
         return page
 
@@ -84,7 +87,24 @@ def visit(browser):
 def send(page, status=200):
     page.get_by_role("button", name="Send", exact=True).click()
     expect(page.locator("#status")).to_contain_text(f"{status} after")
-    return page.locator("#reply").text_content()
+    return page.locator("#reply" if status == 200 else "#fault").text_content()
+
+
+def scores(page):
+    """The names and values beside the bars, whose lengths must follow those values."""
+    rows = page.locator(".scores li").evaluate_all(
+        """(rows) => rows.map(({ children: [name, track, data] }) =>
+            [name.textContent, +data.value, track.firstChild.offsetWidth, track.offsetWidth])"""
+    )
+    full = max(1, *(abs(row[1]) for row in rows))
+    for _, value, bar, track in rows:
+        assert bar == pytest.approx(track * abs(value) / full, abs=2)
+    return {name: value for name, value, *_ in rows}
+
+
+def assert_ranked(found, expected):
+    assert list(found) == sorted(expected, key=expected.get, reverse=True)
+    assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_it_shows_the_engine_the_models_and_a_stream(visit, site):
@@ -112,7 +132,7 @@ def test_bars_and_rates_follow_the_times_for_the_sizes_asked(visit, site):
         page.get_by_role("button", name="Time it").click()
     times = [step["milliseconds"] for step in asked.value.json()["primitives"]]
     expect(page.locator("#steps tr")).to_have_count(3)
-    widths = [bar.bounding_box()["width"] for bar in page.locator(".bar").all()]
+    widths = [bar.bounding_box()["width"] for bar in page.locator("#steps .bar").all()]
     assert widths == pytest.approx([max(widths) * time / max(times) for time in times], abs=1.1)
     rate = page.locator("#steps tr:nth-child(2) td:last-child").text_content()
     assert float(rate) == pytest.approx(2 * 200**3 / times[1] / 1e6, abs=0.051)
@@ -148,12 +168,12 @@ def test_names_stay_text(visit, site):
     expect(page.locator("#steps")).to_contain_text(SCRIPT)
     expect(page.locator("#tensors")).to_contain_text(IMAGE)
     assert json.loads(send(page)) == {"outputs": {BOLD: [[2, 2]]}}
-    assert page.locator("img, b, main script").count() == 0
+    assert page.locator("img:not(#preview), b, main script").count() == 0
     for model, reason in (("broken", BOLD), (IMAGE, "cannot name a model")):
         page.get_by_role("link", name=model).click()
         expect(page.locator("#reason")).to_contain_text(reason)
         expect(page.locator("#stream")).to_be_hidden()
-        assert page.locator("img, b, main script").count() == 0
+        assert page.locator("img:not(#preview), b, main script").count() == 0
     assert page.title() == "primserve"
 
 
@@ -197,10 +217,11 @@ def test_it_offers_the_models_own_request_and_says_what_came_of_it(visit, site):
     page.set_viewport_size({"width": 900, "height": 500})
     expect(page.locator("#body")).to_have_value((DIGITS / "request.json").read_text())
     expect(page.locator("#steps tr")).not_to_have_count(0)
-    send(page)
-    label = (DIGITS / "labels.txt").read_text().split("\n")[2]  # the request is a picture of a 2
-    expect(page.locator("#answer")).to_contain_text(f"[1, 10] is largest at {label} (")
-    expect(page.locator("#reply")).to_be_in_viewport()
+    (row,) = json.loads(send(page))["outputs"]["probabilities"]
+    labels = (DIGITS / "labels.txt").read_text().split("\n")
+    assert next(iter(scores(page))) == labels[2]  # the request is a picture of a 2
+    assert_ranked(scores(page), {labels[row.index(v)]: v for v in sorted(row)[-5:]})
+    expect(page.locator("#answer")).to_be_in_viewport(ratio=1)
 
 
 def test_a_size_is_sent_without_being_timed_and_a_long_reply_can_be_saved(visit, site):
@@ -233,6 +254,76 @@ def test_a_server_that_hangs_is_reported_until_it_answers_again(visit, site):
     finally:
         site.process.send_signal(signal.SIGCONT)
     expect(page.locator("#trouble")).to_be_empty()
+
+
+def test_an_embedder_compares_texts(visit, task_server, oracle):
+    page = visit(task_server, "embedder")
+    page.get_by_label("Text", exact=True).fill(LONG_TEXT)
+    page.get_by_label("Compare it with").fill("\n\n".join(TEXTS))
+    assert "tokens" in send(page, 400)
+    page.get_by_label("Cut long texts").check()
+    send(page)
+    page.get_by_label("Text", exact=True).fill("a cat")
+    with page.expect_response("**/v1/embeddings"):
+        page.keyboard.press("Control+Enter")
+    expect(page.locator(".scores li")).to_have_count(len(TEXTS))
+    first, *others = unit(oracle.vectors(["a cat", *TEXTS]))
+    assert_ranked(scores(page), dict(zip(TEXTS, others @ first, strict=True)))
+
+
+def test_a_ranking_and_labels_stay_text_and_fit_a_phone(visit, task_server, oracle):
+    page, documents = visit(task_server, "reranker"), [BOLD, "a" * 40, *TEXTS]
+    page.set_viewport_size({"width": 340, "height": 600})
+    page.get_by_label("Query").fill("a cat")
+    page.get_by_label("Documents").fill("\n".join(documents))
+    send(page)
+    expected = dict(zip(documents, oracle.relevance("a cat", documents), strict=True))
+    assert_ranked(scores(page), expected)
+    assert page.locator("html").evaluate("node => node.scrollWidth - node.clientWidth") == 0
+
+    page.get_by_role("link", name="sentiment").click()
+    expect(page.locator("#answer")).to_be_empty()
+    page.get_by_label("Text", exact=True).fill("a dog")
+    send(page)
+    assert_ranked(scores(page), oracle.moods("a dog"))
+    assert page.locator("b").count() == 0
+    page.get_by_role("link", name="reranker").click()
+    expect(page.get_by_label("Query")).to_have_value("a cat")
+
+
+def test_entities_are_marked_in_their_text(visit, task_server):
+    page, text = visit(task_server, "entities"), f"\U0001f408\U0001f408 {BOLD} a b c d e f g h"
+    page.get_by_label("Text", exact=True).fill(text)
+    (entities,) = json.loads(send(page))["results"]
+    marks = page.locator("mark").all_text_contents()
+    assert marks == [text[each["start"] : each["end"]] + each["label"] for each in entities] != []
+    page.locator("mark small").evaluate_all("nodes => nodes.forEach((node) => node.remove())")
+    assert page.locator(".marked").text_content() == text
+
+
+def test_an_image_may_be_chosen_or_dropped(visit, task_server):
+    def expected(image):
+        reply = task_server.http.post("/models/pictures/classify?top_k=5", content=image)
+        return {each["label"]: each["score"] for each in reply.json()["results"][0]}
+
+    page, chooser = visit(task_server, "pictures"), "Drop an image"
+    for image, element in (b"no image", "#fault"), (picture(0), "#answer"):
+        file = {"name": "a.png", "mimeType": "image/png", "buffer": image}
+        page.get_by_label(chooser).set_input_files(file)
+        expect(page.locator(element)).not_to_be_empty()
+    assert_ranked(scores(page), expected(picture(0)))
+    expect(page.locator("#preview")).to_have_js_property("naturalWidth", 50)
+    transfer = page.evaluate_handle(
+        """(bytes) => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], "b.png"));
+            return transfer;
+        }""",
+        list(picture(1)),
+    )
+    page.dispatch_event("#drop", "drop", {"dataTransfer": transfer})
+    expect(page.locator("#status")).to_contain_text("200 after")
+    assert_ranked(scores(page), expected(picture(1)))
 
 
 def test_the_reference_loads_nothing_from_elsewhere(visit, site):

@@ -47,7 +47,7 @@ def test_each_needs_the_key_and_this_machines_host(strict, task_server, path):
 
 
 def test_the_probe_and_the_pages_files_need_no_key(strict):
-    for path in ("/health",):
+    for path in "/health", "/page/main.js":
         assert strict.http.get(path, headers={"x-api-key": ""}).status_code == 200
     assert strict.http.get("/page/__init__.py").status_code == 404
 

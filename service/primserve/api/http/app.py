@@ -15,11 +15,10 @@ from starlette.types import ASGIApp
 
 import primserve
 from primserve.api.access import Access
-from primserve.api.http import plain_routes, tasks, v2_routes
+from primserve.api.http import page, plain_routes, tasks, v2_routes
 from primserve.api.http.failures import failure
 from primserve.api.http.middleware import DOCS_ASSETS, RequestMiddleware, own_path
 from primserve.api.http.openapi import FAILURES, PLAIN_INFER, complete
-from primserve.api.http.page import page
 from primserve.api.service import Service, model_paths
 from primserve.errors import InputError
 from primserve.serving.core import Core
@@ -103,9 +102,8 @@ def make_app(service: Service, adds_request_id: bool = True) -> FastAPI:
     app.state.service, app.state.metrics = service, make_registry(service.core)
     app.add_middleware(RequestMiddleware, service, adds_request_id)
     # Routes are tried in order, so the busy ones come first.
-    for router in (*tasks.ROUTERS, plain_routes.router, v2_routes.router):
+    for router in (*tasks.ROUTERS, plain_routes.router, v2_routes.router, page.router):
         app.include_router(router)
-    app.add_api_route("/", page, include_in_schema=False)
     app.add_api_route("/docs", _docs, methods=["GET", "HEAD"], include_in_schema=False)
     app.mount(DOCS_ASSETS, StaticFiles(packages=[("fastapi_swagger", "resources")]))
     return app

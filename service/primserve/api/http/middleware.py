@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from primserve.api.http import infer
 from primserve.api.http.failures import failure
+from primserve.api.http.page import PAGE_ASSETS
 from primserve.api.service import Service
 from primserve.serving.errors import RequestError, drop_locals, status_of
 from primserve.serving.logs import choose_request_id, log, log_request
@@ -57,7 +58,7 @@ class RequestMiddleware:
         response = None
         try:
             service.access.check_host(headers)
-            is_open = path in _OPEN_PATHS or path.startswith(DOCS_ASSETS)
+            is_open = path in _OPEN_PATHS or path.startswith((DOCS_ASSETS, PAGE_ASSETS))
             if not is_open:
                 service.access.check_caller(headers)
             if not service.has_started:

@@ -1,30 +1,38 @@
-"""The page at `/`. It is one reply that holds no data, so it needs no key; its requests do."""
+"""The page at `/`. Its files hold no data, so they need no key; its requests do."""
 
-import base64
-import hashlib
 from importlib.resources import files
+from pathlib import PurePath
 
-from fastapi.responses import HTMLResponse
+from fastapi import APIRouter, Response
+from starlette.exceptions import HTTPException
 
-_MARKUP, _STYLE, _SCRIPT = (
-    (files(__name__) / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js")
-)
+PAGE_ASSETS = "/page/"
+
+router = APIRouter(include_in_schema=False)
+
+_FILES = {each.name: each.read_bytes() for each in (files(__name__) / "static").iterdir()}
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+
+_HEADERS = {
+    # Names come from models, which anyone may have written. Trusted Types make the browser refuse
+    # to parse any string as markup, should a script ever try.
+    "content-security-policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; "
+        "img-src data: blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    # Or a browser could mix the modules of two releases.
+    "cache-control": "no-cache",
+}
 
 
-def _digest(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+@router.get(PAGE_ASSETS + "{name}")
+async def asset(name: str) -> Response:
+    if name not in _FILES:
+        raise HTTPException(404)
+    return Response(_FILES[name], headers=_HEADERS, media_type=_MEDIA_TYPES[PurePath(name).suffix])
 
 
-_PAGE = _MARKUP.replace("/* page.css */", _STYLE).replace("/* page.js */", _SCRIPT)
-
-# Names come from models, which anyone may have written. Trusted Types make the browser refuse to
-# parse any string as markup, should the script ever try.
-_POLICY = (
-    f"default-src 'none'; style-src {_digest(_STYLE)}; script-src {_digest(_SCRIPT)}; "
-    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'; require-trusted-types-for 'script'"
-)
-
-
-async def page() -> HTMLResponse:
-    return HTMLResponse(_PAGE, headers={"content-security-policy": _POLICY})
+@router.get("/")
+async def page() -> Response:
+    return await asset("page.html")
