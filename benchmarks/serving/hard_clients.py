@@ -41,12 +41,12 @@ def _npy(array: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def _head(path: str, length: int, method: str = "POST") -> bytes:
+def head(path: str, length: int, method: str = "POST") -> bytes:
     return f"{method} {path} HTTP/1.1\r\ncontent-length: {length}\r\n\r\n".encode()
 
 
-def _post(server: Server, path: str, body: bytes, times: int, coding: str = "identity") -> Outcomes:
-    def post(_: int) -> int:
+def post(server: Server, path: str, body: bytes, times: int, coding: str = "identity") -> Outcomes:
+    def send(_: int) -> int:
         with server.connect() as connection:
             connection.request("POST", path, body, {"content-encoding": coding})
             reply = connection.getresponse()
@@ -55,10 +55,10 @@ def _post(server: Server, path: str, body: bytes, times: int, coding: str = "ide
             return reply.status
 
     with ThreadPoolExecutor(times) as pool:
-        return Counter(pool.map(post, range(times)))
+        return Counter(pool.map(send, range(times)))
 
 
-def _stall(server: Server, messages: Iterable[bytes]) -> Outcomes:
+def stall(server: Server, messages: Iterable[bytes]) -> Outcomes:
     """Sends each on a connection of its own as far as it is taken, and then just waits."""
     with ExitStack() as stack:
         connections = []
@@ -81,60 +81,60 @@ def _first_status(connection: socket.socket) -> str:
 
 def wide_string(server: Server) -> Outcomes:
     """20,000 zeros and a string of 4,000 letters as a tensor."""
-    return _post(server, _ECHO, _json(json.dumps([0] * 20_000 + ["a" * 4000])), 8)
+    return post(server, _ECHO, _json(json.dumps([0] * 20_000 + ["a" * 4000])), 8)
 
 
 def empty_rows(server: Server) -> Outcomes:
     """A .npy file of shape [8000000, 0], answered as JSON."""
-    return _post(server, _ECHO, _npy(np.empty((8_000_000, 0), np.float32)), 8)
+    return post(server, _ECHO, _npy(np.empty((8_000_000, 0), np.float32)), 8)
 
 
 def packed_lists(server: Server) -> Outcomes:
     """gzip that unpacks to 16 MB of `[],`."""
-    return _post(server, _ECHO, gzip.compress(_json(f"[{'[],' * 5_000_000}[]]")), 8, "gzip")
+    return post(server, _ECHO, gzip.compress(_json(f"[{'[],' * 5_000_000}[]]")), 8, "gzip")
 
 
 def large_json(server: Server) -> Outcomes:
     """Four requests of 60 MB of JSON, with a bare NaN in each row."""
     row = json.dumps([np.nan, *np.random.default_rng(0).random(999).tolist()])
-    return _post(server, _ECHO, _json(f"[{','.join([row] * 3000)}]"), 4)
+    return post(server, _ECHO, _json(f"[{','.join([row] * 3000)}]"), 4)
 
 
 def large_outputs(server: Server) -> Outcomes:
     """Outputs of 16 MB as JSON."""
-    return _post(server, _OUTER, _npy(np.random.default_rng(0).random((2000, 1))), 12)
+    return post(server, _OUTER, _npy(np.random.default_rng(0).random((2000, 1))), 12)
 
 
 def pipelining(server: Server) -> Outcomes:
     """A million pipelined probes on each of 8 connections, which read nothing."""
-    return _stall(server, [b"GET /v2/health/live HTTP/1.1\r\n\r\n" * 10**6] * 8)
+    return stall(server, [b"GET /v2/health/live HTTP/1.1\r\n\r\n" * 10**6] * 8)
 
 
 def unread_replies(server: Server) -> Outcomes:
     """24 replies of 40 MB that are never read."""
     body = _npy(np.random.default_rng(0).random((2000, 1)))
-    return _stall(server, [_head(_OUTER, len(body)) + body] * 24)
+    return stall(server, [head(_OUTER, len(body)) + body] * 24)
 
 
 def silent_bodies(server: Server) -> Outcomes:
     """600 connections that announce 64 MiB, and send nothing."""
-    return _stall(server, [_head(_ECHO, 64 * _MIB)] * 600)
+    return stall(server, [head(_ECHO, 64 * _MIB)] * 600)
 
 
 def unfinished_bodies(server: Server) -> Outcomes:
     """8 bodies of 36 MiB that lack their last byte."""
-    return _stall(server, [_head(_ECHO, 36 * _MIB + 1) + bytes(36 * _MIB)] * 8)
+    return stall(server, [head(_ECHO, 36 * _MIB + 1) + bytes(36 * _MIB)] * 8)
 
 
 def unfinished_uploads(server: Server) -> Outcomes:
     """24 `/v2` uploads of 32 MiB that never end."""
     start = b'{"parameters": {"file:1/model.onnx": "' + base64.b64encode(bytes(24 * _MIB))
-    return _stall(server, [_head("/v2/repository/models/m/load", 2 * len(start)) + start] * 24)
+    return stall(server, [head("/v2/repository/models/m/load", 2 * len(start)) + start] * 24)
 
 
 def idle_connections(server: Server) -> Outcomes:
     """1,100 idle connections."""
-    return _stall(server, [b""] * 1100)
+    return stall(server, [b""] * 1100)
 
 
 def _channel(server: Server) -> Any:

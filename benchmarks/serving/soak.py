@@ -2,7 +2,8 @@
 
     python -m benchmarks.serving.soak [RUN...]
 
-A RUN is the name of a function here or in `hard_clients`, or `capped` for all of the latter.
+A RUN is the name of a function here, in `hard_clients` or in `hard_task_clients`, or `capped` for
+all of the last two.
 """
 
 import asyncio
@@ -28,8 +29,10 @@ import psutil
 import typer
 
 from benchmarks.report import header, row
+from benchmarks.serving import hard_task_clients
 from benchmarks.serving.hard_clients import CLIENTS, Outcomes
 from benchmarks.serving.servers import Server, free_port, start, tool, workload
+from primserve.cli import hub
 
 MB = 1e6
 _MODELS = Path(__file__).parents[2] / "models"
@@ -69,6 +72,10 @@ def _network(folder: Path, shape: list[int | str], *ops: str) -> Path:
     }
     (folder / "chain.json").write_text(json.dumps(network))
     return folder / "chain.json"
+
+
+def _add_from_hub(folder: Path, name: str, repository: str) -> None:
+    hub.download(f"hf://{repository}").link(folder).rename(folder / name)
 
 
 def _probe(server: Server, stop: Any, worst: Any, model: str | None) -> None:
@@ -250,7 +257,11 @@ def idle(folder: Path) -> Verdict:
 def schema(folder: Path) -> Verdict:
     """schemathesis on `/openapi.json`, looking for a status of 5xx."""
     options = "--checks not_a_server_error --max-examples 100 --seed 0 --request-timeout 30"
-    with _serve(shutil.copytree(_MODELS, folder / "models")) as server:
+    models = shutil.copytree(_MODELS, folder / "models")
+    _add_from_hub(models, "embedder", hard_task_clients.EMBEDDER)
+    # A reranker classifies too, and this is the name in that route's example.
+    _add_from_hub(models, "sentiment", "cross-encoder/ms-marco-MiniLM-L6-v2")
+    with _serve(models) as server:
         command = [str(tool("schemathesis")), "run", f"{server.url}/openapi.json", *options.split()]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
     summary = " ".join(result.stdout.rpartition("Test cases:")[2].split("\n\n")[0].split())
@@ -271,12 +282,16 @@ def _write_small_models(folder: Path) -> None:
         (folder / name / "model.json").write_text(json.dumps(network))
 
 
-def _capped(client: Callable[[Server], Outcomes]) -> Callable[[Path], Verdict]:
+def _capped(
+    client: Callable[[Server], Outcomes], repository: str = ""
+) -> Callable[[Path], Verdict]:
     """The client beside a well-behaved one, against a server with little memory and few files."""
 
     @wraps(client)
     def run(folder: Path) -> Verdict:
         _write_small_models(folder)
+        if repository:
+            _add_from_hub(folder, "task", repository)
         limits, grpc_port = ("prlimit", f"--data={_CAP}", "--nofile=1024"), free_port()
         flags = "--memory-budget", _BUDGET, "--grpc-port", grpc_port
         with start(*limits, tool("primserve"), "serve", folder, *flags) as server:
@@ -303,6 +318,9 @@ def _capped(client: Callable[[Server], Outcomes]) -> Callable[[Path], Verdict]:
 
 
 _CAPPED = {client.__name__: _capped(client) for client in CLIENTS}
+_CAPPED |= {
+    each.__name__: _capped(each, model) for each, model in hard_task_clients.CLIENTS.items()
+}
 _RUNS = {run.__name__: run for run in (burst, stalls, reloads, shapes, cycles, idle, schema)}
 _RUNS |= _CAPPED
 
