@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from primserve.native import SMALL_TYPES
 from primserve.serving.signature import DATATYPES
 from tests import harness
 from tests.api.task_models import Oracle, write_models
@@ -25,8 +26,10 @@ def repository(tmp_path_factory):
         "versioned/1": harness.times(1),
         "versioned/3": harness.times(3),
     }
-    for dtype in DATATYPES:
+    for dtype in DATATYPES.keys() - SMALL_TYPES:
         models[dtype] = harness.identity(dtype)
+    for dtype in ("f8e5m2", "s4"):
+        models[dtype] = harness.network([op("BitCast", "x", "y", dtype=dtype)], dtype=dtype)
     for name, model in models.items():
         harness.save(folder / name, model)
     (folder / "double" / "labels.txt").write_text("ant\nbee\ncafé\n", encoding="utf-8")

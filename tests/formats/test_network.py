@@ -8,7 +8,7 @@ import safetensors.numpy
 import primserve
 from primserve import formats
 from primserve.formats.saving import write_network
-from primserve.native import DTYPES
+from primserve.native import DTYPES, SMALL_TYPES
 from tests.support import DIGITS, load_network, network, normal, op
 
 X = {"x": ["n", 4]}
@@ -134,7 +134,7 @@ def test_a_free_dimension_of_any_name_survives_saving(tmp_path, name):
     np.testing.assert_array_equal(saved.run({"x": x})["y"], x.ravel()[:3])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [each for each in DTYPES if each not in SMALL_TYPES])
 def test_weights_of_each_type(tmp_path, dtype):
     w = np.arange(6).reshape(2, 3).astype(DTYPES[dtype])
     stored = safetensors.numpy.save({"unused": np.zeros(3), "y": w}, {"format": "pt"})

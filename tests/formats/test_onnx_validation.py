@@ -36,7 +36,7 @@ def test_the_highest_opset_entry_counts(tmp_path, opsets):
 
 
 @pytest.mark.parametrize(
-    "opsets", [[("", 6)], [("", 99)], [("", 13), ("", 30)], [("", 13), ("com.microsoft", 2)]]
+    "opsets", [[("", -1)], [("", 99)], [("", 13), ("", 30)], [("", 13), ("com.microsoft", 2)]]
 )
 def test_an_unknown_opset_is_refused(tmp_path, opsets):
     def quantize(b, x):

@@ -9,7 +9,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.graph import blame, name_results
 from primserve.graph.host_types import check_plain
 from primserve.graph.op import Op
-from primserve.graph.ops.cast import BitCast, TypeCast, widened
+from primserve.graph.ops.cast import BitCast, TypeCast, refuse_small_types, widened
 from primserve.graph.ops.host import HostOp
 from primserve.graph.ops.layout import Reorder
 from primserve.graph.ops.markers import End, Wildcard, WildcardError
@@ -56,6 +56,7 @@ def _results(statement: Statement, inputs: list[Tensor]) -> list[Tensor]:
     if isinstance(op, TypeCast | BitCast | HostOp):
         floats = "f32"
     else:
+        refuse_small_types(*(each.dtype for each in inputs))
         inputs = [*map(widened, inputs)]
     results = apply_all(op, *inputs)
     if wanted > len(results):

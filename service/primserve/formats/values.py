@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from primserve.native import ALL_FLOATS, DTYPES, Array
+from primserve.native import ALL_FLOATS, DTYPES, SMALL_TYPES, WIDER_TYPES, Array
 
 # JSON has no numbers for these.
 _NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
 
 # The integers that a double cannot hold exactly.
 _LONG = ("s64", "u64")
+
+_FOREIGN_TYPES = {
+    DTYPES[name]: DTYPES[wider] for name, wider in WIDER_TYPES.items() if name != "f16"
+}
 
 _Locate = Callable[[int, tuple[int, ...]], Sequence[Any]]
 
@@ -37,8 +41,9 @@ def _holds_text(value: Any) -> bool:
 
 
 def in_numpy_type(array: Array) -> Array:
-    """Converts bf16 to f32, which is exact, because .npy and JSON writers do not know bf16."""
-    return array.astype(np.float32) if array.dtype == DTYPES["bf16"] else array
+    """Widens bf16 and the small types, which is exact, for .npy and JSON writers that lack them."""
+    wider = _FOREIGN_TYPES.get(array.dtype)
+    return array if wider is None else array.astype(wider)
 
 
 def to_array(
@@ -78,6 +83,16 @@ def _exact_integers(value: Any, doubles: Array, dtype: str) -> Array:
         return np.asarray(value, object)
 
 
+def _lost(given: Array, converted: Array, dtype: str) -> Array:
+    if dtype in ALL_FLOATS:
+        return np.asarray(np.isinf(converted) & np.isfinite(given))
+    if dtype not in SMALL_TYPES:
+        return np.asarray(converted != given)
+    # Some small floats saturate, so only an exact value shows that nothing was out of range.
+    held = in_numpy_type(converted)
+    return np.asarray((held != given.astype(np.float32)) & ~(np.isnan(held) & np.isnan(given)))
+
+
 def _converted(array: Array, dtype: str, failure: type[Exception], locate: _Locate) -> Array:
     array = in_numpy_type(array)
     if array.dtype.kind not in "biuf":
@@ -91,9 +106,7 @@ def _converted(array: Array, dtype: str, failure: type[Exception], locate: _Loca
             return array.astype(np.float32, order="C")
     with np.errstate(all="ignore"):
         converted = array.astype(DTYPES[dtype], order="C")
-        lost = (
-            np.isinf(converted) & np.isfinite(array) if dtype in ALL_FLOATS else converted != array
-        )
+        lost = _lost(array, converted, dtype)
     if lost.any():
         first = int(lost.argmax())
         index = list(map(int, locate(first, array.shape)))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Self
 
 from primserve.graph import dims
 from primserve.graph.dims import Dim, Shape
-from primserve.native import Array, MemoryDesc
+from primserve.native import SMALL_TYPES, Array, MemoryDesc
 
 # Axes, outermost first.
 Order = Sequence[int]
@@ -55,7 +55,9 @@ class View:
 
     @property
     def layout(self) -> Layout | MemoryDesc:
-        return self.packed or Layout(self.dtype, self.shape, self.strides)
+        # A small type is only ever copied, which the library can do with its bytes.
+        dtype = "u8" if self.dtype in SMALL_TYPES else self.dtype
+        return self.packed or Layout(dtype, self.shape, self.strides)
 
     @property
     def order(self) -> Order:

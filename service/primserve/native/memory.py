@@ -39,11 +39,28 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "u64": np.dtype(np.uint64),
     "u32": np.dtype(np.uint32),
     "u16": np.dtype(np.uint16),
+    "f8e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f8e4m3fnuz": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),
+    "f8e5m2fnuz": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "f8e8m0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "f4e2m1": np.dtype(ml_dtypes.float4_e2m1fn),
+    "s4": np.dtype(ml_dtypes.int4),
+    "u4": np.dtype(ml_dtypes.uint4),
+    "s2": np.dtype(ml_dtypes.int2),
+    "u2": np.dtype(ml_dtypes.uint2),
 }
 # The floats that are computed in f32.
 FLOATS = ("f32", "bf16", "f16")
 ALL_FLOATS = (*FLOATS, "f64")
 COMPUTED_FLOATS = ("f32", "f64")
+# Types that the library lacks, each with one that holds its values. Arrays give a value one byte.
+SMALL_TYPES = {
+    **dict.fromkeys(("f8e4m3fn", "f8e4m3fnuz", "f8e5m2", "f8e5m2fnuz", "f8e8m0", "f4e2m1"), "f32"),
+    **{"s4": "s8", "u4": "u8", "s2": "s8", "u2": "u8"},
+}
+# For each type that is only stored, the one that ops compute on.
+WIDER_TYPES = {"bf16": "f32", "f16": "f32", **SMALL_TYPES}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _DESC_TYPE = ffi.typeof("ps_memory_desc_t *")

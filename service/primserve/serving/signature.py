@@ -9,7 +9,7 @@ from typing import Any
 from primserve.errors import InputError, ModelError, UnsupportedError, suggestion
 from primserve.graph.graph import blame
 from primserve.graph.host_types import is_plain
-from primserve.native import Array
+from primserve.native import SMALL_TYPES, Array
 from primserve.runtime import TensorInfo
 from primserve.serving.config import Config
 
@@ -29,6 +29,8 @@ DATATYPES = {
     "u16": "UINT16",
     "boolean": "BOOL",
 }
+# It has no small types, so they travel as the types that hold their values.
+DATATYPES |= {small: DATATYPES[wider] for small, wider in SMALL_TYPES.items()}
 
 # In a config's shapes, a dimension of any size.
 _FREE = -1

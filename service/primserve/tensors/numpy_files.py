@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from primserve.errors import InputError
 from primserve.formats.values import in_numpy_type
 from primserve.ledger import Charge, OverBudgetError
-from primserve.native import DTYPES, Array
+from primserve.native import Array
 
 NPY_MAGIC, NPZ_MAGIC = npy.MAGIC_PREFIX, b"PK"
 
@@ -87,9 +87,9 @@ def read_npz(data: bytes, charge: Charge, max_size: float) -> dict[str, Array]:
 
 def memory_to_write(array: Array) -> int:
     """The file, and the copies that NumPy makes on the way."""
-    as_f32 = 4 * array.size if array.dtype == DTYPES["bf16"] else 0
-    size = as_f32 or array.nbytes
-    return size + as_f32 + min(size, _NUMPY_WRITE_BYTES)
+    empty = in_numpy_type(np.empty(0, array.dtype))
+    size = array.size * empty.itemsize
+    return size + size * (empty.dtype != array.dtype) + min(size, _NUMPY_WRITE_BYTES)
 
 
 def write_npy(array: Array) -> bytes:

@@ -11,7 +11,7 @@ from primserve.errors import InputError, suggestion
 from primserve.formats.network_schema import validate
 from primserve.formats.values import in_numpy_type
 from primserve.ledger import Charge
-from primserve.native import ALL_FLOATS, DTYPES, Array, dtype_name
+from primserve.native import ALL_FLOATS, DTYPES, SMALL_TYPES, Array, dtype_name
 from primserve.serving.scheduler import Request
 from primserve.serving.served import ServedModel, Tensors
 from primserve.serving.signature import DATATYPES
@@ -91,10 +91,11 @@ def _array(tensor: InputTensor, dtype: str, charge: Charge) -> Array:
     if data is None:
         raise InputError("expected `data`, or `binary_data_size` among its parameters")
     if isinstance(data, memoryview):
-        if len(data) != (size := count * DTYPES[dtype].itemsize):
+        sent = DTYPES[SMALL_TYPES.get(dtype, dtype)]
+        if len(data) != (size := count * sent.itemsize):
             raise InputError(f"expected {size} bytes for shape {shape}, got {len(data)}")
         # A byte other than 0 or 1 is no boolean, and converting it says so.
-        data = np.frombuffer(data, np.uint8 if dtype == "boolean" else DTYPES[dtype])
+        data = np.frombuffer(data, np.uint8 if dtype == "boolean" else sent)
     array = as_input(data, dtype, charge)
     if array.size != count or (count and array.ndim > 1 and list(array.shape) != shape):
         raise InputError(f"expected data for shape {shape}, got shape {list(array.shape)}")
@@ -166,6 +167,8 @@ def reply(
     tensors, arrays = [], []
     for name in request.outputs or outputs:
         array, datatype = outputs[name], DATATYPES[dtype_name(outputs[name].dtype)]
+        if dtype_name(array.dtype) in SMALL_TYPES:
+            charge.grow((array := in_numpy_type(array)).nbytes)
         if request.outputs and (count := request.outputs[name].classification):
             array, datatype = _classes(served, served.labels[name], array, count, charge), "BYTES"
         tensors.append({"name": name, "datatype": datatype, "shape": array.shape})

@@ -8,7 +8,7 @@ from primserve.api.codecs import v2
 from primserve.api.codecs.replies import Reply, json_text
 from primserve.errors import InputError
 from primserve.ledger import Charge
-from primserve.native import DTYPES
+from primserve.native import DTYPES, SMALL_TYPES
 from primserve.serving.served import ServedModel, Tensors
 from primserve.serving.settings import Settings
 from primserve.serving.signature import DATATYPES
@@ -37,7 +37,9 @@ def _describe_bare_tensor(served: ServedModel, size: int) -> dict[str, Any]:
     fixed = [dim for dim in shape if isinstance(dim, int)]
     if len(shape) - len(fixed) > 1:
         raise InputError(f"a body without JSON can set only one free dimension of {shape}")
-    free = size // max(math.prod(fixed) * DTYPES[info.dtype].itemsize, 1)
+    free = size // max(
+        math.prod(fixed) * DTYPES[SMALL_TYPES.get(info.dtype, info.dtype)].itemsize, 1
+    )
     tensor = {
         "name": info.name,
         "datatype": DATATYPES[info.dtype],

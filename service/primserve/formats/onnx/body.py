@@ -7,6 +7,7 @@ from typing import NamedTuple
 from primserve.errors import ModelError
 from primserve.formats.onnx.file import OnnxFile
 from primserve.formats.onnx.schema import messages
+from primserve.formats.onnx.sparse import sparse_initializers
 from primserve.formats.ordering import Wiring, contributing, dependency_order
 from primserve.graph.graph import blame
 from primserve.graph.tensor import Tensor
@@ -79,7 +80,7 @@ def body(
 
 
 def subgraph(graph: messages.GraphProto, file: OnnxFile) -> Body:
-    constants = {}
+    constants = sparse_initializers(graph, file)
     for proto in graph.initializer:
         with blame(f"initializer {proto.name!r}"):
             constants[proto.name] = file.tensor(proto)

@@ -8,11 +8,12 @@ from primserve.formats.onnx.file import dtype_of
 from primserve.formats.onnx.maths import less, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.formats.onnx.shape_arithmetic import as_symbolic, require_exact
+from primserve.formats.onnx.small_types import narrowed, widened
 from primserve.graph.checks import Checks
-from primserve.graph.ops.cast import BitCast, TypeCast, widened, wrapped
-from primserve.graph.ops.eltwise import Ceil, Floor
+from primserve.graph.ops.cast import BitCast, TypeCast, wrapped
+from primserve.graph.ops.eltwise import Ceil, Floor, Round
 from primserve.graph.tensor import Tensor, apply, check_dtype, with_constraints
-from primserve.native import ALL_FLOATS, COMPUTED_FLOATS, DTYPES
+from primserve.native import ALL_FLOATS, COMPUTED_FLOATS, DTYPES, SMALL_TYPES
 
 _NARROW_INTEGERS = ("s32", "s16", "s8", "u32", "u16", "u8")
 
@@ -43,9 +44,19 @@ def wrapping(compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
 
 
 def _cast_to(node: Node, dtype: str) -> Tensor:
-    node.ignore("saturate", "round_mode")  # they apply to 8-bit floats, which we refuse
-    node.result_floats[0] = dtype
-    return node[0] if dtype == node.input_type(0) else cast(node[0], dtype)
+    saturate, rounding = (
+        node.flag("saturate", 1),
+        node.choice("round_mode", "up", "nearest", "down"),
+    )
+    x, node.result_floats[0] = node[0], dtype
+    if dtype == node.input_type(0):
+        return x
+    if dtype not in SMALL_TYPES:
+        return cast(x, dtype)
+    # To integers of 4 bits or fewer, ONNX rounds to nearest even.
+    if SMALL_TYPES[dtype] != "f32" and x.dtype in COMPUTED_FLOATS:
+        x = cast(apply(Round(), x), "s64")
+    return widened(narrowed(cast(x, SMALL_TYPES[dtype]), dtype, saturate, rounding))
 
 
 @converts("Cast")
@@ -61,4 +72,4 @@ def _cast_like(node: Node) -> Tensor:
 @converts("BitCast")
 def _bit_cast(node: Node) -> Tensor:
     dtype = node.result_floats[0] = dtype_of(node.attribute("to", 0))
-    return widened(apply(BitCast(dtype), apply(TypeCast(node.input_type(0)), node[0])))
+    return widened(apply(BitCast(dtype), narrowed(node[0], node.input_type(0))))

@@ -15,10 +15,10 @@ from primserve.formats.onnx.file import OnnxFile
 from primserve.formats.onnx.node import CONVERTERS, TAKE_CONTAINERS, Converter, Node
 from primserve.formats.onnx.schema import messages
 from primserve.formats.onnx.scope import Scope, TooComplexError, UndecidedError, Value, new_input
+from primserve.formats.onnx.small_types import widened
 from primserve.graph.checks import Checks, ShapeConstraint
 from primserve.graph.graph import blame
 from primserve.graph.host_types import UNRANKED, check_plain, scalar_type
-from primserve.graph.ops.cast import widened
 from primserve.graph.ops.control import Switch
 from primserve.graph.tensor import Tensor, apply_all, with_constraints
 
@@ -96,11 +96,11 @@ class Conversion:
         results = [converted] if isinstance(converted, Tensor) else converted
         if extra := [name for name in proto.output[len(results) :] if name in needed]:
             raise UnsupportedError(f"output {extra[0]!r} is not supported")
-        for name, result, floats in zip(proto.output, results, node.result_floats, strict=False):
+        for index, (name, result) in enumerate(zip(proto.output, results, strict=False)):
             scope.keep(name, with_constraints(node.check, result))
-            dtype = scalar_type(result.dtype)
             if name:
-                self.names[name] = Value(result, floats if dtype == "f32" else dtype, scope)
+                dtype = node.result_type(index, scalar_type(result.dtype))
+                self.names[name] = Value(result, dtype, scope)
 
     def _cases(
         self,

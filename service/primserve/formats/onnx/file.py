@@ -13,9 +13,10 @@ from primserve.formats import wire
 from primserve.formats.files import OpenFile, beside
 from primserve.formats.onnx.schema import messages
 from primserve.graph.checks import Checks
-from primserve.graph.tensor import Tensor, check_shape, constant
-from primserve.ledger import Charge
-from primserve.native import DTYPES
+from primserve.graph.ops.block_quantization import unpack_codes
+from primserve.graph.tensor import Tensor, check_shape, constant, deferred_constant
+from primserve.ledger import Charge, ledger
+from primserve.native import DTYPES, WIDER_TYPES, Array
 
 # Weights that protobuf has to parse are held as bytes, as a message and as an array.
 _PARSED_PER_BYTE = 3
@@ -35,6 +36,27 @@ _DTYPES: dict[int, str] = {
     messages.TensorProto.UINT8: "u8",
     messages.TensorProto.BOOL: "boolean",
 }
+
+# By name, since older releases of the onnx package lack some of them.
+_SMALL_DTYPES = {
+    "FLOAT8E4M3FN": "f8e4m3fn",
+    "FLOAT8E4M3FNUZ": "f8e4m3fnuz",
+    "FLOAT8E5M2": "f8e5m2",
+    "FLOAT8E5M2FNUZ": "f8e5m2fnuz",
+    "FLOAT8E8M0": "f8e8m0",
+    "FLOAT4E2M1": "f4e2m1",
+    "INT4": "s4",
+    "UINT4": "u4",
+    "INT2": "s2",
+    "UINT2": "u2",
+}
+_DTYPES |= {
+    code: _SMALL_DTYPES[name]
+    for name, code in messages.TensorProto.DataType.items()
+    if name in _SMALL_DTYPES
+}
+# A file holds several values of these in each byte.
+_PACKED_BITS = {"f4e2m1": 4, "s4": 4, "u4": 4, "s2": 2, "u2": 2}
 
 # The field that lists a tensor's values if it has no raw data. Other types use `int32_data`.
 _LISTS = {
@@ -76,6 +98,7 @@ def _check_text(model: messages.ModelProto, initializers: Iterable[str]) -> None
     """Protobuf returns bytes in place of a string that is not UTF-8."""
     graph = model.graph
     texts = [graph.name, *initializers, *(each.name for each in (*graph.input, *graph.output))]
+    texts += [each.values.name for each in graph.sparse_initializer]
     texts += [dim.dim_param for each in graph.input for dim in each.type.tensor_type.shape.dim]
     nodes = [*graph.node, *(node for each in model.functions for node in each.node)]
     for node in nodes:
@@ -120,6 +143,25 @@ class OnnxFile:
 
     def tensor(self, proto: messages.TensorProto, raw: wire.Field | None = None) -> Tensor:
         dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
+        if not (bits := _PACKED_BITS.get(dtype)):
+            return self._stored(proto, raw, dtype, shape)
+        check_shape(Checks(), shape)
+        count = math.prod(shape)
+        packed = self._stored(proto, raw, "u8", (-(-count * bits // 8),))
+
+        def load() -> Array:
+            codes = ledger.array(count, unpack_codes, packed.value, bits)
+            return codes[:count].view(DTYPES[dtype]).reshape(shape)
+
+        return deferred_constant(dtype, shape, load)
+
+    def _stored(
+        self,
+        proto: messages.TensorProto,
+        raw: wire.Field | None,
+        dtype: str,
+        shape: tuple[int, ...],
+    ) -> Tensor:
         size = math.prod(shape) * DTYPES[dtype].itemsize
         if proto.data_location == messages.TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in proto.external_data}
@@ -130,8 +172,8 @@ class OnnxFile:
             return self._file.tensor(dtype, shape, raw.payload, raw.end - raw.payload)
         check_shape(Checks(), shape)
         listed = getattr(proto, _LISTS.get(dtype, "int32_data"))
-        # f16 and bf16 values are stored as their bit patterns.
-        bits = np.dtype(np.uint16) if dtype in ("f16", "bf16") else DTYPES[dtype]
+        # Floats of 16 bits or fewer are listed as their bit patterns.
+        bits = np.dtype(f"u{DTYPES[dtype].itemsize}") if dtype in WIDER_TYPES else DTYPES[dtype]
         data = (
             proto.raw_data
             or np.array(listed, bits if dtype == "u64" else None).astype(bits).tobytes()

@@ -10,6 +10,7 @@ from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.onnx.body import STANDARD_DOMAINS, all_nodes, body, operator_of
 from primserve.formats.onnx.file import code_of
 from primserve.formats.onnx.node import CONVERTERS, Converter, Node
+from primserve.formats.onnx.old_opsets import adapted
 from primserve.formats.onnx.schema import messages
 from primserve.graph.host_types import SEQUENCE, is_plain
 from primserve.graph.ops.control import DEEPEST_NESTING
@@ -116,7 +117,7 @@ class Functions:
     def converter(self, node: messages.NodeProto, opset: int) -> Converter | None:
         """Our own converter comes first, as an engine's own kernel does."""
         if found := CONVERTERS.get(operator_of(node)):
-            return found
+            return adapted(operator_of(node), opset, found)
         if function := self._own.get((node.domain, node.op_type, node.overload)):
             return partial(_call, function, {each.name: each for each in function.attribute_proto})
         is_standard = node.domain in STANDARD_DOMAINS

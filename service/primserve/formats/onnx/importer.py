@@ -31,16 +31,15 @@ from primserve.formats.onnx.file import OnnxFile, dtype_of
 from primserve.formats.onnx.functions import Functions, standard_opset
 from primserve.formats.onnx.schema import messages
 from primserve.formats.onnx.scope import Scope, Value, Work
+from primserve.formats.onnx.small_types import narrowed, widened
+from primserve.formats.onnx.sparse import sparse_initializers
 from primserve.formats.ordering import check_op_count
 from primserve.graph import dims
 from primserve.graph.graph import Graph, blame, model_input, name_results, sizes_in
-from primserve.graph.host_types import OPTIONAL, SEQUENCE, UNRANKED, is_plain, scalar_type
-from primserve.graph.ops.cast import TypeCast, widened
-from primserve.graph.tensor import Tensor, apply
-from primserve.native import FLOATS
+from primserve.graph.host_types import OPTIONAL, SEQUENCE, UNRANKED, scalar_type
+from primserve.graph.tensor import Tensor
+from primserve.native import WIDER_TYPES
 
-# Earlier opsets have other broadcasting rules.
-_OLDEST_OPSET = 7
 # The converters were checked against ONNX's schemas up to this. A later one may change a meaning.
 _NEWEST_OPSET = 29
 _NEWEST_VERSIONS = {"com.microsoft": 1, "ai.onnx.ml": 5}
@@ -84,21 +83,18 @@ def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor
 
 
 def _checked(prefix: str, dtype: str) -> str:
-    if prefix and dtype in FLOATS and dtype != "f32":
-        raise UnsupportedError(f"{prefix}{dtype} is not supported: only f32 is, of the floats")
+    if prefix and dtype in WIDER_TYPES:
+        raise UnsupportedError(f"{prefix}{dtype} is not supported: use {WIDER_TYPES[dtype]}")
     return dtype
 
 
 def _output(info: messages.ValueInfoProto, value: Value) -> Tensor:
     code, tensor = info.type.tensor_type.elem_type, value.tensor
-    if scalar_type(tensor.dtype) != "f32":
-        return tensor
-    dtype = dtype_of(code) if code else value.dtype
     with blame(f"output {info.name!r}"):
-        _checked(tensor.dtype.removesuffix("f32"), dtype)
-    if is_plain(tensor.dtype) and dtype in FLOATS:
-        tensor = apply(TypeCast(dtype), tensor)
-        name_results(info.name, tensor)
+        dtype, computed = dtype_of(code) if code else value.dtype, scalar_type(tensor.dtype)
+        if WIDER_TYPES.get(dtype) == computed:
+            tensor = narrowed(tensor, _checked(tensor.dtype.removesuffix(computed), dtype))
+            name_results(info.name, tensor)
     return tensor
 
 
@@ -127,8 +123,8 @@ def _opset(model: messages.ModelProto) -> int:
         opset = _NEWEST_OPSET
     if not opset:
         raise ModelError("the file is cut off, or names no opset")
-    if not _OLDEST_OPSET <= opset <= _NEWEST_OPSET:
-        raise UnsupportedError(f"expected opset {_OLDEST_OPSET} to {_NEWEST_OPSET}, got {opset}")
+    if not 1 <= opset <= _NEWEST_OPSET:
+        raise UnsupportedError(f"expected opset 1 to {_NEWEST_OPSET}, got {opset}")
     for each in model.opset_import:
         if each.version > (newest := _NEWEST_VERSIONS.get(each.domain, each.version)):
             raise UnsupportedError(f"expected opset {newest} of {each.domain}, got {each.version}")
@@ -140,12 +136,11 @@ def _build(file: OnnxFile, node_count: int) -> Graph:
     _check_operators(model)
     opset = _opset(model)
     identifiers: dict[str, str] = {}
-    inputs = [
-        _input(each, identifiers) for each in graph.input if each.name not in file.initializers
-    ]
+    constants = sparse_initializers(graph, file)
+    stored = {*constants, *file.initializers}
+    inputs = [_input(each, identifiers) for each in graph.input if each.name not in stored]
     if len({tensor.name for tensor in inputs}) != len(inputs):
         raise ModelError("two inputs have the same name")
-    constants = {}
     for name, (proto, raw) in file.initializers.items():
         with blame(f"initializer {name!r}"):
             constants[name] = file.tensor(proto, raw)

@@ -12,7 +12,7 @@ from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim, Shape
 from primserve.graph.tensor import Tensor
-from primserve.native import FLOATS
+from primserve.native import WIDER_TYPES
 
 if TYPE_CHECKING:
     from primserve.formats.onnx.conversion import Conversion
@@ -23,6 +23,7 @@ _VALUE_FIELDS: dict[int, str] = {
     _TYPE.INT: "i",
     _TYPE.STRING: "s",
     _TYPE.TENSOR: "t",
+    _TYPE.SPARSE_TENSOR: "sparse_tensor",
     _TYPE.GRAPH: "g",
     _TYPE.TYPE_PROTO: "tp",
     _TYPE.FLOATS: "floats",
@@ -30,6 +31,11 @@ _VALUE_FIELDS: dict[int, str] = {
     _TYPE.STRINGS: "strings",
 }
 _TYPE_OF_DEFAULT = {float: "FLOAT", int: "INT", str: "STRING", tuple: "INTS"}
+
+
+def _holder(dtype: str) -> str:
+    """The type of the tensors that stand for an ONNX type."""
+    return WIDER_TYPES.get(dtype, dtype)
 
 
 class Node:
@@ -55,7 +61,7 @@ class Node:
         self.opset, self.file = conversion.opset, conversion.file
         self._bodies = step.bodies
         self._input_types = input_types
-        floats = next((each for each in input_types if each in FLOATS), "f32")
+        floats = next((each for each in input_types if _holder(each) == "f32"), "f32")
         self.result_floats = [floats] * len(proto.output)
         self.input_count, self.output_count = len(given), len(proto.output)
         self.has_output_after_first = any(proto.output[1:])
@@ -94,8 +100,13 @@ class Node:
         return tensor
 
     def input_type(self, index: int) -> str:
-        dtype = self[index].dtype
-        return self._input_types[index] if dtype == "f32" else dtype
+        dtype, declared = self[index].dtype, self._input_types[index]
+        return declared if _holder(declared) == dtype else dtype
+
+    def result_type(self, index: int, dtype: str) -> str:
+        """The ONNX type of a result. Small integers stay so in an operator that only moves them."""
+        candidates = (self.result_floats[index], *self._input_types[:1])
+        return next((each for each in candidates if _holder(each) == dtype), dtype)
 
     def value(self, index: int) -> Value:
         """An input, to pass to a body."""

@@ -6,8 +6,9 @@ from functools import partial, reduce
 from primserve.errors import UnsupportedError
 from primserve.formats.onnx.blocks import dequantized_blocks
 from primserve.formats.onnx.file import dtype_of
-from primserve.formats.onnx.maths import add, divide, multiply, subtract
+from primserve.formats.onnx.maths import add, clip, divide, multiply, subtract
 from primserve.formats.onnx.node import CONVERTERS, Node, converts
+from primserve.formats.onnx.small_types import integer_range, narrowed, widened
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.op import TensorType
@@ -23,6 +24,7 @@ from primserve.graph.ops.quantization import (
     as_f32,
 )
 from primserve.graph.tensor import Tensor, apply, apply_all, constant
+from primserve.native import FLOATS, SMALL_TYPES
 
 _MICROSOFT = "com.microsoft."
 
@@ -75,25 +77,32 @@ def _is_int8(node: Node, dtype: str) -> bool:
 
 @converts("QuantizeLinear", _MICROSOFT + "QuantizeLinear")
 def _quantize(node: Node) -> Tensor:
-    node.ignore("saturate")  # it applies to 8-bit floats, which we refuse
+    saturate = node.flag("saturate", 1)
     # We divide in f32, so we cannot honour a precision that would round the input first.
     precision = node.attribute("precision", 0)
     if precision and dtype_of(precision) not in ("f32", node.input_type(0)):
         raise UnsupportedError(f"precision {dtype_of(precision)} is not supported")
     x, zero, code = as_f32(node[0]), node.optional(2), node.attribute("output_dtype", 0)
-    dtype = node.input_type(2) if zero else dtype_of(code) if code else "u8"
+    dtype = node.result_floats[0] = node.input_type(2) if zero else dtype_of(code) if code else "u8"
     if _is_int8(node, dtype):
         return _quantized(x, as_f32(node[1]), zero, node.attribute("axis", 1), dtype)
-    if dtype not in (*INT8_TYPES, "s16", "u16"):
+    if dtype not in (*INT8_TYPES, "s16", "u16", *SMALL_TYPES) or dtype == "f8e8m0":
         raise UnsupportedError(f"quantising to {dtype} is not supported")
     scales, *zeros = _for_each_element(node)
-    return apply(TypeCast(dtype), reduce(add, zeros, apply(Round(), divide(x, scales))))
+    y, wider = divide(x, scales), SMALL_TYPES.get(dtype, dtype)
+    if wider == "f32":
+        return widened(narrowed(reduce(add, zeros, y), dtype, saturate))
+    return apply(
+        TypeCast(wider), clip(reduce(add, zeros, apply(Round(), y)), *integer_range(dtype))
+    )
 
 
 @converts("DequantizeLinear", _MICROSOFT + "DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
-    if code := node.attribute("output_dtype", 0):
-        node.result_floats[0] = dtype_of(code)
+    code, scale_type = node.attribute("output_dtype", 0), node.input_type(1)
+    node.result_floats[0] = (
+        dtype_of(code) if code else scale_type if scale_type in FLOATS else "f32"
+    )
     x, block = node[0], node.attribute("block_size", 0)
     if block > 0 and node[1].size != 1:
         axis = node.attribute("axis", 1)

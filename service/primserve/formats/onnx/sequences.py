@@ -13,7 +13,7 @@ from primserve.graph.ops.host import base_op
 from primserve.graph.ops.indexing import Slice
 from primserve.graph.ops.layout import Concat, reshape
 from primserve.graph.tensor import Tensor, apply, constant
-from primserve.native import FLOATS
+from primserve.native import WIDER_TYPES
 
 # A longer sequence is held by the host, since each of its elements would be an op.
 _MOST_KNOWN = 256
@@ -39,7 +39,7 @@ def _known_position(node: Node, position: Tensor, count: int, past_the_end: bool
 
 def _computed_type(node: Node, code: int) -> str:
     node.result_floats[0] = dtype = dtype_of(code)
-    return "f32" if dtype in FLOATS else dtype
+    return WIDER_TYPES.get(dtype, dtype)
 
 
 @converts("SequenceEmpty")

@@ -10,10 +10,12 @@ from primserve.formats.onnx.casts import cast
 from primserve.formats.onnx.maths import Value, add, divide, multiply, subtract
 from primserve.formats.onnx.node import Node, converts
 from primserve.formats.onnx.shape_arithmetic import as_symbolic
+from primserve.formats.onnx.small_types import widened
+from primserve.formats.onnx.sparse import densified
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim, Shape
-from primserve.graph.ops.cast import TypeCast, widened
+from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.eltwise import Ceil
 from primserve.graph.ops.indexing import Gather, Range, Slice
 from primserve.graph.ops.layout import Broadcast, Concat, StaticReshape, reshape, transpose
@@ -22,9 +24,12 @@ from primserve.native import DTYPES
 
 
 def _value(node: Node) -> Tensor | None:
-    if (proto := node.attribute("value", None, "TENSOR")) is None:
+    if (proto := node.attribute("value", None, "TENSOR")) is not None:
+        tensor = node.file.tensor(proto)
+    elif (proto := node.attribute("sparse_value", None, "SPARSE_TENSOR")) is not None:
+        tensor = densified(proto, node.file)
+    else:
         return None
-    tensor = node.file.tensor(proto)
     node.result_floats[0] = tensor.dtype
     return widened(tensor)
 

@@ -4,13 +4,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from primserve.errors import UnsupportedError
 from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.binary import Add, Mod, Subtract
 from primserve.graph.tensor import Tensor, apply, constant, numpy_type
 from primserve.graph.view import View
-from primserve.native import DTYPES, FLOATS, Array
+from primserve.native import DTYPES, FLOATS, SMALL_TYPES, Array
+
+
+def refuse_small_types(*dtypes: str) -> None:
+    for dtype in SMALL_TYPES.keys() & dtypes:
+        raise UnsupportedError(f"only BitCast takes or makes {dtype}")
 
 
 @register
@@ -22,6 +28,7 @@ class TypeCast(Op):
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         numpy_type(self.dtype)
+        refuse_small_types(self.dtype, inputs[0].dtype)
         (x,) = inputs
         if x.op == TypeCast("f32") and x.inputs[0].dtype == self.dtype and self.dtype in FLOATS:
             return x.inputs[0]
@@ -60,14 +67,16 @@ class BitCast(Op):
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         (x,) = inputs
-        size = numpy_type(self.dtype).itemsize
-        check.that(size == DTYPES[x.dtype].itemsize, f"{x} and {self.dtype} differ in size")
+        old, new = numpy_type(x.dtype), numpy_type(self.dtype)
+        fits = old.itemsize == new.itemsize and not (old.hasobject or new.hasobject)
+        check.that(fits, f"expected numbers of one size, got {x} and {self.dtype}")
         if x.dtype == self.dtype:
             return x
         # A boolean must be 0 or 1.
         if self.dtype == "boolean":
             return apply(TypeCast("boolean"), apply(BitCast("u8"), x))
-        return None
+        # It is not folded, since a file of weights cannot hold every small type.
+        return Tensor(self, inputs, self.dtype, x.shape) if self.dtype in SMALL_TYPES else None
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         return TensorType(self.dtype, inputs[0].shape)
