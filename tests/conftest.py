@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("tests.harness")
 ROOT = Path(__file__).parents[1]
 # What only the `test-all` extra installs, by import name.
 HEAVY_PACKAGES = {"kserve", "kubernetes_validate", "playwright", "sklearn", "torch", "tritonclient"}
-HEAVY_PACKAGES |= {"cohere", "langchain_openai", "openai"}
+HEAVY_PACKAGES |= {"cohere", "langchain_openai", "openai", "transformers"}
 
 
 def _imported_names(path):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch  # noqa: F401
 import transformers
 
 import primserve
@@ -44,6 +43,16 @@ def test_a_bare_vocabulary(tmp_path, name, settings):
     )
     found = preparer.example(preparer.encode(pair, None), None, "it").values
     assert found.tolist() == [expected["input_ids"], expected["token_type_ids"]]
+
+
+@pytest.mark.parametrize("name", ["BertTokenizer", "PreTrainedTokenizerFast"])
+def test_settings_that_disagree_with_the_tokenizers_file(tmp_path, name):
+    settings = {"tokenizer_class": name, "do_lower_case": False}
+    write_json(write_checkpoint(tmp_path) / "tokenizer_config.json", settings)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)("A cat", "The dog")
+    preparer = TextPreparer(tmp_path, 64, False)
+    ids, _ = preparer.example(preparer.encode(["A cat", "The dog"], None), None, "it").values
+    assert ids.tolist() == expected["input_ids"]
 
 
 def test_entities(tmp_path):

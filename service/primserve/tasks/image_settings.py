@@ -60,7 +60,7 @@ _CLASSES: dict[str, dict[str, Any]] = {
     "mobilenetv1": _CROPPING | {"size": 256},
     "mobilenetv2": _CROPPING | {"size": 256},
     "mobilevit": _CROPPING | {"resample": _BICUBIC, "crop_size": 256},
-    "siglip": {"resample": _BICUBIC, "size": {"height": 224, "width": 224}},
+    "siglip": {"resample": _BICUBIC, "size": (224, 224), "default_to_square": False},
 }
 # The class for a model whose settings name none, where that is not the model's own.
 _CLASS_OF_MODEL = {

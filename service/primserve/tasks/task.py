@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 # Takes some inputs' indices, their examples and their outputs.
 _Finish = Callable[[list[int], list[Example], list[Tensors]], None]
 
-# The tokens of one run. More would outgrow the caches, and only keep other requests waiting.
-BATCH_TOKENS = 2048
+# The tokens of one run. More run no faster, and only keep other requests waiting.
+BATCH_TOKENS = 1024
 
 # A label as a dict with its score, and its place in a list.
 _LABEL_BYTES = 256
