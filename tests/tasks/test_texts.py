@@ -12,7 +12,14 @@ from primserve import InputError, ModelError
 from primserve.ledger import Charge
 from primserve.tasks import Classify, Embed, Rerank, Tokenize, TooLongError, WrongTaskError
 from primserve.tasks.text import TextPreparer
-from tests.checkpoints import VOCABULARY, WIDTH, edit_json, write_checkpoint, write_json
+from tests.checkpoints import (
+    VOCABULARY,
+    WIDTH,
+    edit_json,
+    write_checkpoint,
+    write_json,
+    write_modules,
+)
 from tests.support import DIGITS, assert_close
 from tests.tasks.support import encoded, run_alone, unit, words, write_export
 
@@ -332,5 +339,24 @@ def test_an_export_gives_each_text_what_onnx_runtime_gives_it_alone(tmp_path, fo
     session = onnxruntime.InferenceSession(write_export(tmp_path, **form))
     model, texts = primserve.load(tmp_path), [*TEXTS, words(29), words(29, seed=1), words(27)]
     assert "mean pooling is assumed" in model.task.assumptions[0]
+    assert (model.batching_obstacle is None) == (form in ({}, {"masked": False}))
     assert_close(found := model.embed(texts), np.stack([alone(text) for text in texts]))
     assert np.array_equal(found, [model.embed(text) for text in texts])
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_an_export_is_pooled_in_every_mode_and_can_still_be_batched(tmp_path, include_prompt):
+    def pooled(text):
+        ids, skipped = encoded(tmp_path, PROMPTS["query"] + text).ids, 0 if include_prompt else 3
+        [states] = session.run(None, {"input_ids": [ids], "attention_mask": [[1] * len(ids)]})
+        x, positions = states[0, skipped:], np.arange(len(ids))[skipped:] + 1
+        means = x.mean(0), x.sum(0) / len(x) ** 0.5, np.average(x, 0, positions)
+        return np.hstack([x[0], x[-1], x.max(0), *means])
+
+    session = onnxruntime.InferenceSession(write_export(tmp_path))
+    modes = ["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
+    write_modules(tmp_path, ("Pooling", {"pooling_mode": modes, "include_prompt": include_prompt}))
+    write_json(tmp_path / "config_sentence_transformers.json", {"prompts": PROMPTS})
+    model, texts = primserve.load(tmp_path), [words(count) for count in (17, 20, 15, 1)]
+    assert model.batching_obstacle is None
+    assert_close(model.embed(texts, prompt_name="query"), np.float32([*map(pooled, texts)]))

@@ -6,6 +6,7 @@ from typing import Self
 
 from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.checkpoint.layers import activate, add
+from primserve.formats.checkpoint.padded import PaddedSequences
 from primserve.formats.checkpoint.sequences import PoolingMode, Sequences
 from primserve.formats.checkpoint.settings import Config, Count, Settings, read_settings, require
 from primserve.formats.checkpoint.weights import Weights
@@ -72,7 +73,7 @@ class Pooling(Settings):
         }
         return tuple(mode for mode, is_set in old.items() if is_set) or ("mean",)
 
-    def pool(self, hidden: Tensor, sequences: Sequences) -> Tensor:
+    def pool(self, hidden: Tensor, sequences: Sequences | PaddedSequences) -> Tensor:
         result = apply(Concat(1), *(sequences.pool(mode, hidden) for mode in self.modes))
         name_results("pooling", result)
         return result

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from primserve.errors import ModelError
 from primserve.formats.checkpoint.modules import EMBEDDING, Modules
-from primserve.formats.checkpoint.sequences import Sequences
+from primserve.formats.checkpoint.padded import PaddedSequences
 from primserve.formats.checkpoint.settings import Config
 from primserve.formats.checkpoint.task import (
     IMAGE_EMBEDDING,
@@ -62,13 +62,12 @@ def _embedding_outputs(graph: Graph, folder: Path, config: Config) -> dict[str, 
     mask = inputs.get("attention_mask") or apply(Broadcast(ids.shape), constant(1))
     if hidden is None or mask.rank != 2:
         return {}
-    sequences = Sequences.padded(mask)
+    sequences = PaddedSequences.of(mask)
     if not modules.pooling.include_prompt:
         batch = mask.shape[0].text if isinstance(mask.shape[0], Expr) else mask.shape[0]
         graph.inputs.append(model_input(PROMPT_LENGTHS, "s32", [batch]))
         sequences = sequences.without_prompts(graph.inputs[-1])
-    rows = reshape(widened(hidden), (mask.size, hidden.shape[2]))
-    return pooled_outputs(modules.pooling.pool(rows, sequences), modules, config)
+    return pooled_outputs(modules.pooling.pool(widened(hidden), sequences), modules, config)
 
 
 def add_task_outputs(graph: Graph, folder: Path) -> None:

@@ -65,15 +65,6 @@ class Sequences:
     # For each row, its position in its sequence, from 0.
     positions: Tensor
 
-    @classmethod
-    def padded(cls, mask: Tensor) -> Self:
-        """The rows of [batch, tokens], flattened, by their attention mask."""
-        batch, rows = mask.shape[0], (mask.size,)
-        is_live = apply(NotEqual(), mask, constant(0, mask.dtype))
-        owners = apply(Select(), is_live, reshape(_numbered(batch), (batch, 1)), _beyond(batch))
-        counted = apply(CumSum(1), apply(TypeCast("s32"), is_live))
-        return cls(batch, reshape(owners, rows), reshape(apply(Subtract(), counted, _s32(1)), rows))
-
     def without_prompts(self, prompt_lengths: Tensor) -> Self:
         """Leaves out each sequence's first rows, but never its last one."""
         last = self._combined("max", 0, self.positions)
