@@ -1,0 +1,93 @@
+"""Published speech models with branches, and with sizes that depend on values.
+
+    python -m benchmarks.speech [--turns N] [--seconds S] [NAME...]
+
+Prints a Markdown table. Run nothing else meanwhile.
+"""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import zoo
+from benchmarks.compare import median_milliseconds
+from benchmarks.report import header, ratio, row
+from primserve.bench.compare import Entry, compare_engines, difference
+from primserve.errors import Error
+from primserve.native import Array, Engine
+
+# Samples in a frame of the spectrum: 21 ms at Kokoro's rate.
+_FRAME = 512
+
+
+def _silero(random: np.random.Generator) -> dict[str, Any]:
+    """One chunk of 32 ms, with the 64 samples before it."""
+    sound, state = (
+        0.1 * random.standard_normal(shape, np.float32) for shape in ((1, 576), (2, 1, 128))
+    )
+    return {"input": sound, "state": state, "sr": np.array(16000)}
+
+
+def _piper(random: np.random.Generator) -> dict[str, Any]:
+    """These scales turn its noise off."""
+    phonemes, scales = random.integers(3, 120, (1, 100)), np.array([0, 1, 0], np.float32)
+    return {"input": phonemes, "input_lengths": np.array([100]), "scales": scales}
+
+
+def _kokoro(random: np.random.Generator) -> dict[str, Any]:
+    phonemes, style = random.integers(43, 69, (1, 30)), random.standard_normal((1, 256), np.float32)
+    return {"input_ids": phonemes, "style": 0.1 * style, "speed": np.ones(1, np.float32)}
+
+
+INPUTS: dict[str, Callable[[np.random.Generator], dict[str, Any]]] = {
+    "silero": _silero,
+    "piper": _piper,
+    "kokoro": _kokoro,
+}
+
+
+def _spectrum(samples: Array) -> Array:
+    """The mean magnitude at each frequency."""
+    frames = samples.ravel()[: samples.size // _FRAME * _FRAME].reshape(-1, _FRAME)
+    return np.asarray(np.abs(np.fft.rfft(frames * np.hanning(_FRAME))).mean(0))
+
+
+def _runs(path: Path, inputs: dict[str, Any], entry: Entry) -> bool:
+    try:
+        compare_engines(path, inputs, [entry], turns=0)
+    except Error:
+        return False
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(INPUTS))
+    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.5)
+    parser.add_argument("--threads", type=int, default=Engine().threads)
+    options = parser.parse_args()
+    *always, openvino = (
+        Entry(e, options.threads) for e in ("primserve", "onnxruntime", "openvino")
+    )
+    print(header("Model", "primserve, ms", "ONNX Runtime", "OpenVINO", "Ratio", "Difference"))
+    for name in options.names:
+        path, inputs = zoo.fetch(name), INPUTS[name](np.random.default_rng(0))
+        entries = always + [openvino] * _runs(path, inputs, openvino)
+        results = compare_engines(path, inputs, entries, options.turns, options.seconds)
+        ours, theirs = results[0].outputs, results[1].outputs
+        # Kokoro's samples differ even between two settings of one engine.
+        if name == "kokoro" and ours[0].shape == theirs[0].shape:
+            ours, theirs = [_spectrum(ours[0])], [_spectrum(theirs[0])]
+        times = median_milliseconds(results)
+        cells = [*(f"{each:.4g}" for each in times), "refuses it"][:3]
+        print(
+            row(name, *cells, f"{ratio(times):.2f}", f"{difference(ours, theirs):.0e}"), flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()
