@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
-from primserve.formats.onnx.casts import wrapping
-from primserve.formats.onnx.maths import add, multiply
+import numpy as np
+
+from primserve.formats.onnx.casts import cast, wrapping
+from primserve.formats.onnx.maths import add, divide, modulo, multiply, subtract
 from primserve.formats.onnx.node import Node, converts
 from primserve.formats.onnx.sequential_gather import gather
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.ops.indexing import Gather, Range, Scatter, positions
-from primserve.graph.ops.layout import reshape
+from primserve.graph.ops.layout import Broadcast, reshape
 from primserve.graph.tensor import Tensor, apply, constant
+from primserve.native import DTYPES
 
 
 def _flattened(table: Tensor, coordinates: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -48,15 +51,31 @@ def _listed(node: Node, batch: int = 0) -> list[Tensor]:
     return [positions(given[0], axis) for axis in range(batch)] + given
 
 
+def _scatter_mean(indices: Tensor, table: Tensor, updates: Tensor) -> Tensor:
+    """The table's own value counts too. The mean of integers is rounded down."""
+    is_integer = np.issubdtype(DTYPES[table.dtype], np.integer)
+    start, added = (cast(each, "s64") if is_integer else each for each in (table, updates))
+    sums = apply(Scatter("add"), start, indices, added)
+    ones = [apply(Broadcast(each.shape[:1]), constant(1, sums.dtype)) for each in (table, updates)]
+    counts = apply(Scatter("add"), ones[0], indices, ones[1])
+    counts = reshape(counts, counts.shape + (1,) * (table.rank - 1))
+    sums = subtract(sums, modulo(sums, counts)) if is_integer else sums
+    return cast(divide(sums, counts), table.dtype)
+
+
 def _scatter(coordinates: Callable[[Node], list[Tensor]], node: Node) -> Tensor:
     rows, indices = _flattened(node[0], coordinates(node))
-    op = Scatter(node.choice("reduction", "none", "add", "mul", "max", "min"))
+    reduction = node.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    indices = reshape(indices, [indices.size])
+    inputs = rows, reshape(node[2], (indices.size, *rows.shape[1:]))
 
     def scatter(table: Tensor, updates: Tensor) -> Tensor:
-        return apply(op, table, reshape(indices, [indices.size]), updates)
+        return apply(Scatter(reduction), table, indices, updates)
 
-    inputs = rows, reshape(node[2], (indices.size, *rows.shape[1:]))
-    y = wrapping(scatter, *inputs) if op.reduction in ("add", "mul") else scatter(*inputs)
+    if reduction == "mean":
+        y = _scatter_mean(indices, *inputs)
+    else:
+        y = wrapping(scatter, *inputs) if reduction in ("add", "mul") else scatter(*inputs)
     return reshape(y, node[0].shape)
 
 

@@ -13,7 +13,7 @@ from primserve.graph.ops.binary import GreaterEqual, LessEqual
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.indexing import Gather, Pad, Range, Slice, positions, reversed_along
 from primserve.graph.ops.layout import Broadcast, reshape, transpose, with_size
-from primserve.graph.ops.reduction import CumSum, TopK
+from primserve.graph.ops.reduction import CumProd, CumSum, TopK
 from primserve.graph.tensor import Tensor, apply, apply_all, constant
 
 
@@ -97,17 +97,21 @@ def _depth_to_space(node: Node) -> Tensor:
     return reshape(y, (n, c // size**2, h * size, w * size))
 
 
-@converts("CumSum")
-def _cumulative_sum(node: Node) -> Tensor:
+def _cumulative(op: type[CumSum], neutral: int, node: Node) -> Tensor:
     x, listed = node[0], node.required_ints(1, "axis")
     node.check.equal("the number of axes", len(listed), 1)
     (axis,) = node.axes(listed, x.rank)
     backwards = node.flag("reverse")
     y = reversed_along(x, axis) if backwards else x
     if node.flag("exclusive"):
-        y = apply(Slice(axis, 0, x.shape[axis]), apply(Pad(axis, 1, 0), y, constant(0, x.dtype)))
-    y = wrapping(partial(apply, CumSum(axis)), y)
+        shifted = apply(Pad(axis, 1, 0), y, constant(neutral, x.dtype))
+        y = apply(Slice(axis, 0, x.shape[axis]), shifted)
+    y = wrapping(partial(apply, op(axis)), y)
     return reversed_along(y, axis) if backwards else y
+
+
+converts("CumSum")(partial(_cumulative, CumSum, 0))
+converts("CumProd")(partial(_cumulative, CumProd, 1))
 
 
 @converts("TopK")

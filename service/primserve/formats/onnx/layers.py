@@ -1,18 +1,17 @@
 """Converters for matmuls, softmax and normalisations."""
 
-from primserve.errors import UnsupportedError
 from primserve.formats.onnx.casts import wrapping
 from primserve.formats.onnx.file import dtype_of
-from primserve.formats.onnx.maths import add, divide, equal, multiply, where
+from primserve.formats.onnx.maths import add, divide, equal, multiply, subtract, where
 from primserve.formats.onnx.node import Node, converts
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.dims import Dim
 from primserve.graph.ops.eltwise import Pow
-from primserve.graph.ops.layout import Broadcast, reshape
+from primserve.graph.ops.layout import Broadcast, along_channels, reshape
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.normalization import LRN, BatchNormInference, GroupNorm, LayerNorm, RMSNorm
-from primserve.graph.ops.reduction import ReduceL1, ReduceL2
+from primserve.graph.ops.reduction import ReduceL1, ReduceL2, ReduceMean, all_but_channels
 from primserve.graph.ops.softmax import LogSoftmax, SoftMax
 from primserve.graph.tensor import Tensor, apply, apply_all
 
@@ -49,13 +48,26 @@ converts("LogSoftmax")(lambda node: _softmax(node, LogSoftmax))
 
 
 @converts("BatchNormalization")
-def _batch_norm(node: Node) -> Tensor:
-    # Before opset 14, any output after the first selects training mode.
-    if node.flag("training_mode") or node.has_output_after_first:
-        raise UnsupportedError("training mode is not supported")
+def _batch_norm(node: Node) -> list[Tensor]:
+    op, momentum = (
+        BatchNormInference(node.attribute("epsilon", 1e-5), "NCX"),
+        node.attribute("momentum", 0.9),
+    )
     node.choice("spatial", 1)
-    node.ignore("momentum")
-    return apply(BatchNormInference(node.attribute("epsilon", 1e-5), "NCX"), *node.inputs)
+    # Before opset 14, any output after the first selects training mode.
+    if not node.flag("training_mode") and not node.has_output_after_first:
+        return [apply(op, *node.inputs)]
+    node.check.that(node.flag("training_mode") or node.opset < 14, "only training has more outputs")
+    x, axes = node[0], all_but_channels(node.check, node[0], "NCX")
+    mean = apply(ReduceMean(axes), x)
+    centred = subtract(x, along_channels(node.check, mean, x, "NCX"))
+    variance = apply(ReduceMean(axes), multiply(centred, centred))
+    node.result_floats[1:] = [node.input_type(3)] * (node.output_count - 1)
+    running = [
+        add(multiply(old, momentum), multiply(new, 1 - momentum))
+        for old, new in ((node[3], mean), (node[4], variance))
+    ]
+    return [apply(op, x, node[1], node[2], mean, variance), *running]
 
 
 @converts("LayerNormalization")

@@ -9,6 +9,7 @@ from primserve.graph.dims import Dim, Expr
 from primserve.graph.op import Op
 from primserve.graph.ops import binary
 from primserve.graph.ops.cast import TypeCast
+from primserve.graph.ops.indexing import Gather, Range
 from primserve.graph.tensor import Tensor, apply, constant
 from primserve.native import DTYPES
 
@@ -49,3 +50,11 @@ def clip(x: Tensor, low: Value, high: Value) -> Tensor:
 
 def where(condition: Tensor, a: Value, b: Value) -> Tensor:
     return apply(binary.Select(), condition, *_alike(a, b))
+
+
+def within(indices: Tensor, size: Dim) -> Tensor:
+    """The indices as s64. A run is refused unless they all lie in [0, size)."""
+    indices = apply(TypeCast("s64"), indices)
+    # A gather checks its indices, but would count a negative one from the end.
+    outside = minimum(indices, -size - 1)
+    return apply(Gather(0), apply(Range(size)), where(less(indices, 0), outside, indices))
