@@ -170,7 +170,13 @@ def test_batch_normalisation_in_training_mode(tmp_path):
         options = {"training_mode": 1, "momentum": 0.8, "outputs": 3}
         return b.BatchNormalization(x, b.weight(3), b.weight(3), *statistics, **options)
 
+    def by_outputs(b, x):
+        return b.BatchNormalization(x, *(b.weight(3) ** 2 for _ in range(4)), outputs=5)[:3]
+
     check_onnx(tmp_path, normalise, x=normal(2, 3, 4, 5))
+    check_onnx(tmp_path, by_outputs, 13, x=normal(2, 3, 4, 5))
+    with pytest.raises(primserve.ModelError, match="only training"):
+        run_onnx(tmp_path, by_outputs, 15, x=normal(2, 3, 4, 5))
 
 
 MAPPINGS = ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]

@@ -174,3 +174,22 @@ def test_determinant(tmp_path, shape):
         x = np.concatenate([few_values(20, size, size), normal(3, size, size) / 3])
         (found,) = model.run({"x": x}).values()
         np.testing.assert_allclose(found, np.linalg.det(x.astype(float)), 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_reductions_that_older_opsets_define_by_no_function(tmp_path, keepdims):
+    def reduced(b, x):
+        options = {"axes": [1], "keepdims": keepdims}
+        return [
+            b.ReduceSumSquare(x, **options),
+            b.ReduceLogSum(b.Abs(x), **options),
+            b.ReduceLogSumExp(x, **options),
+        ]
+
+    check_onnx(tmp_path, reduced, 13, x=normal(2, 9, 3) * 1000)
+
+
+def test_log_sum_exp_of_infinities(tmp_path):
+    x = np.float32([[-np.inf, -np.inf], [np.inf, 0], [-np.inf, 2], [1e30, 1e30]])
+    found = run_onnx(tmp_path, lambda b, x: b.ReduceLogSumExp(x, axes=[1], keepdims=0), x=x)
+    np.testing.assert_allclose(found, np.logaddexp(*x.T), 1e-6)

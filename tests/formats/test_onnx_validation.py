@@ -124,7 +124,6 @@ def test_the_attributes_and_inputs_of_older_opsets(tmp_path, opset, compute):
         (lambda b, x: b.Split(x, num_outputs=3, outputs=2), "num_outputs"),
         (lambda b, x: b.Pad(x, [1, 1]), "the number of pads"),
         (lambda b, x: b.SpaceToDepth(x, blocksize=2), "expected 4 dimensions"),
-        (lambda b, x: b.BatchNormalization(x, *[normal(3)] * 4, outputs=5)[0], "training mode"),
     ],
 )
 def test_a_node_that_we_would_misread_is_refused(tmp_path, compute, message):

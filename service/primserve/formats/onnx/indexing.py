@@ -50,6 +50,8 @@ def _pad(node: Node) -> Tensor:
         x = apply(Slice(axis, head, x.shape[axis] - tail), x)
         if mode != "constant":
             x = _pad_from_inside(x, axis, before, after, mode)
+        # With pads from a run, the size is a long sum that each later layer would make longer.
+        x = apply(Slice(axis, 0, node.size(x.shape[axis])), x)
     return x
 
 

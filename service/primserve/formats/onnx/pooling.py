@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import TypeVar
 
+from primserve.errors import UnsupportedError
 from primserve.formats.onnx.maths import add, divide, modulo, multiply
 from primserve.formats.onnx.node import Node, converts
 from primserve.formats.onnx.patches import winning_cells
@@ -73,6 +74,16 @@ def _max_pool(node: Node) -> list[Tensor]:
     return [_as_given(node, y), add(cells, reshape(starts, (*planes, *[1] * len(image))))]
 
 
+def _require_whole_windows(node: Node, given: Pool, rounded: Pool) -> None:
+    """ONNX's reference counts the missing cells of a dilated window. ONNX Runtime does not."""
+    what = "libraries disagree on ceil_mode with count_include_pad here"
+    counts = (each.output_sizes(node.check, node[0], each.kernel) for each in (given, rounded))
+    for whole, every in zip(*counts, strict=True):
+        if dims.is_at_least(every, whole + 1):
+            raise UnsupportedError(what)
+        node.check.at_least(f"the number of whole windows, as {what}", whole, every)
+
+
 @converts("AveragePool")
 def _average_pool(node: Node) -> Tensor:
     x, kernel = _as_floats(node), node.attribute("kernel_shape", ())
@@ -83,11 +94,7 @@ def _average_pool(node: Node) -> Tensor:
     if _rounds_up(node, given) and not op.exclude_pad:
         given = given.explicit(node.check, x, kernel)
         if max(op.dilations) > 1:
-            # ONNX's reference counts the cells that such a window lacks, and ONNX Runtime does not.
-            what = "whole dilated windows, as ceil_mode with count_include_pad is ambiguous"
-            counts = (each.output_sizes(node.check, x, kernel) for each in (given, op))
-            for whole, rounded in zip(*counts, strict=True):
-                node.check.at_least(what, whole, rounded)
+            _require_whole_windows(node, given, op)
         # The average counts the given padding, but not the cells that rounding up adds.
         ends = tuple(map(dims.minimum, given.pads_end, op.pads_end))
         for axis, pads in enumerate(zip(op.pads_begin, ends, strict=True), start=2):

@@ -103,7 +103,7 @@ def _scales(node: Node, count: int) -> list[Tensor]:
     given = given or constant(node.attribute("scales", (), "FLOATS"), "f32")
     check_dtype("f32", given)
     if node.optional(3) and node[3].size != 0:
-        node.check.equal("the number of scales beside sizes", given.size, 0)
+        node.check.equal("sizes or scales, not both: the number of scales", given.size, 0)
         return []
     return _elements(node, given, count)
 

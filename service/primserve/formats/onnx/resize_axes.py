@@ -23,7 +23,7 @@ from primserve.graph import dims
 from primserve.graph.dims import Dim
 from primserve.graph.op import TensorType
 from primserve.graph.ops.cast import TypeCast
-from primserve.graph.ops.eltwise import Ceil, Floor
+from primserve.graph.ops.eltwise import Abs, Ceil, Floor
 from primserve.graph.ops.indexing import Gather, Range, positions
 from primserve.graph.ops.layout import reshape, with_size
 from primserve.graph.ops.reduction import ReduceSum
@@ -83,6 +83,18 @@ class _Positions(NamedTuple):
     def as_floats(self) -> Tensor:
         at = divide(*(apply(TypeCast("f32"), each) for each in (self.numerator, self.denominator)))
         return subtract(at, self.halves / 2)
+
+    def split(self) -> tuple[Tensor, Tensor]:
+        """The pixel below, in s64, and the way from there, which so keeps all its digits."""
+        whole, rest = as_tensor(0, "s64"), self
+        if self.numerator.dtype == "s64":
+            whole = divide(self.numerator, self.denominator)
+            rest = self._replace(
+                numerator=subtract(self.numerator, multiply(whole, self.denominator))
+            )
+        at = rest.as_floats()
+        below = apply(Floor(), at)
+        return add(whole, apply(TypeCast("s64"), below)), subtract(at, below)
 
 
 def _cropped_positions(at: Tensor, axis: Axis, start: Tensor, end: Tensor) -> _Positions:
@@ -175,10 +187,12 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
 
 def filtered(method: Method, x: Tensor, axis: Axis, reach: Dim) -> Tensor:
     """Each output is a weighted sum of `reach` pixels on either side of it."""
-    at = reshape(_source_positions(method.mapping, x, axis).as_floats(), [axis.new])
-    offsets = apply(TypeCast("f32"), apply(Range(1 + reach, 1 - reach)))
-    taps = add(apply(Floor(), at), reshape(offsets, (offsets.size, 1)))
-    distances = maximum(subtract(taps, at), subtract(at, taps))
+    source = _source_positions(method.mapping, x, axis)
+    below, part = (reshape(each, [axis.new]) for each in source.split())
+    offsets = apply(Range(1 + reach, 1 - reach))
+    offsets = reshape(offsets, (offsets.size, 1))
+    taps = add(below, offsets)
+    distances = apply(Abs(), subtract(apply(TypeCast("f32"), offsets), part))
     if method.antialias:
         distances = multiply(distances, minimum(axis.scale, 1))
     if method.mode == "linear":
