@@ -33,6 +33,7 @@ void online_softmax(RowBlock scores, float* peaks, float* sums, float* factors) 
 
 void scale_rows(RowBlock rows, const float* factors) {
   for (int row = 0; row < rows.count; ++row) {
+    if (factors[row] == 1) continue;
     float* x = rows.data + row * rows.stride;
     const Vec factor = splat(factors[row]);
     for_each_vector(rows.cols, [=](int64_t at, int lanes) {

@@ -15,8 +15,8 @@ namespace {
 // of keys and values takes 128 KB of L2, and a tile's scores take 8 KB of L1.
 constexpr int64_t kBlockKeys = 256;
 constexpr int64_t kScoreStride = spaced(kBlockKeys);
-// Each task packs the keys anew. This many queries make that about 1% of its time.
-constexpr int64_t kMaxTaskRows = 512;
+// Each task packs the keys anew. This many queries make that about 3% of its time.
+constexpr int64_t kMaxTaskRows = 1024;
 
 // One head of a tensor [N, H, rows, cols], any axis of which may broadcast.
 template <class T = float>
@@ -29,6 +29,13 @@ struct Head {
   T* data;
   int64_t stride;
 };
+
+void prefetch(const Head<>& head, Range rows, int64_t cols) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t col = 0; col < cols; col += kAlignment / kFloatBytes)
+      __builtin_prefetch(head.row(row) + col);
+  }
+}
 
 // From the first set flag to the last. Without flags, everything.
 Range span_of(const uint8_t* flags, int64_t step, Range range) {
@@ -152,6 +159,9 @@ class OnlineAttention {
     Range keys = visible(rows, block);
     if (keys.size() == 0) return;
     keys.begin = aligned(keys.begin, nr_);
+    // Rows are far apart, so these come from L2 or beyond while the scores are computed.
+    prefetch(dst_, rows, value_size_);
+    prefetch(queries_, {rows.end, std::min(rows.end + rows.size(), rows_.end)}, key_size_);
     compute_scores(rows, keys, block);
     const int count = int(rows.size());
     float *peaks = peaks_ + (rows.begin - rows_.begin), *sums = sums_ + (rows.begin - rows_.begin);
