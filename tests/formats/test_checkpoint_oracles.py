@@ -96,6 +96,8 @@ def test_modernbert_with_biases_mean_pooling_and_the_old_spelling(tmp_path):
     check_text(tmp_path, oracle, head)
     edit_json(tmp_path / "config.json", rope_parameters=None, layer_types=None, **old)
     check_text(tmp_path, oracle, head)
+    with pytest.raises(primserve.InputError, match=r"positions.*302 is outside"):
+        (model := primserve.load(tmp_path)).run(packed(model, [[5] * 303]))
 
 
 VIT = LAYERS | {"num_attention_heads": 4, "image_size": 24, "patch_size": 8}

@@ -271,6 +271,20 @@ def test_an_export_that_is_no_encoder_stays_a_tensor_model(tmp_path, options):
     assert task_of(tmp_path) is None
 
 
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [(("Router", {}), "Router"), (("Dense", {"out_features": 4}), "safetensors is missing")],
+)
+def test_an_export_with_a_module_that_we_lack_runs_but_never_embeds(tmp_path, module, message):
+    write_export(write_checkpoint(tmp_path) / "model.onnx")
+    write_modules(tmp_path, ("Pooling", {"include_prompt": False}), module)
+    model = primserve.load(tmp_path)
+    assert (len(model.inputs), len(model.outputs)) == (2, 1)
+    with pytest.raises(primserve.ModelError, match=message):
+        task_of(tmp_path)
+    assert save_model(formats.read(tmp_path), tmp_path, tmp_path / "saved", False).exists()
+
+
 def test_a_saved_model_keeps_its_task_and_not_that_of_the_one_it_replaces(tmp_path):
     saved = tmp_path / "saved"
     first = write_checkpoint(tmp_path / "a", pooling="cls", max_seq_length=9, prompts={"q": "q: "})

@@ -48,7 +48,9 @@ class Result:
         return median(theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True))
 
     def difference_from(self, other: "Result") -> float:
-        return difference(self.outputs, other.outputs)
+        # After a file's own outputs, primserve may give those of its task.
+        count = min(len(self.outputs), len(other.outputs))
+        return difference(self.outputs[:count], other.outputs[:count])
 
 
 def difference(outputs: Sequence[Array], expected: Sequence[Array]) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 from primserve.errors import ModelError
 from primserve.formats import folders, snapshot
 from primserve.formats.folders import CONFIG_FILE, MODEL_FILES
-from primserve.formats.json_text import parse_json
+from primserve.formats.json_text import PARSED_PER_JSON_BYTE, parse_json
 from primserve.graph.dims import Expr
 from primserve.graph.graph import Graph, blame
 from primserve.ledger import Charge
@@ -18,9 +18,6 @@ from primserve.ledger import Charge
 __all__ = ["MODEL_FILES", "find_model_file", "list_ops", "read"]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-# A number of a few characters becomes a Python object, in a list that validation copies.
-_PARSED_PER_JSON_BYTE = 16
 
 
 def _checkpoint() -> Any:
@@ -49,7 +46,7 @@ def _opening(path: Path) -> Iterator[tuple[Path, Any]]:
             if path.suffix.lower() == ".onnx":
                 yield path, None
                 return
-            with Charge(path.stat().st_size * _PARSED_PER_JSON_BYTE):
+            with Charge(path.stat().st_size * PARSED_PER_JSON_BYTE):
                 yield path, parse_json(path.read_bytes())
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error

@@ -6,6 +6,9 @@ from typing import Any
 
 from primserve.errors import ModelError
 
+# A number of a few characters becomes a Python object, in a list that validation copies.
+PARSED_PER_JSON_BYTE = 16
+
 _TRAILING_COMMA = re.compile(r",\s*(?=[]}])")
 
 

@@ -13,12 +13,13 @@ from primserve.formats.checkpoint.sequences import PackedText, take
 from primserve.formats.checkpoint.settings import Count, Epsilon, Settings, require
 from primserve.formats.checkpoint.weights import Weights
 from primserve.graph import dims
-from primserve.graph.ops.binary import Multiply, Subtract
-from primserve.graph.ops.cast import TypeCast
+from primserve.graph.checks import Checks
+from primserve.graph.ops.binary import Multiply
 from primserve.graph.ops.eltwise import Cos, Sin
-from primserve.graph.ops.indexing import Slice
-from primserve.graph.ops.layout import Concat, reshape
+from primserve.graph.ops.indexing import Gather, Slice
+from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.matmul import MatMul
+from primserve.graph.ops.rotary import rotated
 from primserve.graph.tensor import Tensor, apply, constant
 
 _LayerType = Literal["full_attention", "sliding_attention"]
@@ -41,16 +42,11 @@ def _parts(x: Tensor, count: int) -> list[Tensor]:
 
 def _angles(positions: Tensor, theta: float, size: int) -> Tensor:
     """[tokens, 1, size / 2]. Far positions magnify each rounding, so those are the library's."""
+    if size % 2:
+        raise ModelError(f"rotary positions need heads of an even size, not {size}")
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
-    column = reshape(apply(TypeCast("f32"), positions), (*positions.shape, 1, 1))
-    return apply(Multiply(), column, constant(frequencies))
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = _parts(x, 2)
-    first = apply(Subtract(), apply(Multiply(), a, cos), apply(Multiply(), b, sin))
-    return apply(Concat(-1), first, add(apply(Multiply(), b, cos), apply(Multiply(), a, sin)))
+    return apply(Multiply(), reshape(positions, (*positions.shape, 1, 1)), constant(frequencies))
 
 
 class ModernBert(TextFamily):
@@ -58,7 +54,7 @@ class ModernBert(TextFamily):
 
     num_hidden_layers: Count = 22
     num_attention_heads: Count = 12
-    max_position_embeddings: Count = 8192
+    max_position_embeddings: Annotated[int, Field(gt=0, le=2**20)] = 8192
     hidden_activation: str = "gelu"
     norm_eps: Epsilon = 1e-5
     norm_bias: bool = False
@@ -109,10 +105,13 @@ class ModernBert(TextFamily):
     def encode(self, weights: Weights, text: PackedText, rows: Tensor | None = None) -> Tensor:
         @cache
         def rotation(theta: float, size: int) -> tuple[Tensor, Tensor]:
-            angles = _angles(text.sequences.positions, theta, size)
+            angles = _angles(positions, theta, size)
             return apply(Cos(), angles), apply(Sin(), angles)
 
         weights = self.base(weights)
+        # Looking the positions up refuses a text that is too long, as a learnt table of them does.
+        table = constant(np.arange(self.max_position_embeddings), "f32")
+        positions = weights["positions"].apply(Gather(), table, text.sequences.positions)
         x = weights["embeddings.tok_embeddings"].embedding(text.ids)
         x = self._norm(weights["embeddings.norm"], x)
         for index in range(self.num_hidden_layers):
@@ -122,7 +121,8 @@ class ModernBert(TextFamily):
             q, k, v = (split_heads(each, self.num_attention_heads) for each in _parts(qkv, 3))
             turn = rotation(self._theta(is_local), dims.estimate(q.shape[-1]))
             reach = self.local_attention // 2 if is_local else -1
-            y = text.attend(_rotated(q, *turn), _rotated(k, *turn), v, reach=reach)
+            q, k = (rotated(Checks(), each, *turn, interleaved=False) for each in (q, k))
+            y = text.attend(q, k, v, reach=reach)
             if index + 1 == self.num_hidden_layers:
                 x, y = take(x, rows), take(y, rows)
             x = add(layer["attn.Wo"].linear(y, self.attention_bias), x)

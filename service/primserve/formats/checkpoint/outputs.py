@@ -1,5 +1,6 @@
 """The outputs that answer a task. Checkpoints and ONNX exports get the same ones."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from primserve.errors import ModelError
@@ -9,6 +10,7 @@ from primserve.formats.checkpoint.settings import Config
 from primserve.formats.checkpoint.task import (
     IMAGE_EMBEDDING,
     PIXELS,
+    PROMPT_LENGTHS,
     TOKEN_IDS,
     activation_of,
     read_config,
@@ -22,7 +24,6 @@ from primserve.graph.ops.layout import Broadcast, reshape
 from primserve.graph.ops.softmax import SoftMax
 from primserve.graph.tensor import Tensor, apply, constant
 
-PROMPT_LENGTHS = "prompt_lengths"
 _TEXT_INPUTS = {TOKEN_IDS, "attention_mask", "token_type_ids", "position_ids"}
 
 
@@ -33,8 +34,6 @@ def _scored(logits: Tensor, config: Config, by_token: bool = False) -> dict[str,
     outputs = {"logits": logits, "scores": apply(ops[activation], x) if activation in ops else x}
     if labels == 1 and not by_token:
         outputs["relevance"] = apply(Sigmoid(), x)
-    for name, tensor in outputs.items():
-        name_results(name, tensor)
     return outputs
 
 
@@ -56,35 +55,42 @@ def _hidden_state(graph: Graph, modules: Modules) -> Tensor | None:
     return next((each for each in found if each.rank == 3), None)
 
 
-def _embedding_outputs(graph: Graph, folder: Path, config: Config) -> dict[str, Tensor]:
-    inputs, modules = {each.name: each for each in graph.inputs}, Modules.of(folder, config)
+def _embedding_outputs(graph: Graph, modules: Modules, config: Config) -> dict[str, Tensor]:
+    inputs = {each.name: each for each in graph.inputs}
     hidden, ids = _hidden_state(graph, modules), inputs[TOKEN_IDS]
     mask = inputs.get("attention_mask") or apply(Broadcast(ids.shape), constant(1))
     if hidden is None or mask.rank != 2:
         return {}
-    sequences = PaddedSequences.of(mask)
+    sequences, more = PaddedSequences.of(mask), []
     if not modules.pooling.include_prompt:
         batch = mask.shape[0].text if isinstance(mask.shape[0], Expr) else mask.shape[0]
-        graph.inputs.append(model_input(PROMPT_LENGTHS, "s32", [batch]))
-        sequences = sequences.without_prompts(graph.inputs[-1])
-    return pooled_outputs(modules.pooling.pool(widened(hidden), sequences), modules, config)
+        more = [model_input(PROMPT_LENGTHS, "s32", [batch])]
+        sequences = sequences.without_prompts(*more)
+    outputs = pooled_outputs(modules.pooling.pool(widened(hidden), sequences), modules, config)
+    graph.inputs += more
+    return outputs
+
+
+def _task_outputs(graph: Graph, folder: Path, is_text: bool) -> dict[str, Tensor]:
+    config, logits = read_config(folder), graph.outputs.get("logits")
+    by_token = config.head == "ForTokenClassification"
+    if logits and logits.rank == 2 + by_token and (config.head or not is_text):
+        return _scored(logits, config, by_token)
+    if is_text:
+        return _embedding_outputs(graph, Modules.of(folder, config), config)
+    if pooled := graph.outputs.get("image_embeds") or graph.outputs.get("pooler_output"):
+        shape = (*pooled.shape[:1], dims.product(pooled.shape[1:]))
+        return {IMAGE_EMBEDDING: reshape(widened(pooled), shape)}
+    return {}
 
 
 def add_task_outputs(graph: Graph, folder: Path) -> None:
     """Adds to an ONNX export what its folder says comes after it. Its own outputs stay."""
-    inputs, logits = {each.name for each in graph.inputs}, graph.outputs.get("logits")
+    inputs = {each.name for each in graph.inputs}
     is_text = TOKEN_IDS in inputs and inputs <= _TEXT_INPUTS
     if not (is_text or inputs == {PIXELS}) or EMBEDDING in graph.outputs:
         return
-    config, added = read_config(folder), {}
-    rank = 3 if config.head == "ForTokenClassification" else 2
-    if logits and logits.rank == rank and (config.head or not is_text):
-        # Labels that do not fit the logits belong to some other model.
-        if logits.shape[-1] == len(config.labels()) or config.id2label:
-            added = class_outputs(logits, config)
-    elif is_text:
-        added = _embedding_outputs(graph, folder, config)
-    elif pooled := graph.outputs.get("image_embeds") or graph.outputs.get("pooler_output"):
-        shape = (pooled.shape[0], dims.product(pooled.shape[1:]))
-        added = {IMAGE_EMBEDDING: reshape(widened(pooled), shape)}
-    graph.outputs |= {name: each for name, each in added.items() if name not in graph.outputs}
+    # An export is of use as a model of tensors alone. `read_task` tells why it has no task.
+    with suppress(ModelError):
+        for name, tensor in _task_outputs(graph, folder, is_text).items():
+            name_results(name, graph.outputs.setdefault(name, tensor))

@@ -9,10 +9,10 @@ from primserve.errors import UnsupportedError
 from primserve.formats.checkpoint.families import FAMILIES
 from primserve.formats.checkpoint.family import Family, ImageFamily, TextFamily
 from primserve.formats.checkpoint.modules import Modules
-from primserve.formats.checkpoint.outputs import PROMPT_LENGTHS, class_outputs, pooled_outputs
+from primserve.formats.checkpoint.outputs import class_outputs, pooled_outputs
 from primserve.formats.checkpoint.sequences import PackedText
 from primserve.formats.checkpoint.settings import Config
-from primserve.formats.checkpoint.task import IMAGE_EMBEDDING
+from primserve.formats.checkpoint.task import IMAGE_EMBEDDING, PROMPT_LENGTHS
 from primserve.formats.checkpoint.weights import Weights
 from primserve.formats.network_schema import validate
 from primserve.formats.ordering import check_op_count
@@ -22,9 +22,14 @@ from primserve.graph.graph import Graph, name_results
 def _family(document: Any) -> Family:
     model_type = validate(TypeAdapter(Config), document).model_type
     if model_type not in FAMILIES:
+        fault = (
+            f"the model_type {model_type!r:.200} is not supported"
+            if model_type
+            else "it has no model_type"
+        )
         raise UnsupportedError(
-            f"the model_type {model_type!r} is not supported: {', '.join(FAMILIES)} are. "
-            "Any other works as an ONNX file in the same folder"
+            f"{fault}. Checkpoints of {', '.join(FAMILIES)} load as they are, "
+            "and any other as an ONNX file in the same folder"
         )
     family = validate(TypeAdapter(FAMILIES[model_type]), document)
     family.check()

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from primserve.errors import Error
+from primserve.errors import Error, ModelError
+from primserve.formats import find_model_file
 from primserve.formats.checkpoint.modules import module_files
 from primserve.formats.checkpoint.task import read_task
-from primserve.formats.folders import TASK_FILES
+from primserve.formats.folders import CONFIG_FILE, TASK_FILES
 from primserve.formats.saving import write_network
 from primserve.graph.graph import Graph
 
@@ -14,18 +15,31 @@ def _matching(folder: Path) -> set[Path]:
     return {file.relative_to(folder) for pattern in TASK_FILES for file in folder.glob(pattern)}
 
 
+def check_output(graph: Graph, source: Path, output: Path, force: bool) -> Path | None:
+    """Fails if saving would replace another model's settings. Returns the folder to copy from."""
+    try:
+        task = read_task(source, [each.name for each in graph.inputs], graph.outputs)
+    except ModelError:
+        # An export whose folder gives it no task that we can do is saved for its tensors.
+        if find_model_file(source).name == CONFIG_FILE:
+            raise
+        return None
+    if task is None or task.folder.resolve() == output.resolve():
+        return None
+    if not force and (earlier := _matching(output)):
+        raise Error(f"{output / min(earlier)} exists; pass --force to replace it")
+    return task.folder
+
+
 def save_model(graph: Graph, source: Path, output: Path, force: bool) -> Path:
     """`source` is where the graph was read from. Returns the path of the saved JSON file."""
-    task = read_task(source, [each.name for each in graph.inputs], graph.outputs)
-    if task is None or task.folder.resolve() == output.resolve():
+    if (folder := check_output(graph, source, output, force)) is None:
         return write_network(graph, output)
-    if (earlier := sorted(_matching(output))) and not force:
-        raise Error(f"{output / earlier[0]} exists; pass --force to replace it")
-    names = _matching(task.folder) | {*map(Path, module_files(task.folder))}
-    files = {n: (task.folder / n).read_bytes() for n in names if (task.folder / n).is_file()}
+    names = _matching(folder) | {*map(Path, module_files(folder))}
+    files = {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
     saved = write_network(graph, output)
     # Another model's settings, if they stayed, would be taken for this one's.
-    for name in earlier:
+    for name in _matching(output):
         (output / name).unlink()
     for name, content in files.items():
         (output / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,26 +1,20 @@
 """A folder's JSON files, as typed settings. Keys that change no result are ignored."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.folders import holds
-from primserve.formats.json_text import parse_json
+from primserve.formats.json_text import PARSED_PER_JSON_BYTE, parse_json
 from primserve.formats.network_schema import validate
 from primserve.graph.graph import blame
-
-# Far above the largest real one, which lists some 20,000 labels in 2 MB.
-_LARGEST_FILE = 32 * 2**20
+from primserve.ledger import Charge
 
 # What a class name in `architectures` ends with, for each head.
 Head = Literal["ForSequenceClassification", "ForTokenClassification", "ForImageClassification"]
-_HEADS: tuple[Head, ...] = (
-    "ForSequenceClassification",
-    "ForTokenClassification",
-    "ForImageClassification",
-)
+_HEADS: tuple[Head, ...] = get_args(Head)
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Epsilon = Annotated[float, Field(ge=0, lt=1)]
@@ -40,9 +34,8 @@ def read_settings(folder: Path, name: str, kind: type[_Parsed], missing: Any = N
                 raise ModelError("the file is missing")
             return validate(TypeAdapter(kind), missing)
         try:
-            if (folder / name).stat().st_size > _LARGEST_FILE:
-                raise ModelError(f"the file is larger than {_LARGEST_FILE // 2**20} MiB")
-            return validate(TypeAdapter(kind), parse_json((folder / name).read_bytes()))
+            with Charge((folder / name).stat().st_size * PARSED_PER_JSON_BYTE):
+                return validate(TypeAdapter(kind), parse_json((folder / name).read_bytes()))
         except OSError as error:
             raise ModelError(f"cannot read it: {error.strerror}") from error
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from primserve.errors import ModelError, UnsupportedError
 from primserve.formats.checkpoint.families import FAMILIES
@@ -14,18 +14,23 @@ from primserve.formats.checkpoint.layers import activation_name
 from primserve.formats.checkpoint.modules import EMBEDDING, Modules
 from primserve.formats.checkpoint.settings import Config, Count, Settings, read_settings, require
 from primserve.formats.folders import CONFIG_FILE, holds, model_file, task_folder
-from primserve.graph.graph import blame
+from primserve.graph.graph import blame, model_input
 
 Activation = Literal["softmax", "sigmoid", "identity"]
 
 IMAGE_EMBEDDING = "image_embedding"
-TOKEN_IDS, PIXELS = "input_ids", "pixel_values"
+TOKEN_IDS, PIXELS, PROMPT_LENGTHS = "input_ids", "pixel_values", "prompt_lengths"
 
 # Early releases of sentence-transformers named this file after the family.
 _ENCODER_FILES = [
     f"sentence_{each}_config.json"
     for each in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
+# Its settings that override the model's or the tokenizer's, and those of multi-vector models.
+_OVERRIDES = (
+    *("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs"),
+    *("query_length", "document_length", "query_expansion"),
+)
 # A tokenizer that has no limit saves 1e30 for it.
 _NO_LIMIT = 2**31
 
@@ -66,13 +71,9 @@ class TaskSpec:
 class _EncoderSettings(Settings):
     max_seq_length: Count | None = None
     do_lower_case: bool | None = None
-    module_output_name: str | None = None
-    processing_kwargs: Any = None
-    query_length: Any = None
-    document_length: Any = None
-    query_expansion: Any = None
-    config_args: Any = None
-    config_kwargs: Any = None
+    transformer_task: Literal["feature-extraction", "sequence-classification"] | None = None
+
+    model_config = ConfigDict(extra="allow")
 
 
 class _TokenizerSettings(Settings):
@@ -130,8 +131,7 @@ def _with_text_settings(spec: TaskSpec, config: Config) -> TaskSpec:
     name = next((each for each in _ENCODER_FILES if holds(folder, each)), _ENCODER_FILES[0])
     encoder = read_settings(folder, name, _EncoderSettings, missing={})
     with blame(name):
-        unused = ("processing_kwargs", "query_length", "document_length", "query_expansion")
-        require(encoder, **dict.fromkeys((*unused, "config_args", "config_kwargs")))
+        require(encoder, **{key: None for key in _OVERRIDES if hasattr(encoder, key)})
     tokenizer = read_settings(folder, "tokenizer_config.json", _TokenizerSettings, missing={})
     name = "config_sentence_transformers.json"
     library = read_settings(folder, name, _LibrarySettings, missing={})
@@ -155,42 +155,58 @@ def _with_text_settings(spec: TaskSpec, config: Config) -> TaskSpec:
     )
 
 
+def _with_labels(spec: TaskSpec, config: Config, modules: Modules, is_single: bool) -> TaskSpec:
+    with blame(CONFIG_FILE):
+        # An export may have any number of labels that its folder does not name.
+        labels = config.labels() if config.id2label or spec.is_packed else ()
+    if (count := modules.logits or is_single) and count != len(labels):
+        labels = Config(num_labels=count).labels()
+    by_token = config.head == "ForTokenClassification" and not modules.logits
+    return replace(
+        spec,
+        kind="classify_tokens" if by_token else "classify",
+        output="scores",
+        labels=labels,
+        activation="softmax" if by_token else activation_of(config, len(labels)),
+    )
+
+
+def _with_pooling(spec: TaskSpec, modules: Modules) -> TaskSpec:
+    modes = modules.pooling.modes
+    assumed = f"the folder has no modules.json with a Pooling, so {modes[0]} pooling is assumed"
+    return replace(
+        spec,
+        pooling=modes,
+        normalized=modules.normalizes,
+        assumed=() if modules.is_listed else (assumed,),
+    )
+
+
 def read_task(path: Path, inputs: Collection[str], outputs: Collection[str]) -> TaskSpec | None:
     """The task of the model at `path`, which has these inputs and outputs. None if it has none."""
-    is_classifier = "logits" in outputs and "scores" in outputs
-    embedding = EMBEDDING if TOKEN_IDS in inputs else IMAGE_EMBEDDING
-    if not {TOKEN_IDS, PIXELS} & {*inputs} or not (is_classifier or embedding in outputs):
-        return None
-    if (folder := task_folder(model_file(path))) is None:
+    if not {TOKEN_IDS, PIXELS} & {*inputs} or (folder := task_folder(model_file(path))) is None:
         return None
     config = read_config(folder)
     modules = Modules.of(folder, config)
-    spec = TaskSpec("embed", "text" if TOKEN_IDS in inputs else "image", folder, embedding)
-    if is_classifier:
-        with blame(CONFIG_FILE):
-            labels = config.labels()
-        if modules.logits not in (0, len(labels)):
-            labels = Config(num_labels=modules.logits).labels()
-        by_token = config.head == "ForTokenClassification" and not modules.logits
-        spec = replace(
-            spec,
-            kind="classify_tokens" if by_token else "classify",
-            output="scores",
-            labels=labels,
-            activation="softmax" if by_token else activation_of(config, len(labels)),
-        )
+    if TOKEN_IDS in inputs:
+        spec = TaskSpec("embed", "text", folder, EMBEDDING, is_packed="lengths" in inputs)
+    else:
+        spec = TaskSpec("embed", "image", folder, IMAGE_EMBEDDING)
+    if "logits" in outputs and "scores" in outputs:
+        spec = _with_labels(spec, config, modules, "relevance" in outputs)
+    elif spec.output not in outputs:
+        # If a module is why an export was given no task, this fails as it did then.
+        modules.finish(model_input("pooled", "f32", ["sequences", "width"]))
+        return None
     if spec.modality == "image":
         return spec
-    if spec.kind == "embed":
-        mode = modules.pooling.modes[0]
-        assumed = f"the folder has no modules.json with a Pooling, so {mode} pooling is assumed"
-        spec = replace(
-            spec,
-            pooling=modules.pooling.modes,
-            normalized=modules.normalizes,
-            assumed=() if modules.is_listed else (assumed,),
-        )
-    spec = replace(
-        spec, is_packed="lengths" in inputs, include_prompt="prompt_lengths" not in inputs
+    spec = _with_text_settings(
+        _with_pooling(spec, modules) if spec.kind == "embed" else spec, config
     )
-    return _with_text_settings(spec, config)
+    if (
+        not modules.pooling.include_prompt
+        and PROMPT_LENGTHS not in inputs
+        and any(spec.prompts.values())
+    ):
+        raise UnsupportedError("include_prompt is false, but the export's own pooling includes it")
+    return replace(spec, include_prompt=PROMPT_LENGTHS not in inputs)
