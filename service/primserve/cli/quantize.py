@@ -22,26 +22,41 @@ from primserve.cli.options import (
     read_inputs,
     refuse_to_replace,
 )
+from primserve.cli.run import read_lines
 from primserve.cli.tables import describe_shapes, print_table
 from primserve.graph import dims
 from primserve.graph.graph import Graph
 from primserve.graph.ops.indexing import Gather
 from primserve.native import Array
 
-_SAMPLES_HELP = "A JSON request, an .npz or an .npy file of typical inputs, or a folder of those."
+_SAMPLES_HELP = (
+    "Typical inputs: a JSON request, an .npz or .npy file, a .txt file with a text on each line, "
+    "an image, or a folder of those."
+)
+_TENSOR_SUFFIXES = (".json", ".npy", ".npz")
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 # A file of many samples runs this many at a time, where that cannot change an answer.
 _ROWS = 8
 
 
 def _read_samples(path: Path, model: primserve.Model) -> Iterator[dict[str, Array]]:
-    files = [path]
+    from primserve.quantization.samples import prepared, prepared_texts
+
+    own: tuple[str, ...] = ()
+    if model.task:
+        own = _IMAGE_SUFFIXES if model.task.takes_images else (".txt",)
+    files, (*others, last) = [path], (*own, *_TENSOR_SUFFIXES)
     if path.is_dir() and not (
-        files := sorted(f for f in path.iterdir() if f.suffix.lower() in (".json", ".npy", ".npz"))
+        files := sorted(f for f in path.iterdir() if f.suffix.lower() in (*others, last))
     ):
-        raise primserve.InputError(f"{path} holds no .json, .npy or .npz file")
+        raise primserve.InputError(f"{path} holds no {', '.join(others)} or {last} file")
     for file in files:
+        lines = read_lines(file) if file.suffix.lower() == ".txt" in own else []
         try:
+            if file.suffix.lower() in own:
+                yield from prepared_texts(model, lines) if lines else prepared(model, [file])
+                continue
             inputs = read_inputs(file, model)
             model.memory_needed({name: array.shape for name, array in inputs.items()})
         except primserve.InputError as error:
@@ -81,6 +96,14 @@ def _progress(items: Sequence[Any], description: str) -> Iterable[Any]:
     return track(items, f"{description:<18}", console=Console(stderr=True))
 
 
+def _report_cosines(
+    before: primserve.Model, after: primserve.Model, samples: list[dict[str, Array]], output: str
+) -> None:
+    a, b = (np.vstack([m.run(each)[output] for each in samples]) for m in (before, after))
+    cosines = np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b)).clip(1e-30)
+    typer.echo(f"Cosine to f32: {cosines.mean():.4f} on average, {cosines.min():.4f} at the least")
+
+
 def _report(before: primserve.Model, after: primserve.Model, sample: dict[str, Array]) -> None:
     # They take turns, since a machine's speed drifts.
     turns = [
@@ -108,7 +131,10 @@ def quantize(
         Path | None, typer.Option(help=f"{_SAMPLES_HELP} Fixes the scales by them.")
     ] = None,
     samples: Annotated[
-        Path | None, typer.Option(help="The same, only to measure on. Default: random inputs.")
+        Path | None,
+        typer.Option(
+            help="The same, only to measure on. Default: built-in texts, or random inputs."
+        ),
     ] = None,
     tolerance: Annotated[
         float, typer.Option(min=0, help="The error to allow, as a share of an output's length.")
@@ -118,7 +144,8 @@ def quantize(
 ) -> None:
     """Save a model with int8 layers. Without --calibration, each row finds its own scale."""
     from primserve import quantization
-    from primserve.formats.saving import write_network
+    from primserve.formats.checkpoint import check_output, save_model
+    from primserve.quantization.samples import prepared_texts, usual_texts
 
     if calibration and samples:
         raise typer.BadParameter(
@@ -126,19 +153,24 @@ def quantize(
         )
     refuse_to_replace(output, force)
     model, graph, given = primserve.load(path), formats.read(path), calibration or samples
-    inputs = (
-        [*_read_samples(given, model)]
-        if given
-        else [_made_up_sample(model, graph, parse_sizes(sizes))]
-    )
+    check_output(graph, path, output, force)
+    if given:
+        measured_on, inputs = "the samples", [*_read_samples(given, model)]
+    elif model.task and not model.task.takes_images and not sizes:
+        measured_on, inputs = "built-in texts", prepared_texts(model, usual_texts())
+    else:
+        measured_on, inputs = "random inputs", [_made_up_sample(model, graph, parse_sizes(sizes))]
     outcome = quantization.quantize(graph, inputs, bool(calibration), tolerance, _progress)
-    saved = write_network(outcome.graph, output)
+    saved = save_model(outcome.graph, path, output, force)
 
     typer.echo(
         f"{saved}: {len(outcome.quantized)} layers in int8, and {len(outcome.kept)} kept in f32"
     )
     for name, alone in outcome.kept.items():
         typer.echo(f"  {name}: alone it would make a difference of {alone:.3g}")
-    measured_on = "the samples" if given else "random inputs"
-    typer.echo(f"Error on {measured_on}: {outcome.difference:.3g} ({tolerance:g} is allowed)\n")
-    _report(model, primserve.load(saved), inputs[0])
+    typer.echo(f"Error on {measured_on}: {outcome.difference:.3g} ({tolerance:g} is allowed)")
+    after = primserve.load(saved)
+    if (spec := model.description.spec) and spec.kind == "embed":
+        _report_cosines(model, after, inputs, spec.output)
+    typer.echo()
+    _report(model, after, inputs[0])

@@ -17,7 +17,7 @@ _FILE_SUFFIXES = (*_TENSOR_SUFFIXES, ".txt", ".jpg", ".jpeg", ".png")
 _HELP = f"{INPUTS_HELP} Or texts, .txt files with a text on each line, or image files."
 
 
-def _read_lines(path: Path) -> list[str]:
+def read_lines(path: Path) -> list[str]:
     try:
         lines = path.read_text(encoding="utf-8-sig").rstrip().split("\n")
     except UnicodeError as error:
@@ -45,7 +45,7 @@ def _is_tensors(argument: str, task: primserve.TaskInfo | None) -> bool:
 def _read(argument: str, task: primserve.TaskInfo | None) -> Sequence[object]:
     if task and task.takes_images:
         return [Path(argument)]
-    return _read_lines(Path(argument)) if _is_file(argument) else [argument]
+    return read_lines(Path(argument)) if _is_file(argument) else [argument]
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -109,12 +109,15 @@ class Model(runtime.Model):
         results = self.perform(request).results
         return results[0] if _is_one(inputs) else results
 
-    def perform(self, request: TaskRequest[Result]) -> Result:
+    def perform(
+        self, request: TaskRequest[Result], run: Callable[[Tensors], Tensors] | None = None
+    ) -> Result:
+        """`run` stands in for `self.run`, for a caller that wants to see the tensors."""
         steps = self.steps(request, BATCH_TOKENS, Charge())
         try:
             part = next(steps)
             while True:
-                part = steps.send(self.run_examples(part, self.run) if part else [])
+                part = steps.send(self.run_examples(part, run or self.run) if part else [])
         except StopIteration as end:
             result: Result = end.value
             return result
