@@ -22,8 +22,9 @@ constexpr int64_t kMaxTaskRows = 1024;
 template <class T = float>
 struct Head {
   Head(const Args& args, int role, const Desc& desc, int64_t batch, int64_t head)
-      : data(present(desc) ? args.get<T>(role) + offset_of(desc, {batch, head}) : nullptr),
-        stride(desc.dims[2] == 1 ? 0 : primserve::stride(desc, 2)) {}
+      : data(args.get<T>(role)), stride(desc.dims[2] == 1 ? 0 : primserve::stride(desc, 2)) {
+    if (data) data += offset_of(desc, {batch, head});
+  }
   T* row(int64_t index) const { return data + index * stride; }
 
   T* data;
