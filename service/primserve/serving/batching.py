@@ -149,13 +149,12 @@ def run_together(batch: list[Job]) -> Run:
     return Run(batch, results, started, time.perf_counter())
 
 
-def run_batch(batch: list[Job]) -> list[Run]:
+def run_batch(batch: list[Job], check_array: Callable[[int], None]) -> list[Run]:
     """One run, unless it fails. Then halving finds the job at fault, which fails alone."""
     try:
         stop_if_abandoned(batch)
-        with (
-            ledger.waiting(partial(stop_if_abandoned, batch)) if len(batch) == 1 else nullcontext()
-        ):
+        alone = ledger.waiting(partial(stop_if_abandoned, batch), check_array)
+        with alone if len(batch) == 1 else nullcontext():
             return [run_together(batch)]
     except AbandonedError:
         return []
@@ -164,4 +163,5 @@ def run_batch(batch: list[Job]) -> list[Run]:
             if isinstance(error, Error):  # its frames hold the run's tensors, and explain nothing
                 error.__traceback__ = error.__context__ = error.__cause__ = None
             return [Run(batch, error, 0, 0)]
-    return run_batch(batch[: len(batch) // 2]) + run_batch(batch[len(batch) // 2 :])
+    halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+    return [run for half in halves for run in run_batch(half, check_array)]

@@ -12,7 +12,7 @@ from typing import TypeVar
 from primserve.ledger import ledger
 from primserve.serving import batching
 from primserve.serving.batching import BATCH_MEMORY, Job, Run
-from primserve.serving.errors import RequestError
+from primserve.serving.errors import RequestError, too_large
 from primserve.serving.served import ServedModel, Tensors
 from primserve.serving.settings import Settings
 
@@ -24,6 +24,9 @@ _INLINE_SECONDS = 250e-6
 # Models that may run at the same moment. They share the native pool, and the system's scheduler
 # keeps a short run from waiting for a long one. Further models take turns, a batch at a time.
 _RUNNING_MODELS = 4
+
+# A run's workspace is rounded up to less than this, however little it needs.
+_ALWAYS_ALLOWED_BYTES = 2**20
 
 # Waiting jobs, in order of arrival.
 _Queue = dict[Job, None]
@@ -54,10 +57,15 @@ def _patiently(work: Callable[..., _Result], *arguments: object) -> _Result:
         return work(*arguments)
 
 
-def _run_and_time(batch: list[Job]) -> list[Run]:
+def _run_and_time(batch: list[Job], limit: int) -> list[Run]:
+    def check_array(size: int) -> None:
+        """A size that depends on values could not be checked before the run."""
+        if size > max(limit, _ALWAYS_ALLOWED_BYTES):
+            raise too_large("a stage of the run", size, limit, "max-request-memory")
+
     # The thread's own time leaves out waiting for the interpreter, which an inline run is spared.
     before = time.thread_time()
-    runs = batching.run_batch(batch)
+    runs = batching.run_batch(batch, check_array)
     seconds = time.thread_time() - before
     # A run that failed or was stopped may have been quick.
     if len(runs) == 1 and runs[0].jobs is batch and not isinstance(runs[0].results, Exception):
@@ -84,6 +92,7 @@ class Scheduler:
 
     def __init__(self, settings: Settings) -> None:
         self._batch_memory = min(BATCH_MEMORY, settings.max_request_memory)
+        self._limit = settings.max_request_memory
         self._batch_tokens = settings.max_batch_tokens
         self._threads = ThreadPoolExecutor(_RUNNING_MODELS, "model")
         self._planners = ThreadPoolExecutor(_RUNNING_MODELS, "planner")
@@ -159,7 +168,10 @@ class Scheduler:
                     if not (batch := self._take_batch(queue)):
                         break
                     _deliver(
-                        served, await loop.run_in_executor(self._threads, _run_and_time, batch)
+                        served,
+                        await loop.run_in_executor(
+                            self._threads, _run_and_time, batch, self._limit
+                        ),
                     )
                     batch = []
         finally:
