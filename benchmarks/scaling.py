@@ -38,5 +38,5 @@ if __name__ == "__main__":
     print(header("Case", "Figure", "Measured"))
     print(row("resnet-50 1", "speed-up of two threads over one", f"{two.speedup_over(one):.2f}"))
     for model_name in ("minilm", "distilbert"):
-        cost = f"{_new_length_cost(model_name) * 1e3:.1f} ms"
+        cost = f"{_new_length_cost(model_name) * 1e3:.2f} ms"
         print(row(model_name, "extra time of the first run at a new length", cost))

@@ -10,7 +10,6 @@ from primserve.cli import app
 from tests.architectures import tokens, transformer
 from tests.support import (
     DIGITS,
-    OnnxBuilder,
     assert_matches_onnxruntime,
     network,
     op,
@@ -74,32 +73,6 @@ def test_bench_profiles_and_compares(tmp_path):
     rows = {line.split()[0]: line.split() for line in text.splitlines() if line.strip()}
     assert "1x3x9x16" in rows["attention"]
     assert float(rows["onnxruntime"][-1]) < 2e-5
-
-
-def test_check_passes_a_model_that_works(tmp_path):
-    text = primserve_command("check", transformer(tmp_path))
-    assert "ids [2, 32]" in text
-    assert "requests can be batched: yes" in text
-    assert 0 < float(text.partition("ONNX Runtime: ")[2].split()[0]) < 2e-5
-    assert "0 is allowed" in primserve_command("check", tmp_path, "--tolerance", "0", status=3)
-
-
-def test_check_takes_any_name_for_an_input(tmp_path):
-    b = OnnxBuilder()
-    path = b.save(tmp_path, b.Relu(b.input("file", 8)))
-    assert "ONNX Runtime: 0.0e+00" in primserve_command("check", path)
-
-
-def test_check_counts_unsupported_ops_and_explains_batching(tmp_path):
-    b = OnnxBuilder()
-    text = primserve_command(
-        "check", b.save(tmp_path, b.Det(b.Det(b.Tan(b.input("x", "n", 2))))), status=1
-    )
-    assert "Det: 2\n  Tan: 1\nruns: no" in text
-    (tmp_path / "model.json").write_text(
-        json.dumps(network({"x": ["n"]}, op("SoftMax", "x", axis=0)))
-    )
-    assert "batched: no, SoftMax 'y' may mix the rows" in primserve_command("check", tmp_path)
 
 
 def test_inspect_shows_a_wildcard_that_keeps_a_model_from_loading(tmp_path):

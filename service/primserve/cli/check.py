@@ -1,6 +1,8 @@
 """The `check` command."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -9,41 +11,160 @@ import typer
 
 import primserve
 from primserve import formats
-from primserve.bench.compare import Entry, compare_engines, difference
-from primserve.cli.options import (
-    INPUTS_HELP,
-    ModelPath,
-    Sizes,
-    parse_sizes,
-    random_inputs,
-    read_inputs,
-)
+from primserve.bench.agreement import Verdict, judge
+from primserve.bench.oracle import Oracle, OracleError, Setting
+from primserve.cli.options import INPUTS_HELP, ModelPath, Sizes, parse_sizes, read_inputs
 from primserve.cli.tables import describe_shapes
 from primserve.native import Array
+from primserve.serving import layout
+from primserve.serving.config import Config
 
-_CANNOT_RUN, _DIFFERS = 1, 3
+_CANNOT_RUN, _DIFFERS, _NOT_COMPARED = 1, 3, 4
+
+# Further samples are tried only to find one on which both engines give something to compare.
+_MOST_COMPARISONS = 4
+
+_HINT = "The inputs were made up: set sizes with --dim NAME=SIZE, or give real ones with --inputs."
 
 
-def _difference_from_onnxruntime(
-    path: Path, inputs: dict[str, Array], outputs: list[Array]
-) -> float | str:
-    """Or why there is none to give."""
-    if path.suffix.lower() != ".onnx":
-        return "it reads only ONNX files"
-    if not find_spec("onnxruntime"):
-        return "it is not installed"
+@dataclass
+class _Trial:
+    """Inputs that we could run."""
+
+    inputs: dict[str, Array]
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    # Why the other engine gave no answer.
+    failure: str = ""
+
+    @property
+    def compared(self) -> list[Verdict]:
+        return [each for each in self.verdicts.values() if each.difference is not None]
+
+
+def _model_files(path: Path) -> list[Path]:
+    """The file of each model's latest version, as `serve` would choose them."""
+    files = []
+    for source in layout.find_models([path]).values() if path.is_dir() else ():
+        config, versions = Config(source.folder, None, None), source.versions()
+        files.append(config.model_file(versions[config.choose_versions(versions, False)[-1]]))
+    return files or [formats.find_model_file(path)]
+
+
+def _made_up_inputs(model: primserve.Model, given: dict[str, int]) -> Iterator[dict[str, Array]]:
+    """An integer may be a length or an index, and a float may go into a root or a logarithm."""
+    for sizes in model.sampler.trial_sizes(given):
+        yield model.sampler.random(sizes)
+        yield model.sampler.random(sizes, positive=True)
+        if any(info.dtype[0] in "sub" for info in model.inputs):
+            yield model.sampler.random(sizes, positive=True, integer=0)
+
+
+def _best_trial(
+    model: primserve.Model,
+    samples: Iterable[dict[str, Array]],
+    oracle: Oracle,
+    setting: Setting | None,
+    tolerance: float,
+) -> _Trial:
+    """Raises the first sample's error if we can run none."""
+    errors, trials = [], []
+    for inputs in samples:
+        try:
+            outputs = model.run(inputs)
+        except primserve.InputError as error:
+            errors.append(primserve.InputError(f"On {describe_shapes(inputs)}: {error}"))
+            continue
+        trials.append(trial := _Trial(inputs))
+        if setting is None:
+            trial.failure = "it is not installed (pip install onnxruntime)"
+            break
+        try:
+            labels = getattr(model, "labels", {})
+            trial.verdicts = judge(outputs, labels, inputs, oracle, setting, tolerance)
+        except OracleError as error:
+            trial.failure = f"it could not run the model: {error}"
+        is_whole = trial.verdicts and len(trial.compared) == len(trial.verdicts)
+        if is_whole or any(each.differs for each in trial.compared):
+            return trial
+        if len(trials) == _MOST_COMPARISONS:
+            break
+    if not trials:
+        raise errors[0]
+    return max(trials, key=lambda each: (len(each.compared), not each.failure))
+
+
+def _report(trial: _Trial, other: str) -> int:
+    if not trial.compared:
+        reason = trial.failure or "no output has a value to compare"
+        typer.echo(f"difference from {other}: unknown, since {reason}")
+    else:
+        worst = max(trial.compared, key=lambda each: (each.differs, each.difference))
+        typer.echo(
+            f"difference from {other}: {worst.difference:.1e} ({worst.allowed:.2g} is allowed)"
+        )
+    for name, each in trial.verdicts.items():
+        if each.difference is None:
+            typer.echo(f"  {name!r} was not compared: {each.note}")
+        elif each.note or each.differs:
+            typer.echo(
+                f"  {name!r} differs by {each.difference:.1e}{each.note and ': '}{each.note}"
+            )
+    if not trial.compared:
+        return _NOT_COMPARED
+    return _DIFFERS if any(each.differs for each in trial.compared) else 0
+
+
+def _load(path: Path) -> primserve.Model | None:
+    """Or says all that stands in the way."""
+    ops = formats.list_ops(path)
     try:
-        (theirs,) = compare_engines(path, inputs, [Entry("onnxruntime", 1)], turns=0)
-    except primserve.Error:
-        return "it could not run the model"
-    return difference(outputs, theirs.outputs)
+        model = primserve.load(path)
+    except primserve.ModelError as error:
+        obstacles = Counter(kind for kind, is_supported in ops if not is_supported)
+        unsupported = obstacles.total()
+        if path.suffix.lower() == ".onnx":
+            from primserve.formats.onnx.obstacles import list_obstacles  # slow to import
+
+            unsupported, obstacles = list_obstacles(path)
+        typer.echo(f"ops: {len(ops)}, of which {unsupported} are unsupported")
+        for obstacle, count in obstacles.most_common():
+            typer.echo(f"  {obstacle}: {count}")
+        typer.echo(f"runs: no. {error}")
+        return None
+    typer.echo(f"ops: {len(ops)}, of which 0 are unsupported")
+    return model
+
+
+def _check_file(path: Path, sizes: dict[str, int], inputs: Path | None, tolerance: float) -> int:
+    if not (model := _load(path)):
+        return _CANNOT_RUN
+    setting: Setting | None = "plain" if find_spec("onnxruntime") else None
+    other = "ONNX Runtime"
+    if path.suffix.lower() != ".onnx":  # no other engine reads it
+        setting, other = "portable", "our portable kernels"
+    try:
+        samples = [read_inputs(inputs, model)] if inputs else _made_up_inputs(model, sizes)
+        with Oracle(path) as oracle:
+            trial = _best_trial(model, samples, oracle, setting, tolerance)
+    except primserve.InputError as error:
+        typer.echo(f"runs: no. {error}")
+        status = _CANNOT_RUN
+    else:
+        obstacle = model.batching_obstacle
+        typer.echo(f"runs: yes, on {describe_shapes(trial.inputs)}")
+        typer.echo(f"requests can be batched: {f'no, {obstacle}' if obstacle else 'yes'}")
+        status = _report(trial, other)
+    if status and setting and not inputs:
+        free = {size: None for info in model.inputs for size in info.shape if isinstance(size, str)}
+        typer.echo(_HINT + (f" The free dimensions are {', '.join(free)}." if free else ""))
+    return status
 
 
 def check(
     path: ModelPath,
     sizes: Sizes = None,
     inputs: Annotated[
-        Path | None, typer.Option(help=f"{INPUTS_HELP} Default: random floats.")
+        Path | None, typer.Option(help=f"{INPUTS_HELP} Default: random values.")
     ] = None,
     tolerance: Annotated[
         float,
@@ -52,27 +173,17 @@ def check(
         ),
     ] = 1e-3,
 ) -> None:
-    """Tell whether a model works. The status is 1 if not, and 3 if ONNX Runtime disagrees."""
-    path = formats.find_model_file(path)
-    ops = formats.list_ops(path)
-    unsupported = Counter(kind for kind, is_supported in ops if not is_supported)
-    typer.echo(f"ops: {len(ops)}, of which {unsupported.total()} are unsupported")
-    for kind, count in unsupported.most_common():
-        typer.echo(f"  {kind}: {count}")
-    try:
-        model = primserve.load(path)
-        given = read_inputs(inputs, model) if inputs else random_inputs(model, parse_sizes(sizes))
-        outputs = list(model.run(given).values())
-    except primserve.Error as error:
-        typer.echo(f"runs: no. {error}")
-        raise typer.Exit(_CANNOT_RUN) from None
-    typer.echo(f"runs: yes, on {describe_shapes(given)}")
-    obstacle = model.batching_obstacle
-    typer.echo(f"requests can be batched: {f'no, {obstacle}' if obstacle else 'yes'}")
-    found = _difference_from_onnxruntime(path, given, outputs)
-    if isinstance(found, str):
-        typer.echo(f"difference from ONNX Runtime: unknown, since {found}")
-        return
-    typer.echo(f"difference from ONNX Runtime: {found:.1e} ({tolerance:g} is allowed)")
-    if not found <= tolerance:
-        raise typer.Exit(_DIFFERS)
+    """Tell whether a model works, or each in a repository.
+
+    The status is 1 if not, 3 if ONNX Runtime disagrees, and 4 if nothing could be compared.
+    """
+    given, files, statuses = parse_sizes(sizes), _model_files(path), set()
+    for file in files:
+        if path not in (file, file.parent) or len(files) > 1:
+            typer.echo(f"{file}:")
+        try:
+            statuses.add(_check_file(file, given, inputs, tolerance))
+        except primserve.ModelError as error:
+            typer.echo(f"runs: no. {error}")
+            statuses.add(_CANNOT_RUN)
+    raise typer.Exit(min(statuses - {0}, default=0))

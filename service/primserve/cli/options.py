@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-import numpy as np
 import typer
 
 from primserve.cli import hub
-from primserve.errors import Error, InputError
+from primserve.errors import Error
 from primserve.ledger import Charge
-from primserve.native import ALL_FLOATS, Array, dtype_name
+from primserve.native import Array
 from primserve.runtime import Model
 from primserve.serving.settings import FPMATH_HELP
 from primserve.tensors import inputs as tensors
@@ -56,24 +55,10 @@ def refuse_to_replace(folder: Path, force: bool) -> None:
 
 
 def random_inputs(model: Model, sizes: dict[str, int]) -> dict[str, Array]:
-    """Floats are random. Integers may be indices, so they stay 1."""
-    shapes = [info.shape for info in model.inputs]
-    free = {dim: 32 for shape in shapes for dim in shape if isinstance(dim, str)}
-    free |= {shape[0]: 2 for shape in shapes if len(shape) > 1 and isinstance(shape[0], str)}
-    try:
-        # With one token or one pixel, most faults would not show.
-        model.memory_needed(model.sample_shapes(free | sizes))
-        sizes = free | sizes
-    except InputError:
-        pass
-    inputs, random = model.sample_inputs(sizes), np.random.default_rng(0)
-    for array in inputs.values():
-        if dtype_name(array.dtype) in ALL_FLOATS:
-            array[...] = random.standard_normal(array.shape)
-    return inputs
+    return model.sampler.random(next(model.sampler.trial_sizes(sizes)))
 
 
 def read_inputs(path: Path, model: Model) -> dict[str, Array]:
     """A file holds what the infer route takes, in any size."""
-    expected = {info.name: info for info in model.inputs}
+    expected = {info.name: info for info in (*model.inputs, *model.optional_inputs)}
     return tensors.read_inputs(expected, path.read_bytes(), Charge())

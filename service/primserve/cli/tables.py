@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -11,7 +12,7 @@ from primserve.native import Array
 
 
 def describe_shapes(arrays: Mapping[str, Array]) -> str:
-    return ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
+    return ", ".join(f"{name} {list(np.shape(array))}" for name, array in arrays.items())
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

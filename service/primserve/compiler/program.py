@@ -1,50 +1,28 @@
 """A compiled stage: primitive calls on symbolic shapes."""
 
-from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
-
-import numpy as np
 
 from primserve import native
 from primserve.compiler.chains import join_chains
 from primserve.compiler.in_place import add_in_place, concat_in_place
-from primserve.compiler.memory import ArenaPlanner
+from primserve.compiler.recipes import PrimitiveSpec, native_program
+from primserve.compiler.sizes import SizeTable
 from primserve.graph.dims import Dim
 from primserve.graph.graph import Graph, blame, sizes_in
 from primserve.graph.lowering import Call, Lowering
 from primserve.graph.op import TensorType
 from primserve.graph.tensor import Tensor
-from primserve.graph.view import Buffer, Layout, View
-from primserve.native import DTYPES, Engine, MemoryDesc, PostOp, Primitive
-
-# The buffers of a run begin with these two. Inputs, outputs and per-shape tensors follow.
-_CONSTANTS, _ARENA = 0, 1
-
+from primserve.graph.view import Buffer, View
+from primserve.native import DTYPES, Engine
 
 CALL_PASSES = [join_chains, concat_in_place, add_in_place]
-
-
-class PrimitiveSpec(NamedTuple):
-    """Describes a primitive, with symbolic sizes. Identical layers share one spec."""
-
-    operation: Callable[..., Primitive]
-    layouts: tuple[tuple[str, Layout | MemoryDesc], ...]
-    parameters: tuple[tuple[str, Hashable], ...]
-    post_ops: tuple[PostOp, ...]
-    stages: tuple["PrimitiveSpec", ...]
-
-    @classmethod
-    def of(cls, call: Call) -> "PrimitiveSpec":
-        layouts = tuple((name, view.layout) for name, view in call.arguments.items())
-        parameters, stages = tuple(call.parameters.items()), tuple(map(cls.of, call.stages))
-        return cls(call.operation, layouts, parameters, call.post_ops, stages)
 
 
 class Step(NamedTuple):
     name: str
     op: str
-    spec: int
+    spec: PrimitiveSpec
     flops: Dim
 
 
@@ -99,53 +77,32 @@ class Program:
             if "weights" in call.arguments
         }
 
-        specs: dict[PrimitiveSpec, int] = {}
+        specs: dict[PrimitiveSpec, PrimitiveSpec] = {}
         self.steps = [
-            Step(
-                c.source.name,
-                str(c.source.op),
-                specs.setdefault(PrimitiveSpec.of(c), len(specs)),
-                c.flops,
-            )
-            for c in calls
+            Step(call.source.name, str(call.source.op), specs.setdefault(spec, spec), call.flops)
+            for call, spec in zip(calls, map(PrimitiveSpec.of, calls), strict=True)
         ]
-        self.specs = list(specs)
+        self.primitive_count = len(specs)
 
-        used = [[view.buffer for view in call.arguments.values()] for call in calls]
-        buffers = list(dict.fromkeys(buffer for each in used for buffer in each))
+        buffers = dict.fromkeys(view.buffer for call in calls for view in call.arguments.values())
         self.constant_buffers = [buffer for buffer in buffers if buffer.kind == "constant"]
-        self.arena = ArenaPlanner([[b for b in each if b.kind == "arena"] for each in used])
         self.per_shape = [buffer for buffer in buffers if buffer.kind == "per_shape"]
         self._unbound = calls, ports + self.per_shape
 
     def bind(self, constants: native.Array, starts: dict[Buffer, int]) -> None:
-        """Tabulates the arguments, so that a plan has only to add the offsets that vary.
+        """Hands the calls to the library, which then makes a plan for any sizes in one call.
 
         `starts` says where each of `constant_buffers` lies in `constants`.
         """
         self.constants, (calls, own) = constants, self._unbound
         del self._unbound, self.constant_buffers
-        numbers = {buffer: number for number, buffer in enumerate(own, start=_ARENA + 1)}
-        offsets: dict[Dim, int] = {}
-        rows = []
-        for step, call in enumerate(calls):
-            for name, view in call.arguments.items():
-                buffer = view.buffer
-                number = _CONSTANTS if buffer in starts else numbers.get(buffer, _ARENA)
-                offset = offsets.setdefault(view.offset * DTYPES[view.dtype].itemsize, len(offsets))
-                slot = self.arena.slots.get(buffer, -1)
-                rows.append((step, native.role(name), number, starts.get(buffer, 0), offset, slot))
-        table = np.array(rows, np.int64).reshape(-1, 6)
-        self.view_offsets = list(offsets)
-        self._bindings, self._offset_index, self._slot_index = (
-            table[:, :4],
-            table[:, 4],
-            table[:, 5],
+        sizes = SizeTable(self.free_dimensions)
+        # Where a plan finds the shape of each output, and what each per-shape tensor needs.
+        self.output_sizes = [(DTYPES[t.dtype], [*map(sizes.index, t.shape)]) for t in self.outputs]
+        self.per_shape_sizes = [
+            [*map(sizes.index, (each.size, *each.arguments))] for each in self.per_shape
+        ]
+        specs = [step.spec for step in self.steps]
+        self.native = native_program(
+            calls, specs, [*self.constraints], sizes, own, starts, self.engine
         )
-
-    def bindings(self, view_offsets: list[int], arena_offsets: list[int]) -> native.Array:
-        """The table for `native.Plan`, from the values of `view_offsets` and the arena's plan."""
-        table = self._bindings.copy()
-        table[:, 3] += np.array(view_offsets, np.int64)[self._offset_index]
-        table[:, 3] += np.array([*arena_offsets, 0], np.int64)[self._slot_index]
-        return table

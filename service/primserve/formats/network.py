@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from primserve.errors import ModelError, UnsupportedError
+from primserve.errors import ModelError, UnsupportedError, suggestion
 from primserve.formats.builder import Declared, Statement, build
 from primserve.formats.files import beside
 from primserve.formats.network_schema import (
     BodySpec,
     ConstantSpec,
     DType,
+    ModelInputSpec,
     Network,
     OpSpec,
     listed,
@@ -128,6 +129,13 @@ class _Reader:
         return self.graph(spec, inputs, sizes)
 
 
+def _input(spec: ModelInputSpec, constants: dict[str, Tensor]) -> Tensor:
+    if spec.default and spec.default not in constants:
+        problem = f"there is no constant {spec.default!r}{suggestion(spec.default, constants)}"
+        raise ModelError(f"input {spec.name!r}: {problem}")
+    return model_input(spec.name, spec.dtype, spec.shape, constants.get(spec.default or ""))
+
+
 def list_ops(path: Path, document: Any) -> list[tuple[str, bool]]:
     return [listed(spec.op) for spec in _all_ops(validate(_NETWORK, document).ops)]
 
@@ -141,8 +149,8 @@ def read(path: Path, document: Any, max_ops: int | None) -> Graph:
     if network.weights:
         wanted = {name for spec in ops for name in spec.inputs} | set(network.outputs)
         wanted |= {name for spec in ops for body in spec.bodies for name in body.outputs}
+        wanted |= {spec.default for spec in network.inputs if spec.default}
         constants, stored = read_weights(beside(path, network.weights), wanted)
-    inputs = [model_input(spec.name, spec.dtype, spec.shape) for spec in network.inputs]
     for name, values in network.constants.items():
         if name in constants:
             raise ModelError(f"tensor {name!r} is defined twice")
@@ -150,6 +158,7 @@ def read(path: Path, document: Any, max_ops: int | None) -> Graph:
             constants[name] = _constant(values)
     for name, tensor in constants.items():
         tensor.name = name
+    inputs = [_input(spec, constants) for spec in network.inputs]
     sizes = _Sizes(sizes_in(tuple(each.shape for each in inputs)))
     graph = _Reader(constants, {*stored, *constants}).graph(network, inputs, sizes)
     graph.name = network.name

@@ -77,6 +77,10 @@ class InputSpec(_Strict):
     shape: list[Annotated[int | str, BeforeValidator(_size)]]
 
 
+class ModelInputSpec(InputSpec):
+    default: Name | None = Field(None, description="A weight or a constant, if a run leaves it out")
+
+
 class ConstantSpec(_Strict):
     dtype: DType
     shape: list[Annotated[int, Field(ge=0, lt=2**31)]]
@@ -116,7 +120,7 @@ class Network(_Strict):
 
     format: Literal[1]
     name: str = ""
-    inputs: list[InputSpec]
+    inputs: list[ModelInputSpec]
     weights: str | None = Field(None, description="A safetensors file beside this one")
     constants: dict[str, ConstantSpec] = {}
     ops: list[OpSpec]

@@ -20,7 +20,7 @@ from primserve.graph.ops.control import ControlOp
 from primserve.graph.ops.host import is_on_host
 from primserve.graph.ops.layout import Reorder
 from primserve.graph.ops.multi_output import Result
-from primserve.graph.tensor import Input, Tensor, check_shape
+from primserve.graph.tensor import Input, Tensor, check_shape, constant
 from primserve.native import Array
 
 SAVED_FILES = _NETWORK_FILE, _WEIGHTS_FILE = "model.json", "weights.safetensors"
@@ -47,6 +47,14 @@ class _Writer:
         if tensor.is_constant:
             self._constants[tensor.op], self.weights[name] = name, np.array(tensor.value, order="C")
         return name
+
+    def input(self, tensor: Tensor, default: Array | None) -> dict[str, Any]:
+        entry = _input_entry(tensor, tensor.name, str)
+        if default is not None:
+            entry["default"] = self._name(
+                constant(default), self._free_name(f"{tensor.name}.default")
+            )
+        return entry
 
     def entries(self, graph: Graph, inputs: list[str], outputs: list[str]) -> dict[str, list[Any]]:
         """The graph's ops and so on, with these names for its inputs and outputs."""
@@ -118,7 +126,8 @@ def _constraints(graph: Graph, tensors: list[Tensor]) -> list[dict[str, Any]]:
 def write_network(graph: Graph, folder: Path) -> Path:
     """Saves a graph that no pass has touched. Returns the path of its JSON file."""
     writer = _Writer(graph)
-    inputs = [_input_entry(each, each.name, str) for each in graph.inputs]
+    defaults = graph.defaults
+    inputs = [writer.input(each, defaults.get(each.name)) for each in graph.inputs]
     entries = writer.entries(graph, [each.name for each in graph.inputs], list(graph.outputs))
     ops, required = entries["ops"], entries["requirements"]
 

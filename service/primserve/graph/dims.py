@@ -310,15 +310,25 @@ def is_plain_name(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
-def quoted(dim: Dim) -> Dim:
-    """Returns the expression with quotes around each name that is not plain."""
+def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
+    """Puts these values in place of free dimensions, and simplifies."""
 
     def factor_of(atom: _Atom) -> Dim:
         if atom.function:
-            return reduce(_SYMBOLIC[atom.function], map(quoted, atom.arguments))
-        return symbol(atom.text if is_plain_name(atom.text) else repr(atom.text))
+            arguments = [substitute(each, values) for each in atom.arguments]
+            is_undefined = atom.function == "//" and arguments[1] == 0
+            return 0 if is_undefined else reduce(_SYMBOLIC[atom.function], arguments)
+        return values[atom.text] if atom.text in values else symbol(atom.text)
 
+    if free_dimensions(dim).isdisjoint(values):
+        return dim
     return sum(product([factor, *map(factor_of, atoms)]) for atoms, factor in _terms(dim).items())
+
+
+def quoted(dim: Dim) -> Dim:
+    """Returns the expression with quotes around each name that is not plain."""
+    odd = (name for name in free_dimensions(dim) if not is_plain_name(name))
+    return substitute(dim, {name: symbol(repr(name)) for name in odd})
 
 
 def parse(text: str, names: Collection[str]) -> Dim:

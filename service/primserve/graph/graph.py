@@ -10,16 +10,33 @@ from primserve.graph import dims
 from primserve.graph.checks import Checks, ShapeConstraint
 from primserve.graph.host_types import VARIES, is_plain, scalar_type
 from primserve.graph.tensor import Input, Tensor, check_shape, numpy_type
+from primserve.ledger import ledger
+from primserve.native import Array
 
 
-def model_input(name: str, dtype: str, shape: Iterable[int | str]) -> Tensor:
+def model_input(
+    name: str, dtype: str, shape: Iterable[int | str], default: Tensor | None = None
+) -> Tensor:
     """A string in the shape names a free dimension."""
     named = dims.symbol if is_plain(dtype) else lambda name: VARIES
     sizes = tuple(named(each) if isinstance(each, str) else each for each in shape)
     with blame(f"input {name!r}"):
         numpy_type(scalar_type(dtype))
         check_shape(Checks(), sizes if is_plain(dtype) else ())
-    return Tensor(Input(), (), dtype, sizes, name)
+        if default:
+            pairs = zip(sizes, default.shape, strict=False)
+            fits = len(sizes) == default.rank and all(
+                a == b for a, b in pairs if isinstance(a, int)
+            )
+            problem = f"its default is {default}, but it is {dtype}{list(sizes)}"
+            Checks().that(fits and default.dtype == dtype, problem)
+    return Tensor(Input(_read_only(default.value) if default else None), (), dtype, sizes, name)
+
+
+def _read_only(values: Array) -> Array:
+    copy = ledger.array(values.nbytes, values.copy)
+    copy.flags.writeable = False
+    return copy
 
 
 @contextmanager
@@ -50,6 +67,12 @@ class Graph:
     constraints: dict[ShapeConstraint, str] = field(default_factory=dict)
     # A result of each op that makes free dimensions. Other ops may need only those sizes from it.
     binders: list[Tensor] = field(default_factory=list)
+
+    @property
+    def defaults(self) -> dict[str, Array]:
+        """Of the inputs that have one."""
+        found = {each.name: getattr(each.op, "default", None) for each in self.inputs}
+        return {name: value for name, value in found.items() if value is not None}
 
     @property
     def roots(self) -> list[Tensor]:

@@ -84,7 +84,9 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Input(Op):
-    """Stands for an input of the model."""
+    """Stands for an input of the model. A run may leave it out if it has a `default`."""
+
+    default: Array | None = None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ Rows = Sequence[Sequence[int]]
 class Reshaped(Plan):
     """`sizes` has the value of each of its program's sizes."""
 
-    def __init__(self, handle: Any, sizes: Any, program: "Program") -> None:
+    def __init__(self, handle: Any, sizes: Any, program: "NativeProgram") -> None:
         self._adopt(handle, program.step_count, program.buffers)
         self.sizes = sizes
         self.arena_size: int = sizes[len(sizes) - 1]
@@ -29,7 +29,7 @@ class Reshaped(Plan):
         return Primitive(create("primitive_desc", lib.ps_program_describe_step, self._handle, step))
 
 
-class Program:
+class NativeProgram:
     """Immutable. The tables are those of `ps_program_t`, in native/src/api/program.h."""
 
     def __init__(

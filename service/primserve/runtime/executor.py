@@ -18,20 +18,12 @@ from primserve.graph.ops.control import ControlOp
 from primserve.graph.ops.host import HostOp
 from primserve.graph.tensor import Extents
 from primserve.ledger import ledger
-from primserve.native import DTYPES, Array, PrimitiveError
+from primserve.native import DTYPES, Array
 from primserve.runtime.plan import Checkpoint, PlanCache, StepProfile, unmet_constraint
-from primserve.runtime.workspaces import workspaces
 
 # For all the loops of one run. Real ones take a step for each token, frame or detection. A loop
 # without end reaches this in a few seconds.
 MOST_ITERATIONS = 250_000
-
-
-def allocate(fill: Any, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
-    try:
-        return ledger.array(size, fill, shape, dtype)
-    except (MemoryError, ValueError) as error:
-        raise InputError(f"a tensor of shape {list(shape)} needs too much memory") from error
 
 
 @dataclass(slots=True)
@@ -110,19 +102,11 @@ class Frame:
     def _run_native(self, program: Program, inputs: list[Array]) -> list[Array]:
         run = self._run
         plan = run.plans[program].get(self.sizes)
-        seconds = None if run.profile is None else np.zeros(len(program.steps))
-        try:
-            workspace = workspaces.take(plan.workspace_size, run.user)
-        except PrimitiveError as error:
-            raise InputError(f"the inputs need too much memory: {error}") from None
-        try:
-            outputs = [allocate(np.empty, *each) for each in plan.outputs]
-            plan.run(inputs + outputs, workspace.memory, seconds, run.checkpoint)
-        finally:
-            workspaces.give_back(workspace)
-            del workspace  # or an error's traceback would keep it
-        if seconds is not None:
-            run.record(program, plan.describe(seconds))
+        if run.profile is None:
+            return plan.run(inputs, run.user, run.checkpoint)
+        seconds = np.zeros(len(program.steps))
+        outputs = plan.run(inputs, run.user, run.checkpoint, seconds)
+        run.record(program, plan.describe(seconds))
         return outputs
 
     def _run_host(self, call: HostCall, inputs: list[Any]) -> list[Any]:

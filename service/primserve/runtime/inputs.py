@@ -3,9 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from primserve.errors import InputError, suggestion
 from primserve.formats.values import to_array
 from primserve.graph.dims import Shape
+from primserve.graph.graph import Graph
 from primserve.graph.host_types import (
     OPTIONAL,
     SEQUENCE,
@@ -17,12 +20,20 @@ from primserve.graph.host_types import (
 )
 from primserve.graph.op import TensorType
 from primserve.graph.ops.sequence import Items
+from primserve.native import DTYPES
+from primserve.runtime.plan import Shapes
+
+# The shapes whose sizes are remembered. This covers the lengths that a text model is likely to see.
+_REMEMBERED_SHAPES = 256
 
 
-def check_names(given: Collection[str], expected: Collection[str]) -> None:
+def check_names(
+    given: Collection[str], expected: Collection[str], optional: Collection[str] = ()
+) -> None:
     for name in given:
-        if name not in expected:
-            hint = suggestion(str(name), expected) or f"; its inputs are {', '.join(expected)}"
+        if name not in expected and name not in optional:
+            known = dict.fromkeys([*expected, *optional])
+            hint = suggestion(str(name), known) or f"; its inputs are {', '.join(known)}"
             raise InputError(f"the model has no input {name!r}{hint}")
     if missing := [repr(name) for name in expected if name not in given]:
         raise InputError(f"missing input{'s' * (len(missing) > 1)} {', '.join(missing)}")
@@ -52,22 +63,7 @@ def _element(given: Any, expected: TensorType) -> Any:
     return value
 
 
-def input_values(given: Mapping[str, Any], types: Mapping[str, TensorType]) -> list[Any]:
-    """In the model's order and types."""
-    if not isinstance(given, Mapping):
-        raise InputError(f"expected a dict of the inputs {list(types)}, got {type(given).__name__}")
-    if given.keys() != types.keys():
-        check_names(given, types)
-    values = []
-    for name, expected in types.items():
-        try:
-            values.append(_value(given[name], expected))
-        except InputError as error:
-            raise InputError(f"input {name!r}: {error}") from None
-    return values
-
-
-def free_sizes(
+def _free_sizes(
     inputs: Mapping[str, TensorType], shapes: Sequence[tuple[int, ...]]
 ) -> dict[str, int]:
     """The value of each free dimension."""
@@ -90,3 +86,56 @@ def free_sizes(
 
 def _wrong_shape(name: str, expected: Shape, shape: Shape, reason: str = "") -> InputError:
     return InputError(f"input {name!r}: expected shape {list(expected)}, got {list(shape)}{reason}")
+
+
+class Intake:
+    """Turns what a caller gives into the values of a graph's inputs and of its free dimensions."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._types = {each.name: TensorType(each.dtype, each.shape) for each in graph.inputs}
+        self._defaults = graph.defaults
+        self.required = {n: each for n, each in self._types.items() if n not in self._defaults}
+        self.optional = {name: self._types[name] for name in self._defaults}
+        # The NumPy type in which an array needs no look at its values, if there is one.
+        self._ready = [
+            (name, DTYPES.get(each.dtype) if each.dtype != "string" else None)
+            for name, each in self._types.items()
+        ]
+        self._sizes: dict[Shapes, dict[str, int]] = {}
+
+    def take(self, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, int]]:
+        """The values in the graph's order and types, and a new dict of the sizes."""
+        if type(given) is not dict and not isinstance(given, Mapping):
+            expected = f"a dict of the inputs {list(self.required)}"
+            raise InputError(f"expected {expected}, got {type(given).__name__}")
+        if given.keys() != self._types.keys():
+            check_names(given, self.required, self.optional)
+            given = {**self._defaults, **given}
+        values, shapes = [], []
+        for name, dtype in self._ready:
+            value = given[name]
+            # A small model's whole run takes microseconds, so the usual case comes first.
+            if not (type(value) is np.ndarray and value.dtype is dtype and value.flags.carray):
+                try:
+                    value = _value(value, self._types[name])
+                except InputError as error:
+                    raise InputError(f"input {name!r}: {error}") from None
+            values.append(value)
+            shapes.append(getattr(value, "shape", ()))
+        key = tuple(shapes)
+        if (sizes := self._sizes.get(key)) is None:
+            if len(self._sizes) >= _REMEMBERED_SHAPES:
+                self._sizes = {}
+            sizes = self._sizes[key] = _free_sizes(self._types, key)
+        return values, sizes.copy()
+
+    def sizes(self, shapes: Shapes) -> dict[str, int]:
+        """Of the required inputs' shapes in order, and then perhaps of all the optional ones'."""
+        if (sizes := self._sizes.get(shapes)) is not None and not self.optional:
+            return sizes
+        return self.sizes_by_name(dict(zip([*self.required, *self.optional], shapes, strict=False)))
+
+    def sizes_by_name(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        check_names(shapes, self.required, self.optional)
+        shapes = {name: each.shape for name, each in self._defaults.items()} | dict(shapes)
+        return _free_sizes(self._types, [tuple(shapes[name]) for name in self._types])

@@ -1,6 +1,5 @@
 """A loaded model."""
 
-import math
 import os
 import statistics
 import weakref
@@ -9,28 +8,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from primserve import formats
 from primserve.compiler import Program, batching_obstacle, compile_graph
-from primserve.errors import InputError, ModelError, suggestion
+from primserve.errors import ModelError
 from primserve.formats.snapshot import Snapshot
-from primserve.graph import dims
 from primserve.graph.graph import Graph, sizes_in
-from primserve.graph.host_types import UNRANKED, VARIES, scalar_type
+from primserve.graph.host_types import UNRANKED
 from primserve.graph.op import TensorType
 from primserve.graph.ops.sequence import Items
 from primserve.ledger import ledger
-from primserve.native import DTYPES, Array, Engine, PrimitiveError
-from primserve.runtime.executor import Frame, Run, allocate
-from primserve.runtime.inputs import check_names, free_sizes, input_values
-from primserve.runtime.plan import Checkpoint, PlanCache, Shapes, StepProfile, unmet_constraint
+from primserve.native import Array, Engine, PrimitiveError
+from primserve.runtime.executor import Frame, Run
+from primserve.runtime.inputs import Intake
+from primserve.runtime.plan import Checkpoint, PlanCache, Shapes, StepProfile
+from primserve.runtime.samples import Sampler
 from primserve.runtime.workspaces import workspaces
 
 FPMATH_MODES = ("f32", "bf16")
-
-# Sizes to try for a sample's free dimensions: one, a sentence, an image, a second of sound.
-_SAMPLE_SIZES = (1, 16, 224, 16000)
 
 # As a whole shape, it stands for any number of axes.
 ANY_RANK = "..."
@@ -45,6 +39,10 @@ class TensorInfo:
     shape: tuple[int | str, ...]
 
 
+class OptionalInfo(TensorInfo):
+    """An input that has a default."""
+
+
 def tensor_infos(types: Mapping[str, TensorType]) -> list[TensorInfo]:
     return [
         TensorInfo(name, dtype.removeprefix(UNRANKED), (ANY_RANK,))
@@ -52,6 +50,14 @@ def tensor_infos(types: Mapping[str, TensorType]) -> list[TensorInfo]:
         else TensorInfo(name, dtype, tuple(d if isinstance(d, int) else d.text for d in shape))
         for name, (dtype, shape) in types.items()
     ]
+
+
+def input_infos(graph: Graph) -> tuple[list[TensorInfo], list[TensorInfo]]:
+    """The inputs that a run must give, and those that have defaults."""
+    infos = tensor_infos({each.name: TensorType(each.dtype, each.shape) for each in graph.inputs})
+    defaults = graph.defaults
+    optional: list[TensorInfo] = [OptionalInfo(**vars(i)) for i in infos if i.name in defaults]
+    return [each for each in infos if each.name not in defaults], optional
 
 
 class Model:
@@ -70,8 +76,8 @@ class Model:
         engine = Engine(threads)
         # Why requests cannot be merged along their first axis, or None if they can.
         self.batching_obstacle = batching_obstacle(graph)
-        self._input_types = {t.name: TensorType(t.dtype, t.shape) for t in graph.inputs}
-        self.inputs = tensor_infos(self._input_types)
+        self.inputs, self.optional_inputs = input_infos(graph)
+        self._intake, self.defaults = Intake(graph), graph.defaults
         self.outputs = tensor_infos(
             {name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()}
         )
@@ -81,7 +87,8 @@ class Model:
             raise ModelError(f"cannot compile the model: {error}") from error
         self._schedule, self._weight_bytes = compiled
         self._plans = {each: PlanCache(each) for each in self._schedule.programs()}
-        free = sizes_in(tuple(each.shape for each in self._input_types.values()))
+        self.sampler = Sampler(graph)
+        free = sizes_in(tuple(each.shape for each in graph.inputs))
         # The stages whose sizes follow from the inputs' shapes, and which every run goes through.
         self._foreseen = [
             stage.work
@@ -132,48 +139,26 @@ class Model:
         ]
 
     def sample_inputs(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
-        """Inputs of `sample_shapes`, filled with ones."""
-        shapes = self.sample_shapes(sizes)
-        inputs = {}
-        for name, shape in shapes.items():
-            dtype = DTYPES[scalar_type(self._input_types[name].dtype)]
-            inputs[name] = allocate(np.ones, shape, dtype, math.prod(shape) * dtype.itemsize)
-        return inputs
+        """Inputs of `sample_shapes`, filled with ones unless they decide a size or a branch."""
+        return self.sampler.ones(self.sampler.plain_sizes(sizes or {}))
 
     def sample_shapes(self, sizes: Mapping[str, int] | None = None) -> dict[str, tuple[int, ...]]:
         """Shapes for the inputs. A free dimension that `sizes` leaves out gets a small size."""
-        shapes = [info.shape for info in self.inputs]
-        free = {dim for shape in shapes for dim in shape if isinstance(dim, str)}
-        for name, size in (sizes or {}).items():
-            if name not in free:
-                raise InputError(f"no input has a free dimension {name!r}{suggestion(name, free)}")
-            if size < 0:
-                raise InputError(f"dimension {name!r}: expected at least 0, got {size}")
-        batches = {shape[0]: 1 for shape in shapes if len(shape) > 1 and isinstance(shape[0], str)}
-        choices = [
-            {**dict.fromkeys(free, size), **batches, **(sizes or {})} for size in _SAMPLE_SIZES
-        ]
-        constraints = {c: name for each in self._foreseen for c, name in each.constraints.items()}
-        chosen = next((c for c in choices if not unmet_constraint(constraints, c)), choices[0])
-        return {
-            name: tuple(1 if dim == VARIES else dims.evaluate(dim, chosen) for dim in shape)
-            for name, (_, shape) in self._input_types.items()
-        }
+        return self.sampler.shapes(self.sampler.plain_sizes(sizes or {}))
 
     def memory_needed(self, shapes: Mapping[str, Sequence[int]]) -> int:
         """Checks the inputs' shapes, and returns the bytes that a run on them would allocate.
 
         Stages whose sizes depend on values are left out, and are charged when they run.
         """
-        check_names(shapes, self._input_types)
-        sizes = free_sizes(self._input_types, [tuple(shapes[name]) for name in self._input_types])
+        sizes = self._intake.sizes_by_name(shapes)
         plans = [self._plans[each].get(sizes) for each in self._foreseen]
         scratch = max((each.workspace_size + each.per_shape_size for each in plans), default=0)
         return scratch + sum(size for each in plans for *_, size in each.outputs)
 
     def is_planned(self, shapes: Shapes) -> bool:
         """Whether a run on valid shapes has nothing to plan, and does the same work each time."""
-        sizes = free_sizes(self._input_types, shapes)
+        sizes = self._intake.sizes(shapes)
         return self._is_static and all(sizes in each for each in self._plans.values())
 
     @property
@@ -182,8 +167,7 @@ class Model:
         return {"weights": self._weight_bytes, "workspace": workspaces.held_for(self._token)}
 
     def _run(self, inputs: Mapping[str, Any], run: Run) -> dict[str, Array]:
-        values = input_values(inputs, self._input_types)
-        sizes = free_sizes(self._input_types, [getattr(each, "shape", ()) for each in values])
+        values, sizes = self._intake.take(inputs)
         results = Frame(run, sizes).execute(self._schedule, values)
         taken = set(map(id, values))
         pairs = zip(self.outputs, results, strict=True)

@@ -2,24 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
 
-from primserve import native
+import numpy as np
+
 from primserve.compiler.program import Program
 from primserve.errors import InputError
+from primserve.graph import dims
 from primserve.graph.checks import ShapeConstraint
-from primserve.ledger import Charge, Tier, ledger
-from primserve.native import DTYPES, Array, PrimitiveError
-from primserve.runtime.primitives import PrimitiveFactory, Sizes
+from primserve.ledger import SMALLEST_TRACKED, Charge, Tier, ledger
+from primserve.native import Array, PrimitiveError
+from primserve.native.plan import Pointer, pointer_to
+from primserve.native.program import TOO_WIDE, Reshaped
+from primserve.runtime.workspaces import workspaces
 
 Shapes = tuple[tuple[int, ...], ...]
 
 # Called between primitives, every so often. It stops the run by raising.
 Checkpoint = Callable[[], None]
 
-# A plan takes about a millisecond to make and under a megabyte to keep. A model of thousands of
-# distinct primitives keeps fewer.
+# A plan takes a fraction of a millisecond to make and under a megabyte to keep. A model of
+# thousands of distinct primitives keeps fewer.
 _CACHED_PLANS, _CACHED_BYTES = 64, 32 * 2**20
 
 # What a plan takes for each step and for each distinct primitive, measured and rounded up.
@@ -54,63 +60,104 @@ def unmet_constraint(
     return None
 
 
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
+    """An array of `size` bytes, with no values yet."""
+    try:
+        return ledger.array(size, np.empty, shape, dtype)
+    except (MemoryError, ValueError) as error:
+        raise InputError(f"a tensor of shape {list(shape)} needs too much memory") from error
+
+
+def _refusal(program: Program, sizes: Mapping[str, int], error: Exception) -> InputError:
+    if failure := unmet_constraint(program.constraints, sizes):
+        return InputError(failure)
+    if isinstance(error, PrimitiveError) and error.status != "out_of_memory":
+        return InputError(str(error)) if error.step is None else _blamed(program, error)
+    given = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+    return InputError(f"with {given or 'any inputs'}, the tensors need too much memory")
+
+
+def _blamed(program: Program, error: PrimitiveError) -> InputError:
+    step = program.steps[error.step or 0]
+    return InputError(f"{step.op} {step.name!r}: {error}")
+
+
 class Plan:
-    def __init__(
-        self, program: Program, factory: PrimitiveFactory, sizes: Mapping[str, int]
-    ) -> None:
-        if failure := unmet_constraint(program.constraints, sizes):
-            raise InputError(failure)
-        self._program, self.last_used = program, time.monotonic()
-        self._factory, self._sizes = factory, Sizes(sizes)
-        self._evaluate = self._sizes.__getitem__
-        self.per_shape_size = sum(self._evaluate(each.size) for each in program.per_shape)
+    def __init__(self, program: Program, sizes: Mapping[str, int], earlier: "Plan | None") -> None:
+        """`earlier` lends the primitives that these sizes leave as they were."""
+        self._program, self._sizes, self.last_used = program, sizes, 0.0
         self.charge = Charge(
-            len(program.steps) * _STEP_BYTES + len(program.specs) * _PRIMITIVE_BYTES
+            len(program.steps) * _STEP_BYTES + program.primitive_count * _PRIMITIVE_BYTES
         )
-        primitives = factory.primitives(self._sizes)
-        arena_offsets, self.arena_size = program.arena.plan(self._evaluate)
-        self.outputs = [
-            (shape, DTYPES[dtype], math.prod(shape) * DTYPES[dtype].itemsize)
-            for dtype, symbolic in program.outputs
-            for shape in [self._sizes.of(symbolic)]
-        ]
-        bindings = program.bindings([*map(self._evaluate, program.view_offsets)], arena_offsets)
-        self._native = native.Plan([primitives[step.spec] for step in program.steps], bindings)
-        self.workspace_size = self.arena_size + self._native.scratchpad_size
+        self._native: Reshaped = program.native.reshape(
+            [*sizes.values()], earlier._native if earlier else None
+        )
+        self.workspace_size = self._native.arena_size + self._native.scratchpad_size
+        self._constants, value = pointer_to(program.constants), self._native.sizes.__getitem__
+        self.outputs = []
+        for dtype, indices in program.output_sizes:
+            if TOO_WIDE in (shape := tuple(map(value, indices))):
+                raise OverflowError
+            self.outputs.append((shape, dtype, math.prod(shape) * dtype.itemsize))
+        # Outputs so small need no charge, and cannot fail to fit.
+        self._has_small_outputs = all(0 < each[2] < SMALLEST_TRACKED for each in self.outputs)
+        self.per_shape_size = sum([value(each[0]) for each in program.per_shape_sizes])
         self._per_shape = None
         if self.per_shape_size <= _MOST_KEPT_BYTES:
             self.charge.grow(self.per_shape_size)
             self._per_shape = self._make_per_shape()
 
-    def _make_per_shape(self) -> list[Array]:
-        return [
-            ledger.array(self._evaluate(each.size), each.make, *self._sizes.of(each.arguments))
-            for each in self._program.per_shape
-            if each.make
-        ]
+    def _make_per_shape(self) -> list[Pointer]:
+        program, pointers = self._program, []
+        for buffer, indices in zip(program.per_shape, program.per_shape_sizes, strict=True):
+            assert buffer.make
+            size, *arguments = values = [*map(self._native.sizes.__getitem__, indices)]
+            if TOO_WIDE in values:
+                arguments = [dims.evaluate(each, self._sizes) for each in buffer.arguments]
+            pointers.append(pointer_to(ledger.array(size, buffer.make, *arguments)))
+        return pointers
 
     def run(
         self,
-        ports: list[Array],
-        workspace: Array,
-        seconds: Array | None = None,
+        inputs: list[Array],
+        user: object,
         checkpoint: Checkpoint | None = None,
-    ) -> None:
-        """`ports` are the inputs and then the outputs."""
+        seconds: Array | None = None,
+    ) -> list[Array]:
+        """`user` stands for the model in the pool of workspaces."""
         try:
-            per_shape = self._make_per_shape() if self._per_shape is None else self._per_shape
-            buffers = [self._program.constants, workspace, *ports, *per_shape]
-            self._native.run(buffers, workspace[self.arena_size :], seconds, checkpoint)
+            workspace = workspaces.take(self.workspace_size, user)
+        except PrimitiveError as error:
+            raise InputError(f"the inputs need too much memory: {error}") from None
+        try:
+            if self._has_small_outputs:
+                outputs = [np.empty(shape, dtype) for shape, dtype, _ in self.outputs]
+            else:
+                outputs = [allocate(*each) for each in self.outputs]
+            self._native.run_on_pointers(
+                [
+                    self._constants,
+                    workspace.pointer,
+                    *map(pointer_to, inputs + outputs),
+                    *(self._make_per_shape() if self._per_shape is None else self._per_shape),
+                ],
+                workspace.pointer + self._native.arena_size,
+                seconds,
+                checkpoint,
+            )
         except MemoryError:
             raise InputError("the inputs need too much memory") from None
         except PrimitiveError as error:
-            step = self._program.steps[error.step or 0]
-            raise InputError(f"{step.op} {step.name!r}: {error}") from None
+            raise _blamed(self._program, error) from None
+        finally:
+            workspaces.give_back(workspace)
+            del workspace  # or an error's traceback would keep it
+        return outputs
 
     def describe(self, seconds: Array) -> list[StepProfile]:
-        primitives, profiles = self._factory.primitives(self._sizes), []
-        for step, duration in zip(self._program.steps, seconds.tolist(), strict=True):
-            spec, primitive = self._program.specs[step.spec], primitives[step.spec]
+        profiles = []
+        for index, step in enumerate(self._program.steps):
+            spec, primitive = step.spec, self._native.primitive(index)
             arguments = {name: primitive.argument(name) for name, _ in spec.layouts}
             profiles.append(
                 StepProfile(
@@ -121,8 +168,8 @@ class Plan:
                     {name: list(desc.shape) for name, desc in arguments.items()},
                     {name: desc.layout for name, desc in arguments.items()},
                     [op.algorithm for each in spec.stages or [spec] for op in each.post_ops],
-                    self._evaluate(step.flops),
-                    duration * 1e3,
+                    dims.evaluate(step.flops, self._sizes),
+                    float(seconds[index]) * 1e3,
                 )
             )
         return profiles
@@ -132,35 +179,36 @@ class PlanCache:
     """A program's most recently used plans. Any number of threads may use it at once."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._factory = program, PrimitiveFactory(program)
-        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._program, names = program, program.free_dimensions
+        self._key: Callable[[Mapping[str, int]], Hashable]
+        self._key = itemgetter(*names) if names else lambda sizes: ()
+        self._plans: dict[Hashable, Plan] = {}
+        self._newest: Plan | None = None
         self.last_used = 0.0
         ledger.register(Tier.PLANS, self)
 
     def __contains__(self, sizes: Mapping[str, int]) -> bool:
-        return tuple([sizes.get(name) for name in self._program.free_dimensions]) in self._plans
+        return self._key(sizes) in self._plans
 
     def get(self, sizes: Mapping[str, int]) -> Plan:
-        values = tuple([sizes[name] for name in self._program.free_dimensions])
-        plan = self._plans.get(values) or self._make(values)
+        plan = self._plans.get(self._key(sizes)) or self._make(sizes)
         plan.last_used = self.last_used = time.monotonic()
         return plan
 
     def evict(self) -> None:
-        self._plans = {}
-        self._factory.forget()
+        self._plans, self._newest = {}, None
 
-    def _make(self, values: tuple[int, ...]) -> Plan:
-        sizes = dict(zip(self._program.free_dimensions, values, strict=True))
+    def _make(self, given: Mapping[str, int]) -> Plan:
+        sizes = {name: given[name] for name in self._program.free_dimensions}
         try:
-            plan = Plan(self._program, self._factory, sizes)
-        except (MemoryError, OverflowError) as error:
-            raise InputError(f"sizes of {sizes} need too much memory") from error
+            plan = self._newest = Plan(self._program, sizes, self._newest)
+        except (PrimitiveError, MemoryError, OverflowError) as error:
+            raise _refusal(self._program, sizes, error) from None
         # A new dict each time, since other threads may be reading the old one.
-        plans, room = {values: plan}, _CACHED_BYTES - plan.charge.size
-        recent = sorted(self._plans.items(), key=lambda item: -item[1].last_used)
-        for key, other in recent[: _CACHED_PLANS - 1]:
-            if (room := room - other.charge.size) >= 0:
-                plans[key] = other
+        plans = self._plans.copy()
+        while plans and len(plans) >= min(_CACHED_PLANS, _CACHED_BYTES // (plan.charge.size or 1)):
+            times = [each.last_used for each in plans.values()]
+            del plans[[*plans][times.index(min(times))]]
+        plans[self._key(sizes)] = plan
         self._plans = plans
         return plan

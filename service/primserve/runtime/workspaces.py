@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from primserve import native
 from primserve.ledger import Tier, ledger
 from primserve.native import Array
+from primserve.native.plan import Pointer, pointer_to
 
 # Further runs at the same moment get a workspace that is freed after them.
 _MOST_IDLE = 8
@@ -20,6 +21,9 @@ _SMALLEST = 256 * 1024
 @dataclass(eq=False, slots=True)
 class Workspace:
     memory: Array
+    # The same, as a run needs it.
+    pointer: Pointer
+    size: int
     # Stands for the model that used it last.
     user: object = None
     last_used: float = 0
@@ -35,12 +39,14 @@ class WorkspacePool:
         ledger.register(Tier.WORKSPACES, self)
 
     def take(self, size: int, user: object) -> Workspace:
-        size = max(size, _SMALLEST)
-        if workspace := self._take_idle(size):
-            workspace.user = user
-            return workspace
+        size = size if size > _SMALLEST else _SMALLEST
+        for workspace in self._idle[::-1]:  # the last to be used may still be in the cache
+            if size <= workspace.size <= _MOST_OVERSIZE * size and self._remove(workspace):
+                workspace.user = user
+                return workspace
         self.drop(user, smaller_than=size)
-        return Workspace(ledger.array(size, native.allocate, size), user)
+        memory = ledger.array(size, native.allocate, size)
+        return Workspace(memory, pointer_to(memory), size, user)
 
     def give_back(self, workspace: Workspace) -> None:
         workspace.last_used = time.monotonic()
@@ -48,23 +54,17 @@ class WorkspacePool:
         del self._idle[:-_MOST_IDLE]
 
     def held_for(self, user: object) -> int:
-        return sum(each.memory.nbytes for each in self._idle.copy() if each.user is user)
+        return sum(each.size for each in self._idle.copy() if each.user is user)
 
     def drop(self, user: object, smaller_than: float = math.inf) -> None:
         for workspace in self._idle.copy():
-            if workspace.user is user and workspace.memory.nbytes < smaller_than:
+            if workspace.user is user and workspace.size < smaller_than:
                 self._remove(workspace)
 
     def evict(self, unused_since: float = math.inf) -> None:
         for workspace in self._idle.copy():
             if workspace.last_used < unused_since:
                 self._remove(workspace)
-
-    def _take_idle(self, size: int) -> Workspace | None:
-        for workspace in self._idle[::-1]:  # the last to be used may still be in the cache
-            if size <= workspace.memory.nbytes <= _MOST_OVERSIZE * size and self._remove(workspace):
-                return workspace
-        return None
 
     def _remove(self, workspace: Workspace) -> bool:
         try:

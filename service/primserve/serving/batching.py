@@ -83,7 +83,7 @@ def choose_batch(waiting: Iterable[Job], memory: int, tokens: int) -> list[Job]:
                 room -= job.part.tokens
         return batch
     batch, room = [first], memory - first.cost.memory
-    if first.model.batching_obstacle is None and not first.is_profile:
+    if first.model.batching_obstacle is None and first.cost.row_shapes and not first.is_profile:
         for job in others:
             cost = job.cost
             if (

@@ -130,6 +130,11 @@ class Inference:
         self._deadline = min(self._deadline, self._arrived + request.timeout)
         if signature.is_configured:
             inputs = signature.to_model(inputs)
+        if self._model and len(inputs) > len(signature.inputs):
+            # With all the optional inputs or none, the shapes alone say which is which.
+            inputs = (
+                {name: inputs[name] for name in signature.inputs} | self._model.defaults | inputs
+            )
         outputs: Tensors = await self._queue(inputs, request.priority, False)
         return signature.from_model(outputs) if signature.is_configured else outputs
 

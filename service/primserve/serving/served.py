@@ -19,7 +19,7 @@ from primserve.graph.graph import Graph
 from primserve.graph.op import TensorType
 from primserve.ledger import Charge, OverBudgetError, Tier, ledger
 from primserve.native import DTYPES, Array
-from primserve.runtime.model import tensor_infos
+from primserve.runtime.model import input_infos, tensor_infos
 from primserve.runtime.plan import Shapes
 from primserve.serving.config import Config
 from primserve.serving.errors import too_large
@@ -60,7 +60,8 @@ class Cost:
     """What a run on inputs of certain shapes amounts to. `seconds` is the least seen so far."""
 
     rows: int
-    row_shapes: Shapes
+    # None if the inputs cannot be merged with any others.
+    row_shapes: Shapes | None
     memory: int
     seconds: float = math.inf
     charge: Charge = field(default_factory=lambda: Charge(_COST_BYTES))
@@ -169,7 +170,7 @@ class ServedModel:
 
     def check_memory(self, model: Model, shapes: Shapes) -> int:
         """Checks the shapes against the model and the limits. It plans, so it takes a thread."""
-        given = list(zip(model.inputs, shapes, strict=True))
+        given = list(zip(model.inputs + model.optional_inputs, shapes, strict=False))
         needed = model.memory_needed({info.name: shape for info, shape in given})
         needed += sum(math.prod(shape) * DTYPES[info.dtype].itemsize for info, shape in given)
         what, limit = (
@@ -188,7 +189,9 @@ class ServedModel:
         rows = shapes[0][0] if is_batch and shapes[0] else 1
         if len(self.costs) >= _REMEMBERED_COSTS:
             self.costs = {}
-        return self.costs.setdefault(shapes, Cost(rows, tuple(s[1:] for s in shapes), needed))
+        is_even = len(shapes) == len(model.inputs) and all(s[:1] == (rows,) for s in shapes)
+        row_shapes = tuple(s[1:] for s in shapes) if is_even else None
+        return self.costs.setdefault(shapes, Cost(rows, row_shapes, needed))
 
     @contextmanager
     def _reading(self) -> Iterator[Graph]:
@@ -200,14 +203,15 @@ class ServedModel:
             yield graph
 
     def _describe(self, graph: Graph, config: Config) -> None:
-        inputs = {t.name: TensorType(t.dtype, t.shape) for t in graph.inputs}
+        inputs, optional = input_infos(graph)
         outputs = {name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()}
-        self.signature = signature = Signature(tensor_infos(inputs), tensor_infos(outputs), config)
+        self.signature = signature = Signature(inputs, optional, tensor_infos(outputs), config)
         self.inputs, self.outputs = signature.inputs, signature.outputs
+        self.all_inputs = signature.inputs | signature.optional_inputs
         self.has_batch_axis = signature.has_batch_axis
         self.max_batch_size = signature.max_batch_size
         self.batching_obstacle = batching_obstacle(graph)
-        self.description = describe(self._file, tensor_infos(inputs), tensor_infos(outputs))
+        self.description = describe(self._file, inputs, tensor_infos(outputs))
 
     def _check_weights(self, size: int) -> None:
         if size > (limit := self.settings.max_model_memory):

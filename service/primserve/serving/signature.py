@@ -11,6 +11,7 @@ from primserve.graph.graph import blame
 from primserve.graph.host_types import is_plain
 from primserve.native import SMALL_TYPES, Array
 from primserve.runtime import TensorInfo
+from primserve.runtime.model import ANY_RANK
 from primserve.serving.config import Config
 
 # The inference protocol's name for each of our types.
@@ -69,7 +70,10 @@ class _Port:
         if given not in ("TYPE_INVALID", wanted):
             raise ModelError(f"data_type is {given}, but the model has {wanted}")
         self.outer, self.inner = [*batch, *declared.dims], [*batch, *_model_dims(declared)]
-        if not declared.dims and not declared.HasField("reshape"):
+        is_unshaped = not declared.dims and not declared.HasField("reshape")
+        if ANY_RANK in info.shape and not is_unshaped:
+            info = replace(info, shape=tuple(f"{info.name}_{i}" for i in range(len(self.inner))))
+        if is_unshaped:
             self.outer = self.inner = [_FREE] * len(info.shape)
         elif self.inner == [1] and not info.shape:  # how a config writes a scalar
             self.inner = []
@@ -96,24 +100,34 @@ def _ports(
     return ports
 
 
-def _reshaped(name: str, array: Array, source: list[int], target: list[int]) -> Array:
+def _reshaped(info: TensorInfo, array: Array, source: list[int], target: list[int]) -> Array:
+    if ANY_RANK in info.shape:
+        return array
     if not _fits(array.shape, source):
-        raise InputError(f"{name!r}: expected shape {source}, got {list(array.shape)}")
+        raise InputError(f"{info.name!r}: expected shape {source}, got {list(array.shape)}")
     return array.reshape(_translate(array.shape, source, target))
 
 
 class Signature:
-    def __init__(self, inputs: list[TensorInfo], outputs: list[TensorInfo], config: Config) -> None:
+    def __init__(
+        self,
+        inputs: list[TensorInfo],
+        optional_inputs: list[TensorInfo],
+        outputs: list[TensorInfo],
+        config: Config,
+    ) -> None:
         for info in (*inputs, *outputs):
             if not is_plain(info.dtype):
                 raise UnsupportedError(
                     f"{info.name!r} is of type {info.dtype}, but the protocols carry only tensors"
                 )
         self.inputs = {info.name: info for info in inputs}
+        self.optional_inputs = {info.name: info for info in optional_inputs}
         self.outputs = {info.name: info for info in outputs}
         # What clients call a batching model. Whether we may merge its requests is another matter.
         self.has_batch_axis = all(
-            info.shape and isinstance(info.shape[0], str) for info in (*inputs, *outputs)
+            info.shape and isinstance(info.shape[0], str) and ANY_RANK not in info.shape
+            for info in (*inputs, *outputs)
         )
         # The most rows that a request may have, or 0 for any number.
         self.max_batch_size = 0
@@ -139,9 +153,10 @@ class Signature:
                 if each.name in infos
             )
         batch = [_FREE] * self.has_batch_axis
-        self._inputs = _ports("input", config.input, self.inputs, batch)
+        self._inputs = _ports("input", config.input, self.inputs | self.optional_inputs, batch)
         self._outputs = _ports("output", config.output, self.outputs, batch)
-        self.inputs |= {name: port.info for name, port in self._inputs.items()}
+        for name, port in self._inputs.items():
+            (self.inputs if name in self.inputs else self.optional_inputs)[name] = port.info
         self.outputs = {name: port.info for name, port in self._outputs.items()} or self.outputs
         for info in (*self.inputs.values(), *self.outputs.values()):
             if self.has_batch_axis and not (info.shape and isinstance(info.shape[0], str)):
@@ -152,17 +167,18 @@ class Signature:
 
     def to_model(self, inputs: dict[str, Array]) -> dict[str, Array]:
         reshaped = {
-            name: _reshaped(name, inputs[name], port.outer, port.inner)
+            name: _reshaped(port.info, inputs[name], port.outer, port.inner)
             for name, port in self._inputs.items()
+            if name in inputs
         }
         for name, array in inputs.items():
-            if array.ndim and 0 < self.max_batch_size < len(array):
+            if name in self.inputs and array.ndim and 0 < self.max_batch_size < len(array):
                 limit = f"the model's max_batch_size of {self.max_batch_size}"
                 raise InputError(f"{name!r}: a batch of {len(array)} is more than {limit}")
         return inputs | reshaped
 
     def from_model(self, outputs: dict[str, Array]) -> dict[str, Array]:
         return {
-            name: _reshaped(name, outputs[name], port.inner, port.outer)
+            name: _reshaped(port.info, outputs[name], port.inner, port.outer)
             for name, port in self._outputs.items()
         } or outputs

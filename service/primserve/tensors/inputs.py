@@ -13,8 +13,9 @@ from primserve.formats.json_text import parse_json
 from primserve.formats.values import to_array
 from primserve.ledger import Charge
 from primserve.native import DTYPES, Array
-from primserve.runtime import TensorInfo
+from primserve.runtime import OptionalInfo, TensorInfo
 from primserve.runtime.inputs import check_names
+from primserve.runtime.model import ANY_RANK
 from primserve.tensors import numpy_files
 from primserve.tensors.json_reader import read_object
 from primserve.tensors.json_spans import ArraySpan
@@ -57,6 +58,10 @@ def as_input(value: Any, dtype: str, charge: Charge) -> Array:
     return to_array(value, dtype, InputError)
 
 
+def _required(expected: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    return {name: info for name, info in expected.items() if not isinstance(info, OptionalInfo)}
+
+
 def model_inputs(
     expected: Mapping[str, TensorInfo],
     given: Mapping[str, Any],
@@ -65,7 +70,8 @@ def model_inputs(
 ) -> dict[str, Array]:
     """In the model's order."""
     if given.keys() != expected.keys():
-        check_names(given, expected)
+        check_names(given, _required(expected), expected)
+        expected = {name: info for name, info in expected.items() if name in given}
     arrays = {}
     for name, info in expected.items():
         try:
@@ -80,12 +86,12 @@ def _json_inputs(
 ) -> dict[str, Array]:
     given = document.get("inputs") if isinstance(document, dict) else None
     if not isinstance(given, dict):
-        names = ", ".join(f'"{name}": [...]' for name in expected)
+        names = ", ".join(f'"{name}": [...]' for name in _required(expected))
         raise InputError(f'expected {{"inputs": {{{names}}}}}')
     inputs = model_inputs(expected, given, charge)
     for name, array in inputs.items():
         # Nested lists end at an empty axis, so the axes after it are the model's to give.
-        if not array.size and (rest := expected[name].shape[array.ndim :]):
+        if not array.size and (rest := expected[name].shape[array.ndim :]) and ANY_RANK not in rest:
             inputs[name] = array.reshape(*array.shape, *(d if type(d) is int else 0 for d in rest))
     return inputs
 
@@ -102,7 +108,7 @@ def read_inputs(
     With no `max_depth` it is the user's own file, and none of a request's limits apply.
     """
     if data.startswith(numpy_files.NPY_MAGIC):
-        if (count := len(expected)) != 1:
+        if (count := len(expected := _required(expected))) != 1:
             raise InputError(f"a .npy file holds one array, but the model has {count} inputs")
         return model_inputs(expected, dict.fromkeys(expected, numpy_files.read_npy(data)), charge)
     if data.startswith(numpy_files.NPZ_MAGIC):

@@ -28,7 +28,7 @@ def decode(
     if reply_type == NPY and (count := len(served.outputs)) != 1:
         raise RequestError(406, f"a .npy file holds one array, not {count}; accept {NPZ}")
     inputs = read_inputs(
-        served.inputs, body, charge, settings.max_json_depth, settings.max_body_size
+        served.all_inputs, body, charge, settings.max_json_depth, settings.max_body_size
     )
     return PlainRequest(inputs, reply_type=reply_type)
 

@@ -120,10 +120,10 @@ def decode(served: ServedModel, message: InferenceRequest, charge: Charge) -> V2
             hint = suggestion(output.name, served.outputs)
             hint = hint or f"; its outputs are {', '.join(served.outputs)}"
             raise InputError(f"the model has no output {output.name!r}{hint}")
-    inputs = model_inputs(served.inputs, {t.name: t for t in message.inputs}, charge, _array)
+    inputs = model_inputs(served.all_inputs, {t.name: t for t in message.inputs}, charge, _array)
     for name, array in inputs.items():
         # Triton has no scalars, so its clients send one as a tensor of one element.
-        if array.shape == (1,) and not served.inputs[name].shape:
+        if array.shape == (1,) and not served.all_inputs[name].shape:
             inputs[name] = array.reshape(())
     return V2Request(
         inputs,

@@ -53,6 +53,7 @@ class ModelStatus(BaseModel):
     note: str | None = None
     resident: bool = Field(default=False, description="False if its next request must load it")
     inputs: list[TensorInfo] = []
+    optional_inputs: list[TensorInfo] = Field(default=[], description="Those that have defaults")
     outputs: list[TensorInfo] = []
     memory: dict[str, int] = Field(default={}, description="Bytes of `weights` and of `workspace`")
     precision: str | None = Field(default=None, description="f32, int8, bf16 or int8+bf16")
@@ -90,6 +91,7 @@ def _status(entry: Entry) -> ModelStatus:
     )
     if served := entry.latest:
         status.inputs, status.outputs = [*served.inputs.values()], [*served.outputs.values()]
+        status.optional_inputs = [*served.signature.optional_inputs.values()]
         status.resident, status.memory = served.resident, served.memory
         status.precision = served.precision
         status.batching_obstacle = served.batching_obstacle

@@ -1,7 +1,7 @@
 """Builds a graph from an ONNX model."""
 
-import re
 from collections import ChainMap, Counter
+from functools import partial
 from pathlib import Path
 
 from primserve.errors import ModelError, UnsupportedError
@@ -36,14 +36,15 @@ from primserve.formats.onnx.body import STANDARD_DOMAINS, all_nodes, body, opera
 from primserve.formats.onnx.conversion import Conversion
 from primserve.formats.onnx.file import OnnxFile, dtype_of
 from primserve.formats.onnx.functions import Functions, standard_opset
+from primserve.formats.onnx.inputs import Wrap, build_with_inputs, checked_type
+from primserve.formats.onnx.node import Converter
 from primserve.formats.onnx.schema import messages
 from primserve.formats.onnx.scope import Scope, Value, Work
 from primserve.formats.onnx.small_types import narrowed, widened
 from primserve.formats.onnx.sparse import sparse_initializers
 from primserve.formats.ordering import check_op_count
-from primserve.graph import dims
-from primserve.graph.graph import Graph, blame, model_input, name_results, sizes_in
-from primserve.graph.host_types import OPTIONAL, SEQUENCE, UNRANKED, scalar_type
+from primserve.graph.graph import Graph, blame, name_results, sizes_in
+from primserve.graph.host_types import scalar_type
 from primserve.graph.tensor import Tensor
 from primserve.native import WIDER_TYPES
 
@@ -61,46 +62,12 @@ _AMPLE_NODES = 4, 4_000
 _MOST_INLINED = 1_000_000
 
 
-def _input(info: messages.ValueInfoProto, identifiers: dict[str, str]) -> Tensor:
-    """Free dimensions become identifiers, so that expressions of them can be saved."""
-    element, prefix = info.type, ""
-    if element.HasField("optional_type"):
-        element, prefix = element.optional_type.elem_type, OPTIONAL
-    if element.HasField("sequence_type"):
-        element, prefix = element.sequence_type.elem_type, prefix + SEQUENCE
-    declared = element.tensor_type
-    with blame(f"input {info.name!r}"):
-        if not element.HasField("tensor_type"):
-            raise UnsupportedError("expected a tensor, or a sequence of tensors")
-        prefix += "" if declared.HasField("shape") else UNRANKED
-        dtype = prefix + _checked(prefix, dtype_of(declared.elem_type))
-    shape: list[int | str] = []
-    for axis, dim in enumerate(declared.shape.dim):
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            shape.append(dim.dim_value)
-            continue
-        given = dim.dim_param if dim.dim_param not in ("", "?", "None") else f"{info.name}_{axis}"
-        if given not in identifiers:
-            name = re.sub(r"\W+", "_", given, flags=re.ASCII)
-            while not dims.is_plain_name(name) or name in identifiers.values():
-                name = f"_{name}"
-            identifiers[given] = name
-        shape.append(identifiers[given])
-    return model_input(info.name, dtype, shape)
-
-
-def _checked(prefix: str, dtype: str) -> str:
-    if prefix and dtype in WIDER_TYPES:
-        raise UnsupportedError(f"{prefix}{dtype} is not supported: use {WIDER_TYPES[dtype]}")
-    return dtype
-
-
 def _output(info: messages.ValueInfoProto, value: Value) -> Tensor:
     code, tensor = info.type.tensor_type.elem_type, value.tensor
     with blame(f"output {info.name!r}"):
         dtype, computed = dtype_of(code) if code else value.dtype, scalar_type(tensor.dtype)
         if WIDER_TYPES.get(dtype) == computed:
-            tensor = narrowed(tensor, _checked(tensor.dtype.removesuffix(computed), dtype))
+            tensor = narrowed(tensor, checked_type(tensor.dtype.removesuffix(computed), dtype))
             name_results(info.name, tensor)
     return tensor
 
@@ -110,14 +77,14 @@ def _nodes(model: messages.ModelProto) -> list[messages.NodeProto]:
     return [*all_nodes([*model.graph.node, *in_functions])]
 
 
-def _operators(model: messages.ModelProto) -> list[tuple[str, bool]]:
+def operators(model: messages.ModelProto) -> list[tuple[str, bool]]:
     """Each node's operator, and whether we have it."""
     functions, opset = Functions(model), standard_opset(model.opset_import) or _NEWEST_OPSET
     return [(operator_of(each), bool(functions.converter(each, opset))) for each in _nodes(model)]
 
 
 def _check_operators(model: messages.ModelProto) -> None:
-    if missing := Counter(name for name, is_known in _operators(model) if not is_known):
+    if missing := Counter(name for name, is_known in operators(model) if not is_known):
         listing = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
         raise UnsupportedError(f"unsupported ONNX operators: {listing}")
 
@@ -138,42 +105,48 @@ def _opset(model: messages.ModelProto) -> int:
     return opset
 
 
-def _build(file: OnnxFile, node_count: int) -> Graph:
-    model, graph = file.model, file.model.graph
-    _check_operators(model)
-    opset = _opset(model)
-    identifiers: dict[str, str] = {}
-    constants = sparse_initializers(graph, file)
-    stored = {*constants, *file.initializers}
-    inputs = [_input(each, identifiers) for each in graph.input if each.name not in stored]
-    if len({tensor.name for tensor in inputs}) != len(inputs):
-        raise ModelError("two inputs have the same name")
+def initializers(file: OnnxFile) -> dict[str, Tensor]:
+    constants = sparse_initializers(file.model.graph, file)
     for name, (proto, raw) in file.initializers.items():
         with blame(f"initializer {name!r}"):
             constants[name] = file.tensor(proto, raw)
+    return constants
+
+
+def convert(
+    file: OnnxFile, constants: dict[str, Tensor], inputs: list[Tensor], wrap: Wrap | None
+) -> Graph:
+    """The model's graph on these inputs. `wrap` may put its own in place of each converter."""
+    model, graph = file.model, file.model.graph
+    opset, functions = _opset(model), Functions(model)
     names = [each.name for each in inputs], [each.name for each in graph.output]
     main = body(names[0], constants, graph.node, names[1], file)
 
+    def converter(node: messages.NodeProto, opset: int) -> Converter | None:
+        found = functions.converter(node, opset)
+        return wrap(found) if wrap else found
+
+    if (node_count := functions.inlined_size(model.graph.node)) > _MOST_INLINED:
+        raise UnsupportedError(f"the model expands to more than {_MOST_INLINED} nodes")
     most, ample = (node_count * each + least for each, least in (_MOST_NODES, _AMPLE_NODES))
     scope = Scope(Work(most, ample, sizes_in(tuple(each.shape for each in inputs))))
     # Narrow floats are f32 from here on. Each value remembers its type, for outputs and casts.
     arguments = [Value(widened(each), scalar_type(each.dtype), scope) for each in inputs]
     for tensor, argument in zip(inputs, arguments, strict=True):
         argument.tensor.name = tensor.name
-    conversion = Conversion(file, Functions(model).converter, opset, scope, ChainMap())
+    conversion = Conversion(file, converter, opset, scope, ChainMap())
     results = zip(graph.output, conversion.inline(main, arguments), strict=True)
     outputs = {info.name: _output(info, value) for info, value in results}
     return scope.graph(inputs, outputs, str(graph.name))
 
 
 def list_ops(path: Path, document: None) -> list[tuple[str, bool]]:
-    return _operators(OnnxFile(path).model)
+    return operators(OnnxFile(path).model)
 
 
 def read(path: Path, document: None, max_ops: int | None) -> Graph:
     file = OnnxFile(path)
-    count = Functions(file.model).inlined_size(file.model.graph.node)
-    check_op_count(count, max_ops)
-    if count > _MOST_INLINED:
-        raise UnsupportedError(f"the model expands to more than {_MOST_INLINED} nodes")
-    return _build(file, count)
+    check_op_count(Functions(file.model).inlined_size(file.model.graph.node), max_ops)
+    _check_operators(file.model)
+    constants = initializers(file)
+    return build_with_inputs(file.model, constants, partial(convert, file, constants))

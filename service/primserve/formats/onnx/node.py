@@ -155,6 +155,9 @@ class Node:
         """Accepts attributes that cannot change the result."""
         self._read_attributes.update(names)
 
+    def drop_attribute(self, name: str) -> None:
+        del self._attributes[name]
+
     def refuse_unread(self) -> None:
         # ONNX's checker lets tools add attributes of their own if they begin with two underscores.
         for name in self._attributes:
