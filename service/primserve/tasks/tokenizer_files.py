@@ -115,10 +115,8 @@ def _from_vocabulary(folder: Path, settings: dict[str, Any], charge: Charge) -> 
 def _apply(settings: dict[str, Any], tokenizer: Tokenizer) -> None:
     """Where the two files disagree, a family's own class follows tokenizer_config.json."""
     is_generic = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
-    if (
-        isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer)
-        and not is_generic
-    ):
+    normalizer = tokenizer.normalizer
+    if isinstance(normalizer, normalizers.BertNormalizer) and not is_generic:
         for key in settings.keys() & _BERT_NORMALIZER_SETTINGS:
             setattr(normalizer, _BERT_NORMALIZER_SETTINGS[key], settings[key])
     prefix_space = settings.get("add_prefix_space")
