@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from enum import IntEnum
 from operator import attrgetter
@@ -63,6 +63,15 @@ class _Terms(NamedTuple):
 _terms = ContextVar("terms", default=_Terms())  # noqa: B039
 
 
+@contextmanager
+def _under(terms: _Terms) -> Iterator[None]:
+    token = _terms.set(terms)
+    try:
+        yield
+    finally:
+        _terms.reset(token)
+
+
 class Ledger:
     def __init__(self) -> None:
         self.budget: float = math.inf
@@ -108,22 +117,21 @@ class Ledger:
             kept.size, charge.size = charge.size, 0
             weakref.finalize(array, self._arrays.pop, id(array))
 
-    @contextmanager
     def waiting(
         self,
         on_stall: Callable[[], None] | None = None,
         check_array: Callable[[int], None] | None = None,
-    ) -> Iterator[None]:
+    ) -> AbstractContextManager[None]:
         """Lets this thread's charges wait for room. Never use it on the event loop.
 
         `on_stall` is called now and then during a wait, and `check_array` with each array's size.
         Either may raise.
         """
-        token = _terms.set(_Terms(PATIENCE_SECONDS, on_stall, check_array))
-        try:
-            yield
-        finally:
-            _terms.reset(token)
+        return _under(_Terms(PATIENCE_SECONDS, on_stall, check_array))
+
+    def not_waiting(self) -> AbstractContextManager[None]:
+        """Within `waiting`, for work that can be done in smaller pieces if it is refused."""
+        return _under(_terms.get()._replace(patience=0))
 
     def _renew_lock(self) -> None:
         """A forked child lacks the thread that may have held the old one."""

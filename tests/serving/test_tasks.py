@@ -1,6 +1,7 @@
 """Tasks in the core. A gate in front of the model makes the order of events sure."""
 
 import asyncio
+import gc
 import threading
 import weakref
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import primserve
-from primserve.ledger import OverBudgetError, ledger
+from primserve.ledger import Charge, OverBudgetError, Tier, ledger
 from primserve.serving.core import Core
 from primserve.serving.errors import RequestError
 from primserve.serving.layout import HUB_ID_FILE, find_models
@@ -152,6 +153,21 @@ async def test_a_part_is_halved_until_it_fits_the_limit_on_a_runs_memory(models,
     assert gate.runs == [[50, 50]] * 8
     with pytest.raises(RequestError, match="max-request-memory"):
         await ask(await start(models / "embedder", max_request_memory=999), Embed(texts))
+
+
+@in_a_loop
+async def test_a_part_that_finds_no_room_is_halved_without_waiting(tmp_path, monkeypatch):
+    monkeypatch.setattr("primserve.ledger.PATIENCE_SECONDS", 600)
+    folder = write_checkpoint(tmp_path / "embedder", intermediate_size=2048)
+    texts = [words(62, seed) for seed in range(16)]
+    expected, core = primserve.load(folder).embed(texts), await start(folder)
+    gc.collect()
+    for tier in (Tier.WORKSPACES, Tier.PLANS):
+        for holder in ledger.holders(tier):
+            holder.evict()
+    with Charge(2**26):  # another request's, so that there would be room if it ended
+        ledger.budget = ledger.used + 2**22
+        assert np.array_equal((await ask(core, Embed(texts))).vectors, expected)
 
 
 @pytest.mark.parametrize(

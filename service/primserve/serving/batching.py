@@ -113,7 +113,7 @@ def _bounds(batch: list[Job]) -> Iterable[tuple[int, int]]:
 
 
 def _run_part(model: Model, part: Part, checkpoint: Checkpoint) -> list[Tensors]:
-    """Takes it in halves if there is no memory for all of it at once."""
+    """Takes it in halves if there is no memory for all of it. Only a lone input waits for room."""
 
     def run(inputs: Tensors) -> Tensors:
         part.check_memory(model, tuple([array.shape for array in inputs.values()]))
@@ -121,7 +121,8 @@ def _run_part(model: Model, part: Part, checkpoint: Checkpoint) -> list[Tensors]
 
     try:
         checkpoint()
-        return model.run_examples(part.examples, run)
+        with nullcontext() if len(part.examples) == 1 else ledger.not_waiting():
+            return model.run_examples(part.examples, run)
     except (RequestError, OverBudgetError):
         if len(part.examples) == 1:
             raise
