@@ -143,7 +143,10 @@ typedef enum {
   ps_non_max_suppression,
   ps_fft,
   ps_grid_sample,
-  ps_roi_pooling
+  ps_roi_pooling,
+  ps_tree_ensemble,
+  ps_search_sorted,
+  ps_pairwise_coupling
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -225,8 +228,11 @@ typedef enum {
   ps_binary_and,    /* this and the next four work on the bits of integers */
   ps_binary_or,
   ps_binary_xor,
-  ps_binary_shift_left,                          /* a count outside [0, 64) shifts every bit out */
-  ps_binary_shift_right,                         /* keeps the sign */
+  ps_binary_shift_left,            /* a count outside [0, 64) shifts every bit out */
+  ps_binary_shift_right,           /* keeps the sign */
+  ps_search_lower_bound = 0x2ff00, /* how many entries are less than the value */
+  ps_search_find,                  /* the same if one equals it, or else how many there are */
+  ps_search_require,               /* the same, but a value that is absent fails the execution */
   ps_resampling_nearest_align_corners = 0x2ffe0, /* the first and last centres coincide */
   ps_resampling_linear_align_corners,
   ps_grid_sample_nearest = 0x2fe00, /* a tie goes to the even pixel */
@@ -318,6 +324,9 @@ typedef enum {
   ps_query_fft_d,
   ps_query_grid_sample_d,
   ps_query_roi_pooling_d,
+  ps_query_tree_ensemble_d,
+  ps_query_search_sorted_d,
+  ps_query_pairwise_coupling_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -1374,6 +1383,73 @@ typedef struct {
  * [0, 1), in row-major order. An execution advances the state in place. That is atomic, so threads
  * that share a state get different values. */
 ps_status_t ps_random_desc_init(ps_random_desc_t *random_desc, const ps_memory_desc_t *dst_desc);
+
+/* ---- Classical machine learning -------------------------------------------------------------- */
+
+/* A node of a decision tree. It tests the key of one feature: an s32 as it is, and of an f32 the
+ * bits of its magnitude, negated if its sign is set, or 0x7f800001 for NaN. A walk goes on to node
+ * `children` if key - low <= span in unsigned arithmetic, and otherwise to the node after that. So
+ * one test covers every comparison, and an interval that wraps around takes NaN along.
+ *
+ * A walk ends at a node that does not send it to a later one. Such a leaf has its row of values in
+ * `low`, and its first target in `feature`. An index beyond its table counts as the last that fits.
+ */
+typedef struct {
+  uint32_t feature;
+  uint32_t low;
+  uint32_t span;
+  uint32_t children;
+} ps_tree_node_t;
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t nodes_desc;
+  ps_memory_desc_t values_desc;
+  ps_memory_desc_t dst_desc;
+  int trees;
+} ps_tree_ensemble_desc_t;
+
+/* f32 or s32 src [N, features], s32 nodes [M, 4] (PS_ARG_SRC_1), f32 or f64 values [leaves, W]
+ * (PS_ARG_SRC_2) -> dst [N, targets] in the values' type. The first `trees` nodes are the roots.
+ * The leaf that a row reaches in each tree gives values to W adjacent targets, of which dst gets
+ * the ps_reduction_sum, _min or _max: in f64, in the order of the trees. A target without values
+ * is 0, infinity or -infinity. */
+ps_status_t ps_tree_ensemble_desc_init(ps_tree_ensemble_desc_t *tree_ensemble_desc,
+                                       ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
+                                       const ps_memory_desc_t *nodes_desc,
+                                       const ps_memory_desc_t *values_desc,
+                                       const ps_memory_desc_t *dst_desc, int trees);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_alg_kind_t alg_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t table_desc;
+  ps_memory_desc_t dst_desc;
+} ps_search_sorted_desc_t;
+
+/* Row-major src, an ascending table [M] of its type (PS_ARG_SRC_1) -> s32 dst in the shape of src:
+ * where each value is in the table. NaN is larger than any number and equals itself. Denormals are
+ * not zero. */
+ps_status_t ps_search_sorted_desc_init(ps_search_sorted_desc_t *search_sorted_desc,
+                                       ps_alg_kind_t alg_kind, const ps_memory_desc_t *src_desc,
+                                       const ps_memory_desc_t *table_desc,
+                                       const ps_memory_desc_t *dst_desc);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t dst_desc;
+} ps_pairwise_coupling_desc_t;
+
+/* f32 src [N, K (K - 1) / 2] -> f32 dst [N, K]: the probabilities of K classes, from those that
+ * class i beats class j, for the pairs (0, 1), (0, 2), ... (1, 2), ... It is the second method of
+ * Wu, Lin and Weng (2004), and stops where LIBSVM does. */
+ps_status_t ps_pairwise_coupling_desc_init(ps_pairwise_coupling_desc_t *coupling_desc,
+                                           const ps_memory_desc_t *src_desc,
+                                           const ps_memory_desc_t *dst_desc);
 
 /* ---- Primitive descriptors ------------------------------------------------------------------- */
 

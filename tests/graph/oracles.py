@@ -644,4 +644,4 @@ def _recurrent(name, dice):
 
 
 # These register their oracles in ORACLES.
-from tests.graph import fused_oracles, sampling_oracles  # noqa: E402, F401
+from tests.graph import classical_oracles, fused_oracles, sampling_oracles  # noqa: E402, F401

@@ -45,6 +45,7 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(roi_pooling)
     NAME(prefix_sum) NAME(prelu) NAME(resampling) NAME(top_k) NAME(scatter) NAME(dynamic_quantization)
     NAME(random)
+    NAME(tree_ensemble) NAME(search_sorted) NAME(pairwise_coupling)
   }
   return "unknown prim_kind";
 }
@@ -72,6 +73,7 @@ const char* ps_alg_kind2str(ps_alg_kind_t alg_kind) {
     NAME(lbr_augru)
     NAME(grid_sample_nearest) NAME(grid_sample_linear) NAME(grid_sample_cubic)
     NAME(roi_align_avg) NAME(roi_align_max) NAME(roi_pool_max)
+    NAME(search_lower_bound) NAME(search_find) NAME(search_require)
     NAME(resampling_nearest) NAME(resampling_linear) NAME(resampling_nearest_align_corners)
     NAME(resampling_linear_align_corners)
     NAME(binary_add) NAME(binary_mul) NAME(binary_max) NAME(binary_min) NAME(binary_div)

@@ -8,7 +8,7 @@ namespace primserve::PS_ISA {
 
 // clang-format off
 #define PS_SLOTS(X) \
-  X(unpack_blocks) \
+  X(unpack_blocks) X(walk_trees) \
   X(gemv) X(from_integers) X(to_integers) X(add_int8) X(spin) X(winograd_input) \
   X(winograd_is_safe) X(winograd_weights) X(winograd_output) X(cells_forward) X(cells_backward) \
   X(depthwise) X(weighted_taps) X(pool_max) X(pool_sum) X(pool_winners) X(eltwise) \

@@ -198,6 +198,25 @@ struct RowBlock {
   int64_t cols;
 };
 
+// The tree kernel takes its walks in whole batches of this many.
+constexpr int kTreeWalkBatch = 64;
+
+// Walks from a root to a leaf, each through its own tree and for its own row.
+struct TreeWalks {
+  const ps_tree_node_t* nodes;
+  uint32_t last_node;
+  const int32_t* keys;  // of the features of a block of rows
+  uint32_t last_feature;
+  uint32_t first_tree;
+  int64_t count;
+  // For each walk: its tree, counted from the first, and where its row begins among the keys.
+  const uint32_t* trees;
+  const uint32_t* rows;
+  // For each walk: the row of values and the first target, as its leaf gives them.
+  uint32_t* leaves;
+  uint32_t* targets;
+};
+
 // kSquaredDeviation measures from the values that the destination holds.
 enum class Fold { kMax, kMin, kSum, kMean, kProduct, kSquaredDeviation };
 
@@ -256,6 +275,7 @@ struct Kernels {
   // dst = (src - mean) * factor * scale + shift
   void (*standardize)(const float* src, Operand mean, float factor, Operand scale, Operand shift,
                       float* dst, int64_t count);
+  void (*walk_trees)(const TreeWalks& walks);
   void (*reduce)(Fold fold, const float* src, float* dst, Axes axes);
   void (*softmax)(ps_alg_kind_t alg, const float* src, float* dst, Axes axes);
   void (*softmax_backward)(ps_alg_kind_t alg, const float* dst, const float* diff_dst,

@@ -51,6 +51,14 @@ inline Ints to_bytes(Vec a, Vec b, Vec c, Vec d, int zero) {
   return Ints(_mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+template <class Make>
+[[gnu::always_inline]] inline Ints join_quads(Make quad) {
+  return Ints(_mm256_set_m128i(__m128i(quad(1)), __m128i(quad(0))));
+}
+
+inline Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
+inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
+
 inline unsigned nonzero_lanes(Ints x) { return _mm256_movemask_ps(__m256(x != 0)); }
 
 constexpr int kDotOffset = 0;

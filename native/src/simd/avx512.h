@@ -75,6 +75,17 @@ inline Ints to_bytes(Vec a, Vec b, Vec c, Vec d, int zero) {
 }
 #endif
 
+template <class Make>
+[[gnu::always_inline]] inline Ints join_quads(Make quad) {
+  __m512i whole = _mm512_castsi128_si512(__m128i(quad(0)));
+  whole = _mm512_inserti32x4(whole, __m128i(quad(1)), 1);
+  whole = _mm512_inserti32x4(whole, __m128i(quad(2)), 2);
+  return Ints(_mm512_inserti32x4(whole, __m128i(quad(3)), 3));
+}
+
+inline Ints zip_low(Ints a, Ints b) { return Ints(_mm512_unpacklo_epi32(__m512i(a), __m512i(b))); }
+inline Ints zip_high(Ints a, Ints b) { return Ints(_mm512_unpackhi_epi32(__m512i(a), __m512i(b))); }
+
 inline unsigned nonzero_lanes(Ints x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x)); }
 
 constexpr int kDotOffset = 0;

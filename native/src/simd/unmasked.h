@@ -6,6 +6,14 @@ namespace primserve::PS_ISA {
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
+template <class Make>
+[[gnu::always_inline]] inline Ints join_quads(Make quad) {
+  return quad(0);
+}
+
+inline Ints zip_low(Ints a, Ints b) { return Ints{a[0], b[0], a[1], b[1]}; }
+inline Ints zip_high(Ints a, Ints b) { return Ints{a[2], b[2], a[3], b[3]}; }
+
 inline unsigned nonzero_lanes(Ints x) {
   return (x[0] ? 1 : 0) | (x[1] ? 2 : 0) | (x[2] ? 4 : 0) | (x[3] ? 8 : 0);
 }

@@ -7,6 +7,7 @@ from primserve.graph.ops import (  # noqa: F401
     bitwise,
     block_quantization,
     cast,
+    classical,
     control,
     convolution,
     convolution_gradients,

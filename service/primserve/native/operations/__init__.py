@@ -5,6 +5,7 @@ Tensor parameters are named after their roles, and dilations count as in the C A
 
 # ruff: noqa: F403
 from primserve.native.operations._arrays import *
+from primserve.native.operations._classical import *
 from primserve.native.operations._gemms import *
 from primserve.native.operations._layers import *
 from primserve.native.operations._movement import *
