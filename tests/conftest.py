@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 # What only the `test-all` extra installs, by import name.
 HEAVY_PACKAGES = {"kserve", "kubernetes_validate", "playwright", "sklearn", "torch", "tritonclient"}
 HEAVY_PACKAGES |= {"cohere", "langchain_openai", "openai", "transformers"}
+HEAVY_PACKAGES |= {"lightgbm", "onnxmltools", "pandas", "skl2onnx", "xgboost"}
 
 
 def _imported_names(path):

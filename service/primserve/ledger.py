@@ -6,6 +6,7 @@ Only a server sets a budget. Without one nothing is ever refused.
 import gc
 import math
 import os
+import sys
 import threading
 import time
 import weakref
@@ -27,6 +28,19 @@ _RETRY_SECONDS = 0.005
 
 # Tracking an array takes 3 us. Smaller ones are covered by the charge for their op or request.
 SMALLEST_TRACKED = 4096
+
+# A string's object without its characters, and the pointer to it.
+_STRING_BYTES = 88
+
+
+def string_bytes(count: int, characters: int) -> int:
+    """The most that some strings can take: Python stores a character in up to four bytes."""
+    return count * _STRING_BYTES + 4 * characters
+
+
+def bytes_held(array: NDArray[Any]) -> int:
+    """An array of strings holds their objects too."""
+    return array.nbytes + (sum(map(sys.getsizeof, array.flat)) if array.dtype.hasobject else 0)
 
 
 class OverBudgetError(Error):

@@ -134,7 +134,7 @@ def test_a_free_dimension_of_any_name_survives_saving(tmp_path, name):
     np.testing.assert_array_equal(saved.run({"x": x})["y"], x.ravel()[:3])
 
 
-@pytest.mark.parametrize("dtype", [each for each in DTYPES if each not in SMALL_TYPES])
+@pytest.mark.parametrize("dtype", [each for each in DTYPES if each not in (*SMALL_TYPES, "string")])
 def test_weights_of_each_type(tmp_path, dtype):
     w = np.arange(6).reshape(2, 3).astype(DTYPES[dtype])
     stored = safetensors.numpy.save({"unused": np.zeros(3), "y": w}, {"format": "pt"})

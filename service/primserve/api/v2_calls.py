@@ -12,7 +12,7 @@ from primserve.runtime import TensorInfo
 from primserve.serving.core import Core
 from primserve.serving.repository import Entry
 from primserve.serving.served import ServedModel
-from primserve.serving.signature import DATATYPES
+from primserve.serving.signature import DATATYPES, config_type
 from primserve.serving.statistics import MAX_BATCH_SIZE, Tally
 from primserve.serving.uploads import Upload
 from primserve.tensors.json_reader import FILE_PREFIX
@@ -56,7 +56,7 @@ def model_metadata(core: Core, name: str, version: str) -> Document:
 def model_config(core: Core, name: str, version: str) -> Document:
     def describe(info: TensorInfo) -> Document:
         dims = _shape(info)[served.has_batch_axis :]
-        return {"name": info.name, "data_type": f"TYPE_{DATATYPES[info.dtype]}", "dims": dims}
+        return {"name": info.name, "data_type": config_type(info.dtype), "dims": dims}
 
     served = core.repository.find(name, version)
     return {

@@ -57,6 +57,9 @@ def difference(outputs: Sequence[Array], expected: Sequence[Array]) -> float:
     """The largest difference in any output, as a share of that output's largest finite value."""
     shares = [0.0]
     for found, wanted in zip(outputs, expected, strict=True):
+        if wanted.dtype.kind in "OU":
+            shares.append(0 if found.tolist() == wanted.tolist() else math.inf)
+            continue
         a, b = found.astype(float), wanted.astype(float)
         finite = np.isfinite(b)
         if a.shape != b.shape or not np.array_equal(a[~finite], b[~finite], equal_nan=True):

@@ -65,6 +65,13 @@ def latencies(run: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
+def _storable(output: Any) -> Any:
+    """Strings as text of a fixed width, and the list of maps that a ZipMap gives as a table."""
+    if isinstance(output, list) and output and isinstance(output[0], dict):
+        return np.array([list(each.values()) for each in output], np.float32)
+    return output.astype(str) if getattr(output, "dtype", None) == np.dtype(object) else output
+
+
 def _peak_bytes() -> int:
     # On Linux, getrusage would count the parent's memory from before the exec.
     if sys.platform != "linux":
@@ -78,7 +85,10 @@ def main(
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever an engine prints must not pass for an answer
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    inputs = dict(np.load(inputs_file))
+    inputs = {
+        name: array.astype(object) if array.dtype.kind == "U" else array
+        for name, array in np.load(inputs_file).items()
+    }
     start = time.perf_counter()
     library = import_module(engine)
     imported = time.perf_counter()
@@ -87,7 +97,7 @@ def main(
     )
     outputs = run()
     figures = {"import_seconds": imported - start, "load_seconds": time.perf_counter() - imported}
-    np.savez(outputs_file, *outputs)
+    np.savez(outputs_file, *map(_storable, outputs))
     print(json.dumps({"version": library.__version__, **figures}), file=answers)
     for line in sys.stdin:
         print(json.dumps([latencies(run, float(line)), _peak_bytes()]), file=answers)

@@ -20,7 +20,7 @@ from primserve.graph.ops.control import ControlOp
 from primserve.graph.ops.host import HostOp, SizingOp, base_op, is_on_host
 from primserve.graph.ops.multi_output import Result
 from primserve.graph.tensor import Extents, Input, Tensor
-from primserve.ledger import ledger
+from primserve.ledger import bytes_held, ledger
 
 # A free dimension that a value binds: the value's position, the axis, and the name.
 Binding = tuple[int, int, str]
@@ -159,7 +159,7 @@ class _Builder:
         if tensor not in self.slots and isinstance(tensor.op, Extents):
             self.add_host(tensor)
         elif tensor not in self.slots:
-            value = ledger.array((stored := tensor.value).nbytes, stored.copy)
+            value = ledger.array(bytes_held(stored := tensor.value), stored.copy)
             value.flags.writeable = False
             self.slots[tensor] = self.new_slot(value)
         return self.slots[tensor]

@@ -85,7 +85,8 @@ class OpenFile:
 
     def tensor(self, dtype: str, shape: tuple[int, ...], start: int, length: int) -> Tensor:
         """A constant that lies here in row-major order, and is read when it is needed."""
-        stored = numpy_type(dtype)
+        if (stored := numpy_type(dtype)).hasobject:
+            raise ModelError("strings cannot be stored as raw bytes")
         check_shape(Checks(), shape)
         if length != (size := math.prod(shape) * stored.itemsize):
             raise ModelError(f"expected {size} bytes for shape {list(shape)}, got {length}")

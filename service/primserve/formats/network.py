@@ -44,7 +44,7 @@ def _constant(spec: ConstantSpec) -> Tensor:
         values.ndim > 1 and list(values.shape) != spec.shape
     ):
         raise ModelError(f"expected data for shape {spec.shape}, got shape {list(values.shape)}")
-    return constant(values.reshape(spec.shape))
+    return constant(values.reshape(spec.shape), spec.dtype)
 
 
 class _Sizes(Collection[str]):
@@ -161,5 +161,7 @@ def read(path: Path, document: Any, max_ops: int | None) -> Graph:
     inputs = [_input(spec, constants) for spec in network.inputs]
     sizes = _Sizes(sizes_in(tuple(each.shape for each in inputs)))
     graph = _Reader(constants, {*stored, *constants}).graph(network, inputs, sizes)
-    graph.name = network.name
+    graph.name, graph.labels = network.name, network.labels
+    for name in graph.labels.keys() - graph.outputs.keys():
+        raise ModelError(f"labels: there is no output {name!r}{suggestion(name, graph.outputs)}")
     return graph

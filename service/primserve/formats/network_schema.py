@@ -126,6 +126,7 @@ class Network(_Strict):
     ops: list[OpSpec]
     requirements: list[RequirementSpec] = []
     outputs: list[Name] = []
+    labels: dict[Name, list[str]] = Field({}, description="The names of an output's classes")
 
 
 _Parsed = TypeVar("_Parsed")

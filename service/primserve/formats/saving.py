@@ -135,12 +135,21 @@ def write_network(graph: Graph, folder: Path) -> Path:
         return ",".join(f"\n  {json.dumps(item)}" for item in items)
 
     optional = f' "requirements": [{lines(required)}],\n' if required else ""
+    # Safetensors has no strings.
+    strings = {
+        name: {"dtype": "string", "shape": array.shape, "data": array.ravel().tolist()}
+        for name, array in writer.weights.items()
+        if array.dtype.hasobject
+    }
+    for key, entry in (("constants", strings), ("labels", graph.labels)):
+        optional += f' "{key}": {json.dumps(entry)},\n' if entry else ""
+    weights = {name: array for name, array in writer.weights.items() if name not in strings}
     text = (
         f'{{"format": 1,\n "name": {json.dumps(graph.name)},\n "inputs": [{lines(inputs)}],\n'
         f' "weights": "{_WEIGHTS_FILE}",\n "ops": [{lines(ops)}],\n{optional}'
         f' "outputs": {json.dumps(list(graph.outputs))}}}\n'
     )
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _WEIGHTS_FILE).write_bytes(safetensors.numpy.save(writer.weights))
+    (folder / _WEIGHTS_FILE).write_bytes(safetensors.numpy.save(weights))
     (folder / _NETWORK_FILE).write_text(text, encoding="utf-8")
     return folder / _NETWORK_FILE

@@ -1,9 +1,9 @@
-"""Numbers as users write them, to and from the arrays that kernels read."""
+"""Numbers and strings as users write them, to and from the arrays that models read."""
 
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,8 @@ def to_array(
 
     `locate` turns a flat index and a shape into the index that a message shows.
     """
+    if dtype == "string":
+        return _to_strings(value, failure, locate)
     try:
         # Left to itself, NumPy would make every element as wide as the longest string.
         array = np.asarray(value, object if type(value) is list and _holds_text(value) else None)
@@ -70,6 +72,36 @@ def to_array(
     if array.dtype != DTYPES[dtype]:
         array = _converted(array, dtype, failure, locate)
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _as_string(value: Any) -> str:
+    """Raises UnicodeError for bytes that are not UTF-8, and for a lone surrogate."""
+    if not isinstance(value, str | bytes):
+        raise TypeError
+    return (value.encode() if isinstance(value, str) else value).decode()
+
+
+def _to_strings(value: Any, failure: type[Exception], locate: _Locate) -> Array:
+    try:
+        array = np.asarray(value, object, order="C")
+    except ValueError:
+        raise failure("expected a rectangular array of strings") from None
+    with suppress(TypeError, UnicodeError):  # the usual case, in which nothing is to change
+        for text in filterfalse(str.isascii, array.flat):
+            text.encode()
+        return array
+    strings = np.empty(array.size, object)
+    for position, each in enumerate(array.flat):
+        try:
+            strings[position] = _as_string(each)
+        except (TypeError, UnicodeError) as error:
+            if isinstance(each, list | tuple | np.ndarray):
+                raise failure("expected a rectangular array of strings") from None
+            index = list(map(int, locate(position, array.shape)))
+            if isinstance(error, UnicodeError):
+                raise failure(f"the string at {index} is not valid UTF-8") from None
+            raise failure(f"expected strings, got {each!r:.40} at {index}") from None
+    return strings.reshape(array.shape)
 
 
 def _exact_integers(value: Any, doubles: Array, dtype: str) -> Array:

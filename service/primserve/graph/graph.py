@@ -67,6 +67,8 @@ class Graph:
     constraints: dict[ShapeConstraint, str] = field(default_factory=dict)
     # A result of each op that makes free dimensions. Other ops may need only those sizes from it.
     binders: list[Tensor] = field(default_factory=list)
+    # For an output that has a column for each class, the names of the classes.
+    labels: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def defaults(self) -> dict[str, Array]:

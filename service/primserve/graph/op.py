@@ -47,6 +47,8 @@ class Op:
     fold: ClassVar[Callable[..., Array] | None] = None
     # Whether `fold` also works on arrays of symbolic sizes.
     folds_symbolic: ClassVar[bool] = False
+    # Whether `fold` only moves or compares values, so that the host can run it on strings.
+    takes_strings: ClassVar[bool] = False
     # How many of the results are bf16 or f16 if the data is. Statistics and the like stay f32.
     data_results: ClassVar[int] = 1
     # The attribute that holds the result's shape, if the inputs do not tell it.

@@ -144,7 +144,10 @@ def deferred_constant(
 def constant(value: Any, dtype: str | None = None) -> Tensor:
     """Symbolic sizes among the values make it an `Extents`."""
     array = np.asarray(value)
-    if array.dtype == object:
+    is_text = dtype == "string" or (
+        array.dtype == object and any(type(e) is str for e in array.flat[:1])
+    )
+    if array.dtype == object and not is_text:
         if any(isinstance(item, Expr) for item in array.flat):
             values = tuple(item if isinstance(item, Expr) else int(item) for item in array.flat)
             return Tensor(Extents(values, array.shape), (), "s64", array.shape)
@@ -195,6 +198,8 @@ def apply_all(op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
     results = op.expand(check, *inputs)
     if results is None:
         inferred = op.infer(check, *inputs)
+        if not op.takes_strings and "string" in (inferred.dtype, *(x.dtype for x in inputs)):
+            raise UnsupportedError(f"{op} does not work on strings")
         check_shape(check, inferred.shape)
         if results := _fold(op, inputs, inferred):
             # The inputs leave the graph, but their values held only under these constraints.

@@ -39,6 +39,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "u64": np.dtype(np.uint64),
     "u32": np.dtype(np.uint32),
     "u16": np.dtype(np.uint16),
+    # Arrays of `str`, which only the host works on. No primitive takes them.
+    "string": np.dtype(object),
     "f8e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
     "f8e4m3fnuz": np.dtype(ml_dtypes.float8_e4m3fnuz),
     "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),

@@ -81,6 +81,8 @@ class Model:
         self.outputs = tensor_infos(
             {name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()}
         )
+        # The names of the classes, for each output that the file gives some.
+        self.labels = graph.labels
         try:
             compiled = compile_graph(graph, engine, skip_padding, fpmath == "bf16")
         except (PrimitiveError, MemoryError) as error:
@@ -96,6 +98,8 @@ class Model:
             if isinstance(stage.work, Program) and free.issuperset(stage.work.free_dimensions)
         ]
         self._is_static = len(self._foreseen) == len(self._plans) and not graph.binders
+        # The work on strings depends on their lengths, which no shape tells.
+        self._is_static &= all(info.dtype != "string" for info in self.inputs)
         self.threads = engine.threads
         lower = [
             name

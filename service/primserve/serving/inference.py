@@ -7,10 +7,9 @@ from collections.abc import Awaitable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from primserve.ledger import Charge, OverBudgetError
+from primserve.ledger import Charge, OverBudgetError, bytes_held
 from primserve.runtime import StepProfile
 from primserve.runtime.plan import Shapes
 from primserve.serving.batching import Job, Part
@@ -28,11 +27,9 @@ _Result = TypeVar("_Result")
 # Less than a request's own objects take, which the number of places in the queue bounds.
 _UNCHARGED_BYTES = 4096
 
-_BYTES = attrgetter("nbytes")
-
 
 def _size(tensors: Tensors) -> int:
-    return sum(map(_BYTES, tensors.values()))
+    return sum(map(bytes_held, tensors.values()))
 
 
 def _advance(steps: Steps[Any], outputs: Any) -> tuple[list[Example] | None, Any]:

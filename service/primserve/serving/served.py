@@ -113,10 +113,11 @@ class ServedModel:
         self._files, self._charge = Snapshot(), Charge(_DESCRIPTION_BYTES)
         with self._reading() as graph:
             self._describe(graph, config)
+            own_labels = graph.labels
             if self._load_size(graph) <= ledger.budget - ledger.used or residency != "if room":
                 self.model = self._compile(graph)
         with ledger.waiting():
-            self.labels = read_labels(self.outputs, file, config, self._charge)
+            self.labels = read_labels(self.outputs, own_labels, file, config, self._charge)
         if self.model:
             self._warm_up(self.model)
         ledger.register(Tier.MODELS, self)

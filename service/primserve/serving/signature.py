@@ -29,9 +29,16 @@ DATATYPES = {
     "u32": "UINT32",
     "u16": "UINT16",
     "boolean": "BOOL",
+    "string": "BYTES",
 }
 # It has no small types, so they travel as the types that hold their values.
 DATATYPES |= {small: DATATYPES[wider] for small, wider in SMALL_TYPES.items()}
+
+
+def config_type(dtype: str) -> str:
+    """A model config's name for one of our types."""
+    return "TYPE_STRING" if dtype == "string" else f"TYPE_{DATATYPES[dtype]}"
+
 
 # In a config's shapes, a dimension of any size.
 _FREE = -1
@@ -65,7 +72,7 @@ class _Port:
 
     def __init__(self, declared: Any, info: TensorInfo, batch: list[int]) -> None:
         types = declared.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
-        wanted = f"TYPE_{DATATYPES[info.dtype]}"
+        wanted = config_type(info.dtype)
         given = getattr(types.get(declared.data_type), "name", declared.data_type)
         if given not in ("TYPE_INVALID", wanted):
             raise ModelError(f"data_type is {given}, but the model has {wanted}")

@@ -11,7 +11,7 @@ import numpy as np
 from primserve.errors import InputError
 from primserve.formats.json_text import parse_json
 from primserve.formats.values import to_array
-from primserve.ledger import Charge
+from primserve.ledger import Charge, string_bytes
 from primserve.native import DTYPES, Array
 from primserve.runtime import OptionalInfo, TensorInfo
 from primserve.runtime.inputs import check_names
@@ -48,10 +48,15 @@ def as_input(value: Any, dtype: str, charge: Charge) -> Array:
             return _packed(value, dtype)
         except (struct.error, TypeError, ValueError, OverflowError):
             pass  # `to_array` reads "NaN" and 1.0 for 1, or says what is wrong
-    elif type(value) is ArraySpan:
+    elif isinstance(value, ArraySpan):
         return value.to_array(dtype)
     elif type(value) is np.ndarray:
-        if value.dtype != DTYPES[dtype]:
+        if value.size and (value.dtype.kind in "USO") != (dtype == "string"):
+            found = "numbers" if dtype == "string" else "text"
+            raise InputError(f"expected {dtype} values, got {found}")
+        if value.dtype.kind in "US":  # bytes become objects first, and then strings
+            charge.grow(value.nbytes + string_bytes(2 * value.size, value.nbytes))
+        elif value.dtype != DTYPES[dtype]:
             charge.grow(value.size * (DTYPES[dtype].itemsize + _MASKS))
         elif not (value.flags.c_contiguous and value.flags.aligned):
             charge.grow(value.nbytes)

@@ -10,7 +10,16 @@ from typing import Any
 
 from primserve.errors import InputError
 from primserve.ledger import Charge
-from primserve.tensors.json_spans import PIECE, ArraySpan, StringSpan, invalid, parse_excerpt
+from primserve.tensors.json_spans import (
+    PIECE,
+    ArraySpan,
+    StringArraySpan,
+    StringSpan,
+    end_of_string,
+    end_of_strings,
+    invalid,
+    parse_excerpt,
+)
 
 # Values outside tensors. No honest request comes near, and each costs a Python object.
 MOST_VALUES = 100_000
@@ -24,9 +33,10 @@ _TOKEN_COST, _BYTE_COST = 256, 24
 
 _STRING_OR_ARRAY = re.compile(rb'["\[]')
 # A shorter array is quicker to parse than to cut out.
-_LONG_ARRAY = re.compile(rb"[^{}:]{256}")
+_SHORT_ARRAY = 256
+_LONG_ARRAY = re.compile(rb"[^{}:]{%d}" % _SHORT_ARRAY)
 _NON_FINITE = re.compile(rb'(?:"(?:NaN|-?Infinity)"[^"{}:]*+)++')
-_STRING_PART = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_STARTS_WITH_STRING = re.compile(rb'[\[\s]{1,4096}+"')
 
 # Stands for a span in the outline. No caller can guess it, and so none can forge a span.
 _PLACEHOLDER = secrets.token_hex(16)
@@ -62,15 +72,6 @@ def _end_of_numbers(text: bytes, at: int) -> int:
     return len(text)
 
 
-def _end_of_string(text: bytes, at: int) -> int:
-    """The position after the closing quote, given the one after the opening quote."""
-    while (part := _STRING_PART.match(text, at, at + PIECE)) and part.end() > at:
-        at = part.end()
-    if not text.startswith(b'"', at):
-        raise invalid(text, at, "the text is cut off")
-    return at + 1
-
-
 class Outline:
     """`spans` gives what was cut out, by the string that stands for it in the parsed outline."""
 
@@ -103,7 +104,7 @@ class Outline:
         return parse_excerpt(excerpt, self._text, span.start.__add__)
 
     def _string(self, start: int) -> int:
-        end = _end_of_string(self._text, start + 1)
+        end = end_of_string(self._text, start + 1)
         if end - start > PIECE:
             return self._cut(StringSpan(self._text, start, end))
         self._keep(self._text[start:end], start, 1)
@@ -111,6 +112,12 @@ class Outline:
 
     def _array(self, start: int, is_member: bool) -> int:
         text = self._text
+        if is_member and _STARTS_WITH_STRING.match(text, start):
+            end = text.rfind(b"]", start, end_of_strings(text, start)) + 1
+            if end - start >= _SHORT_ARRAY:
+                strings = StringArraySpan(text, start, end, self._max_depth, self._charge)
+                if strings.is_closed:
+                    return self._cut(strings)
         if is_member and _LONG_ARRAY.match(text, start):
             stop = _end_of_numbers(text, start)
             end = text.rfind(b"]", start, stop) + 1

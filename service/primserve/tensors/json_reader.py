@@ -65,7 +65,7 @@ class _Checker:
             self.colons += 1 + name.count(":")
             span = self._spans.get(member) if type(member) is str else None
             if (key == "inputs" or name == "data") and (
-                type(member) is list or type(span) is ArraySpan
+                type(member) is list or isinstance(span, ArraySpan)
             ):
                 node[name] = self._tensor(span or member, depth)
             elif type(span) is StringSpan and key == "parameters" and name.startswith(FILE_PREFIX):
@@ -78,7 +78,7 @@ class _Checker:
         first = node
         while type(first) is list:
             depth, first = depth + 1, first[0] if first else None
-        if depth + (node.rank if type(node) is ArraySpan else 0) > self._max_depth:
+        if depth + (node.rank if isinstance(node, ArraySpan) else 0) > self._max_depth:
             raise too_deep(self._max_depth)
         return node
 

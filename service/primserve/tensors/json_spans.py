@@ -20,7 +20,7 @@ import simdjson
 from primserve.errors import InputError
 from primserve.formats.json_text import diagnose, without_repeats
 from primserve.formats.values import to_array
-from primserve.ledger import Charge
+from primserve.ledger import Charge, bytes_held, string_bytes
 from primserve.native import ALL_FLOATS, DTYPES, Array
 
 # simdjson reads this much in 0.2 ms and within the L2 cache, and `json` in 10 ms at worst.
@@ -38,6 +38,13 @@ _NOT_MARKS = bytes(set(range(256)) - set(b"[],"))
 _NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/=".encode()))
 _WHOLE_ESCAPES = re.compile(rb"(?:[^\\]++|\\u.{4}|\\[^u])*+", re.DOTALL)
 
+_STRING_PART = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_STRING = re.compile(b'"%b"' % _STRING_PART.pattern, re.DOTALL)
+_WHOLE_ITEMS = re.compile(rb'(?:[^",]*+(?:%b[^",]*+)?+,)++' % _STRING.pattern, re.DOTALL)
+# A string that a colon follows is the next key.
+_STRING_ITEMS = re.compile(rb"(?:[\[\],\s]++|%b(?=\s*+[],]))*+" % _STRING.pattern, re.DOTALL)
+_AFTER_ITEM = re.compile(rb"\s*+[],]")
+
 
 def too_deep(max_depth: int) -> InputError:
     return InputError(f"the JSON is nested more than {max_depth} deep (--max-json-depth)")
@@ -46,6 +53,27 @@ def too_deep(max_depth: int) -> InputError:
 def invalid(text: bytes, position: int, cause: str) -> InputError:
     line, column = text.count(b"\n", 0, position) + 1, position - text.rfind(b"\n", 0, position)
     return InputError(f"invalid JSON at line {line}, column {column}: {cause}")
+
+
+def end_of_string(text: bytes, at: int) -> int:
+    """The position after the closing quote, given the one after the opening quote."""
+    while (part := _STRING_PART.match(text, at, at + PIECE)) and part.end() > at:
+        at = part.end()
+    if not text.startswith(b'"', at):
+        raise invalid(text, at, "the text is cut off")
+    return at + 1
+
+
+def end_of_strings(text: bytes, at: int) -> int:
+    """The position of the first thing that no array of strings holds."""
+    while True:
+        while (items := _STRING_ITEMS.match(text, at, at + PIECE)) and items.end() > at:
+            at = items.end()
+        if not text.startswith(b'"', at):
+            return at
+        if not _AFTER_ITEM.match(text, after := end_of_string(text, at + 1)):
+            return at
+        at = after
 
 
 def parse_excerpt(excerpt: bytes, text: bytes, locate: Callable[[int], int]) -> Any:
@@ -89,10 +117,8 @@ class ArraySpan:
         marks, depth = io.BytesIO(), 0
         with Charge() as scratch:
             while start < end:
-                stop = comma if (comma := text.find(b",", start + PIECE, end)) >= 0 else end
-                if stop - start > _LONGEST_PIECE:
-                    raise invalid(text, start, f"expected a comma within {_LONGEST_PIECE} bytes")
-                found = text[start : min(stop + 1, end)].translate(None, _NOT_MARKS)
+                stop, outside_strings = self._next_piece(start)
+                found = outside_strings.translate(None, _NOT_MARKS)
                 scratch.grow(len(found))
                 marks.write(found)
                 before, depth = depth, depth + found.count(b"[") - found.count(b"]")
@@ -111,8 +137,18 @@ class ArraySpan:
     def __repr__(self) -> str:
         return "[...]"
 
+    def _next_piece(self, start: int) -> tuple[int, bytes]:
+        """Where a piece stops, at a comma or the end, and its text up to and including that."""
+        stop = self._next_comma(start + PIECE)
+        if stop - start > _LONGEST_PIECE:
+            raise invalid(self._text, start, f"expected a comma within {_LONGEST_PIECE} bytes")
+        return stop, self._text[start : min(stop + 1, self.end)]
+
+    def _next_comma(self, start: int) -> int:
+        return comma if (comma := self._text.find(b",", start, self.end)) >= 0 else self.end
+
     def to_array(self, dtype: str) -> Array:
-        """Converts the numbers straight to the type, by the rules of `to_array`."""
+        """Converts the values straight to the type, by the rules of `to_array`."""
         shape, filled, parser = self.shape or [0], 0, simdjson.Parser()
         self._charge.grow(math.prod(shape) * DTYPES[dtype].itemsize)
         array = np.empty(math.prod(shape), DTYPES[dtype])
@@ -124,10 +160,15 @@ class ArraySpan:
         for piece, offset in self._closed_pieces():
             values = self._values(parser, piece, offset, dtype)
             if filled + len(values) <= len(array):
-                array[filled : filled + len(values)] = to_array(values, dtype, InputError, locate)
+                array[filled : filled + len(values)] = part = to_array(
+                    values, dtype, InputError, locate
+                )
+                self._charge.grow(bytes_held(part) - part.nbytes)
             filled += len(values)
         if self.shape is None or filled != len(array):
-            raise InputError("expected a rectangular array of numbers")
+            raise InputError(
+                f"expected a rectangular array of {'strings' if dtype == 'string' else 'numbers'}"
+            )
         return array.reshape(shape)
 
     def _closed_pieces(self) -> Iterator[tuple[bytes, int]]:
@@ -143,11 +184,38 @@ class ArraySpan:
             return np.frombuffer(document.as_buffer(of_type=kind), numpy_type)
         except (ValueError, TypeError, RuntimeError, AttributeError):
             pass  # it holds NaN, booleans, a number of another kind, or a fault to explain
-        with Charge(len(piece) * _OBJECT_BYTES):
+        return self._objects(piece, offset, len(piece) * _OBJECT_BYTES)
+
+    def _objects(self, piece: bytes, offset: int, most_bytes: int) -> list[Any]:
+        with Charge(most_bytes):
             values = parse_excerpt(piece, self._text, offset.__add__)
             for _ in range(self.rank - 1 if self.shape else 0):
                 values = chain.from_iterable(values)
             return [*values] if self.shape else []
+
+
+class StringArraySpan(ArraySpan):
+    """Nested arrays of strings, in which brackets and commas may be text."""
+
+    def _next_piece(self, start: int) -> tuple[int, bytes]:
+        text = self._text
+        if items := _WHOLE_ITEMS.match(text, start, min(start + PIECE, self.end)):
+            return items.end() - 1, _STRING.sub(b"", items[0])
+        # The next item is the last, or is longer than a piece.
+        quote = after = text.find(b'"', start, stop := self._next_comma(start))
+        if quote >= 0:
+            stop = self._next_comma(after := end_of_string(text, quote + 1))
+        if stop - start - (after - quote) > _LONGEST_PIECE:
+            raise invalid(text, start, f"expected a comma within {_LONGEST_PIECE} bytes")
+        last = min(stop + 1, self.end)
+        return stop, text[start:quote] + text[after:last] if quote >= 0 else text[start:last]
+
+    def _values(self, parser: simdjson.Parser, piece: bytes, offset: int, dtype: str) -> Any:
+        # Beyond the usual length a piece is one string, which is decoded and then parsed.
+        most_bytes = (
+            min(len(piece), PIECE) * _OBJECT_BYTES + len(piece) + string_bytes(2, 2 * len(piece))
+        )
+        return self._objects(piece, offset, most_bytes)
 
 
 class StringSpan:

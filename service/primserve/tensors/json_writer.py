@@ -14,13 +14,18 @@ PIECE_VALUES = 16 * 1024
 
 
 def count_values(arrays: Iterable[Array]) -> int:
-    """The numbers and the lists of their JSON. An empty array may have any number of lists."""
+    """The numbers and the lists of their JSON. An empty array may have any number of lists.
+
+    Two characters of a string count as one value, which is the least text that a number takes.
+    """
     count = 0
     for array in arrays:
         count, level = count + 1, 1
         for size in array.shape:
             level *= size
             count += level
+        if array.dtype.hasobject:
+            count += sum(map(len, array.flat)) // 2
     return count
 
 
@@ -45,7 +50,7 @@ def write_whole(document: Any) -> bytes:
 
 
 def _array_pieces(array: Array) -> Iterator[bytes]:
-    if (count := count_values([array])) <= PIECE_VALUES:
+    if (count := count_values([array])) <= PIECE_VALUES or not array.ndim:
         yield write_whole(array)
         return
     rows = PIECE_VALUES * len(array) // count
@@ -54,7 +59,7 @@ def _array_pieces(array: Array) -> Iterator[bytes]:
         if rows:
             yield write_whole(array[start : start + rows])[1:-1]
         else:
-            yield from _array_pieces(array[start])
+            yield from _array_pieces(array[start, ...])
     yield b"]"
 
 

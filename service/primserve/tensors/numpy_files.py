@@ -3,6 +3,7 @@
 import io
 import math
 import shutil
+import sys
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -38,8 +39,8 @@ def _read_header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]
 def read_npy(data: bytes) -> Array:
     # NumPy refuses a header of more than 10,000 bytes, but only once it has copied it.
     shape, fortran_order, dtype = _read_header(file := io.BytesIO(data[: 2**14]))
-    if dtype.kind not in "biuf":
-        raise InputError(f"expected a .npy file of numbers, got one of {dtype}")
+    if dtype.kind not in "biufUS":
+        raise InputError(f"expected a .npy file of numbers or fixed-width text, got one of {dtype}")
     try:
         expected, found = math.prod(shape) * dtype.itemsize, len(data) - file.tell()
         if expected != found or min(shape, default=0) < 0:
@@ -47,6 +48,9 @@ def read_npy(data: bytes) -> Array:
                 f"expected {expected} bytes for a .npy file of shape {list(shape)}, got {found}"
             )
         values = np.frombuffer(data, dtype, offset=file.tell())
+        # NumPy would make broken strings of numbers that are no characters.
+        if dtype.kind == "U" and values.view(f"{dtype.str[0]}u4").max(initial=0) > sys.maxunicode:
+            raise InputError("the .npy file's text is not valid UTF-32")
         return values.reshape(shape, order="F" if fortran_order else "C")
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f"the .npy file is malformed: {error}") from None
@@ -87,13 +91,20 @@ def read_npz(data: bytes, charge: Charge, max_size: float) -> dict[str, Array]:
 
 def memory_to_write(array: Array) -> int:
     """The file, and the copies that NumPy makes on the way."""
-    empty = in_numpy_type(np.empty(0, array.dtype))
-    size = array.size * empty.itemsize
-    return size + size * (empty.dtype != array.dtype) + min(size, _NUMPY_WRITE_BYTES)
+    stored = in_numpy_type(np.empty(0, array.dtype)).dtype
+    if array.dtype.hasobject:
+        stored = np.dtype((str, max(map(len, array.flat), default=0)))
+    size = array.size * stored.itemsize
+    return size + size * (stored != array.dtype) + min(size, _NUMPY_WRITE_BYTES)
+
+
+def _storable(array: Array) -> Array:
+    """Strings all get the width of the longest, since objects would need a pickle."""
+    return array.astype(str) if array.dtype.hasobject else in_numpy_type(array)
 
 
 def write_npy(array: Array) -> bytes:
-    np.save(file := io.BytesIO(), in_numpy_type(array))
+    np.save(file := io.BytesIO(), _storable(array))
     return file.getvalue()
 
 
@@ -101,5 +112,5 @@ def write_npz(arrays: Mapping[str, Array]) -> bytes:
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, in_numpy_type(array))
+                np.save(member, _storable(array))
     return file.getvalue()

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictBool, TypeAdapter
 from primserve.errors import InputError, suggestion
 from primserve.formats.network_schema import validate
 from primserve.formats.values import in_numpy_type
-from primserve.ledger import Charge
+from primserve.ledger import Charge, string_bytes
 from primserve.native import ALL_FLOATS, DTYPES, SMALL_TYPES, Array, dtype_name
 from primserve.serving.scheduler import Request
 from primserve.serving.served import ServedModel, Tensors
@@ -22,6 +22,9 @@ MOST_TENSORS, MOST_AXES = 1000, 32
 
 # What ranking takes for each score, and what a class's text takes beside its label.
 _RANK_BYTES, _CLASS_BYTES = 24, 256
+
+# In raw BYTES, each string follows its length in this many bytes.
+_LENGTH_BYTES = 4
 
 _Count = Annotated[int, Field(ge=0, lt=2**64, strict=True)]
 _Few = Field(max_length=MOST_TENSORS, fail_fast=True)
@@ -83,6 +86,23 @@ def parse(document: dict[str, Any]) -> InferenceRequest:
     return validate(_REQUEST, document)
 
 
+def _split_bytes(data: memoryview, count: int, charge: Charge) -> Array:
+    """BYTES come one after another, each behind its length."""
+    if count * _LENGTH_BYTES > len(data):
+        raise InputError(f"expected {count} strings, each after its length, got {len(data)} bytes")
+    charge.grow(len(data) + string_bytes(2 * count, len(data)))
+    items, end = np.empty(count, object), 0
+    for index in range(count):
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(data[end:start], "little")
+        if end > len(data):
+            raise InputError(f"string {index} of {count} is cut off")
+        items[index] = bytes(data[start:end])
+    if end != len(data):
+        raise InputError(f"expected {count} strings, but {len(data) - end} more bytes follow them")
+    return items
+
+
 def _array(tensor: InputTensor, dtype: str, charge: Charge) -> Array:
     """`data` is a memoryview if the tensor came as bytes."""
     shape, data, count = tensor.shape, tensor.data, math.prod(tensor.shape)
@@ -90,7 +110,9 @@ def _array(tensor: InputTensor, dtype: str, charge: Charge) -> Array:
         raise InputError(f"expected datatype {DATATYPES[dtype]}, got {tensor.datatype!r}")
     if data is None:
         raise InputError("expected `data`, or `binary_data_size` among its parameters")
-    if isinstance(data, memoryview):
+    if isinstance(data, memoryview) and dtype == "string":
+        data = _split_bytes(data, count, charge)
+    elif isinstance(data, memoryview):
         sent = DTYPES[SMALL_TYPES.get(dtype, dtype)]
         if len(data) != (size := count * sent.itemsize):
             raise InputError(f"expected {size} bytes for shape {shape}, got {len(data)}")
@@ -120,6 +142,8 @@ def decode(served: ServedModel, message: InferenceRequest, charge: Charge) -> V2
             hint = suggestion(output.name, served.outputs)
             hint = hint or f"; its outputs are {', '.join(served.outputs)}"
             raise InputError(f"the model has no output {output.name!r}{hint}")
+        if output.parameters.classification and served.outputs[output.name].dtype == "string":
+            raise InputError(f"output {output.name!r} holds strings, which have no classification")
     inputs = model_inputs(served.all_inputs, {t.name: t for t in message.inputs}, charge, _array)
     for name, array in inputs.items():
         # Triton has no scalars, so its clients send one as a tensor of one element.
@@ -181,8 +205,11 @@ def as_bytes(array: Array, charge: Charge) -> memoryview:
     """Numbers are not copied."""
     if array.dtype != object:
         return array.ravel().view(np.uint8).data
-    packed = bytearray()
+    # Many values may be one long label, so the array's own size says little.
+    before, packed = charge.size, bytearray()
+    characters = sum(len(text) * (1 if text.isascii() else 4) for text in array.flat)
+    charge.grow(array.size * _LENGTH_BYTES + characters)
     for text in map(str.encode, array.flat):
-        packed += len(text).to_bytes(4, "little") + text
-    charge.grow(len(packed))
+        packed += len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    charge.resize(before + len(packed))
     return memoryview(packed)

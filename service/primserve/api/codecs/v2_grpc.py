@@ -7,7 +7,7 @@ import numpy as np
 
 from primserve.api.codecs import v2
 from primserve.errors import InputError
-from primserve.ledger import Charge
+from primserve.ledger import Charge, string_bytes
 from primserve.native import Array
 from primserve.serving.served import ServedModel, Tensors
 
@@ -45,9 +45,11 @@ def _data(tensor: Any, raw: memoryview | None, charge: Charge) -> Any:
     if not typed:
         return np.empty(0) if raw is None else raw
     ((field, values),) = typed
-    if field.name not in _CONTENTS:
-        raise InputError(f"input {tensor.name!r}: expected numbers, got {field.name}")
-    return _typed(values, _CONTENTS[field.name], charge)
+    if field.name in _CONTENTS:
+        return _typed(values, _CONTENTS[field.name], charge)
+    size = sum(map(len, values))
+    charge.grow(size + string_bytes(2 * len(values), size))
+    return _typed(values, object, charge)
 
 
 def decode(

@@ -33,6 +33,8 @@ def _describe_bare_tensor(served: ServedModel, size: int) -> dict[str, Any]:
             f"a body without JSON is one input, but the model has {len(served.inputs)}"
         )
     (info,) = served.inputs.values()
+    if info.dtype == "string":
+        raise InputError(f"a body without JSON holds numbers, but {info.name!r} takes strings")
     shape = [1, *info.shape[1:]] if served.has_batch_axis else list(info.shape)
     fixed = [dim for dim in shape if isinstance(dim, int)]
     if len(shape) - len(fixed) > 1:

@@ -12,6 +12,7 @@ from primserve.formats.onnx.small_types import narrowed, widened
 from primserve.graph.checks import Checks
 from primserve.graph.ops.cast import BitCast, TypeCast, wrapped
 from primserve.graph.ops.eltwise import Ceil, Floor, Round
+from primserve.graph.ops.strings import FormatNumbers, ParseNumbers
 from primserve.graph.tensor import Tensor, apply, check_dtype, with_constraints
 from primserve.native import ALL_FLOATS, COMPUTED_FLOATS, DTYPES, SMALL_TYPES
 
@@ -19,6 +20,11 @@ _NARROW_INTEGERS = ("s32", "s16", "s8", "u32", "u16", "u8")
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
+    if x.dtype != dtype == "string":
+        return apply(FormatNumbers(), x)
+    if dtype != x.dtype == "string":
+        is_integer = DTYPES[dtype].kind in "iu"
+        x = apply(ParseNumbers("u64" if dtype == "u64" else "s64" if is_integer else "f64"), x)
     if dtype in (x.dtype, "boolean", *ALL_FLOATS):
         return widened(apply(TypeCast(dtype), x))
     check = Checks()

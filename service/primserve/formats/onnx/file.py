@@ -12,6 +12,7 @@ from primserve.errors import ModelError, UnsupportedError
 from primserve.formats import wire
 from primserve.formats.files import OpenFile, beside
 from primserve.formats.onnx.schema import messages
+from primserve.formats.values import to_array
 from primserve.graph.checks import Checks
 from primserve.graph.ops.block_quantization import unpack_codes
 from primserve.graph.tensor import Tensor, check_shape, constant, deferred_constant
@@ -35,6 +36,7 @@ _DTYPES: dict[int, str] = {
     messages.TensorProto.UINT16: "u16",
     messages.TensorProto.UINT8: "u8",
     messages.TensorProto.BOOL: "boolean",
+    messages.TensorProto.STRING: "string",
 }
 
 # By name, since older releases of the onnx package lack some of them.
@@ -117,6 +119,12 @@ def _external_number(entries: dict[str, str], key: str, default: int) -> int:
         raise ModelError(f"the {key} of its external data is not a number") from None
 
 
+def _strings(proto: messages.TensorProto, shape: tuple[int, ...]) -> Tensor:
+    if (count := len(proto.string_data)) != math.prod(shape):
+        raise ModelError(f"expected strings for shape {list(shape)}, got {count}")
+    return constant(to_array([*proto.string_data], "string", ModelError).reshape(shape), "string")
+
+
 class OnnxFile:
     def __init__(self, path: Path) -> None:
         self._file = file = OpenFile(path)
@@ -171,6 +179,8 @@ class OnnxFile:
         if raw:
             return self._file.tensor(dtype, shape, raw.payload, raw.end - raw.payload)
         check_shape(Checks(), shape)
+        if dtype == "string":
+            return _strings(proto, shape)
         listed = getattr(proto, _LISTS.get(dtype, "int32_data"))
         # Floats of 16 bits or fewer are listed as their bit patterns.
         bits = np.dtype(f"u{DTYPES[dtype].itemsize}") if dtype in WIDER_TYPES else DTYPES[dtype]

@@ -17,6 +17,7 @@ from primserve.formats.onnx import (  # noqa: F401
     indexing,
     layers,
     microsoft,
+    ml,
     placement,
     pooling,
     quantized,
@@ -28,6 +29,7 @@ from primserve.formats.onnx import (  # noqa: F401
     selection,
     sequences,
     shapes,
+    strings,
     trigonometry,
     unpooling,
     windows,
@@ -137,7 +139,10 @@ def convert(
     conversion = Conversion(file, converter, opset, scope, ChainMap())
     results = zip(graph.output, conversion.inline(main, arguments), strict=True)
     outputs = {info.name: _output(info, value) for info, value in results}
-    return scope.graph(inputs, outputs, str(graph.name))
+    built = scope.graph(inputs, outputs, str(graph.name))
+    built.labels = ml.labels_of_outputs(graph)
+    strings.drop_unused_tokenizers(built)
+    return built
 
 
 def list_ops(path: Path, document: None) -> list[tuple[str, bool]]:

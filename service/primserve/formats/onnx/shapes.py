@@ -41,7 +41,10 @@ def _constant(node: Node) -> Tensor:
     for name in ("value_float", "value_floats", "value_int", "value_ints"):
         if (value := node.attribute(name, None, name.removeprefix("value_").upper())) is not None:
             return constant(value, "f32" if "float" in name else "s64")
-    raise UnsupportedError("only dense numbers are supported")
+    for name in ("value_string", "value_strings"):
+        if (value := node.attribute(name, None, name.removeprefix("value_").upper())) is not None:
+            return constant(np.array(value, object), "string")
+    raise UnsupportedError("only dense values are supported")
 
 
 @converts("ConstantOfShape")

@@ -33,4 +33,6 @@ from primserve.graph.ops import (  # noqa: F401
     selection,
     sequence,
     softmax,
+    strings,
+    tokens,
 )

@@ -247,8 +247,11 @@ class Equal(Comparison):
     """a = b"""
 
     algorithm, commutes, folds_symbolic = "binary_eq", True, True
+    takes_strings = True
 
     def fold(self, a: Array, b: Array) -> Array:
+        if a.size and isinstance(a.flat[0], str):
+            return np.asarray(a == b)
         return _elementwise(np.equal, _provably_equal, a, b)
 
 
@@ -257,6 +260,7 @@ class NotEqual(Comparison):
     """a differs from b, as NaN does from itself"""
 
     algorithm, commutes, fold = "binary_ne", True, np.not_equal
+    takes_strings = True
 
 
 @register
@@ -293,6 +297,7 @@ class Select(Binary):
 
     arity = (3, 3)
     algorithm, roles, folds_symbolic = "binary_select", ("src_2", "src", "src_1"), True
+    takes_strings = True
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
         check_dtype("boolean", inputs[0])

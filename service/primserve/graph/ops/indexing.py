@@ -29,6 +29,7 @@ class Slice(Op):
     step: int = 1
 
     folds_symbolic = True
+    takes_strings = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         (x,) = inputs
@@ -76,6 +77,7 @@ class Gather(Op):
 
     arity = (2, 2)
     folds_symbolic = True
+    takes_strings = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         table, indices = inputs
@@ -161,6 +163,7 @@ class Pad(Op):
     end: Dim = 0
 
     arity = (2, 2)
+    takes_strings = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         x, value = inputs

@@ -49,6 +49,7 @@ class StaticReshape(Op):
     special_zero: bool
 
     folds_symbolic = True
+    takes_strings = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         (x,) = inputs
@@ -102,6 +103,7 @@ class StaticTranspose(Op):
     order: tuple[int, ...]
 
     folds_symbolic = True
+    takes_strings = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         (x,) = inputs
@@ -185,6 +187,7 @@ class Broadcast(Op):
     shape: tuple[Dim, ...]
 
     folds_symbolic = True
+    takes_strings = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         return inputs[0] if inputs[0].shape == self.shape else None
@@ -215,6 +218,7 @@ class Concat(AlongAxis):
 
     arity = (1, 4096)
     folds_symbolic = True
+    takes_strings = True
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         return super().expand(check, *inputs) or (inputs[0] if len(inputs) == 1 else None)

@@ -37,6 +37,7 @@ class Result(Op):
     index: int
 
     arity = (0, 4096)
+    takes_strings = True  # if its op does
 
     def __str__(self) -> str:
         return str(self.base)
