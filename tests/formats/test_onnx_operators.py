@@ -9,7 +9,7 @@ import pytest
 import primserve
 from primserve import formats
 from primserve.formats.saving import write_network
-from tests.support import OnnxBuilder, assert_close, assert_matches_onnxruntime, normal
+from tests.support import OnnxBuilder, assert_close, assert_matches_onnxruntime, check_onnx, normal
 
 FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64
 
@@ -126,11 +126,12 @@ def test_shape_arithmetic_in_other_types(tmp_path, length):
         assert_matches_onnxruntime(model, path, {"x": normal(count)})
 
 
-def test_a_length_that_hangs_on_how_floats_round_is_refused(tmp_path):
-    b = OnnxBuilder()
-    length = b.Cast(b.Mul(b.Cast(b.Shape(b.input("x", "n")), to=FLOAT), 0.7), to=INT64)
-    with pytest.raises(primserve.UnsupportedError, match="computed from shapes alone"):
-        primserve.load(b.save(tmp_path, b.ConstantOfShape(length)))
+@pytest.mark.parametrize("size", [9, 10, 90])
+def test_a_length_that_hangs_on_how_floats_round(tmp_path, size):
+    def zeros(b, x):
+        return b.ConstantOfShape(b.Cast(b.Mul(b.Cast(b.Shape(x), to=FLOAT), 0.7), to=INT64))
+
+    check_onnx(tmp_path, zeros, x=normal(size))
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int16, np.int8, np.uint8])

@@ -248,3 +248,24 @@ def test_a_nan_stays_in_its_own_image_whatever_the_scales(tmp_path):
 def test_a_bad_scale_in_a_run_is_refused(tmp_path, scale):
     with pytest.raises(primserve.InputError):
         run_onnx(tmp_path, lambda b, x, s: b.Resize(x, "", s), x=normal(5), s=np.float32([scale]))
+
+
+MILLION = 10**6
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda b, x: b.RoiAlign(x, regions(1), [0], output_height=MILLION, output_width=MILLION),
+        lambda b, x: b.MaxPool(x, kernel_shape=[MILLION] * 2, pads=[MILLION - 1] * 4, outputs=2)[1],
+        lambda b, x: b.MaxUnpool(x, b.Cast(x, to=7), kernel_shape=[MILLION] * 2),
+        lambda b, x: b.Col2Im(
+            b.Reshape(x, [1, 4, 1]), [MILLION] * 2, [1, 1], strides=[MILLION] * 2
+        ),
+        lambda b, x: b.Resize(x, "", np.float32([1, 1, 1e8, 1e8]), mode="cubic"),
+        lambda b, x: b.MelWeightMatrix(MILLION, MILLION, 8000, 0.0, 4000.0),
+    ],
+)
+def test_a_size_that_explodes_is_refused(tmp_path, compute):
+    with pytest.raises(primserve.Error, match=r"too large|too much memory"):
+        run_onnx(tmp_path, compute, 19, x=normal(1, 1, 2, 2))

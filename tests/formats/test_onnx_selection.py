@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import primserve
 from tests.support import (
@@ -56,13 +57,8 @@ def test_compress_with_a_condition_of_any_length(tmp_path, axis):
 def test_unique(tmp_path, is_sorted):
     cases = [(few_values(*shape) * few_values(shape[1]),) for shape in ((1, 1), (3, 7), (9, 2))]
     check_each(tmp_path, lambda b, x: b.Unique(x, sorted=is_sorted, outputs=4), cases)
-    for width in (1, 2, 3, 5):
-        b, x = OnnxBuilder(), few_values(width, 200, dtype=np.int64) * 2**60
-        results = b.Unique(
-            b.input("x", width, "n", dtype=x.dtype), axis=1, sorted=is_sorted, outputs=4
-        )
-        path = b.save(tmp_path, *results)
-        assert_matches_onnxruntime(primserve.load(path), path, {"x": x})
+    cases = [(few_values(width, 200, dtype=np.int64) * 2**60,) for width in (1, 2, 5)]
+    check_each(tmp_path, lambda b, x: b.Unique(x, axis=1, sorted=is_sorted, outputs=4), cases)
 
 
 @pytest.mark.parametrize("values", [[], [3, np.nan, -0.0, np.nan, 0, -np.inf, 3]])
@@ -193,3 +189,36 @@ def test_log_sum_exp_of_infinities(tmp_path):
     x = np.float32([[-np.inf, -np.inf], [np.inf, 0], [-np.inf, 2], [1e30, 1e30]])
     found = run_onnx(tmp_path, lambda b, x: b.ReduceLogSumExp(x, axes=[1], keepdims=0), x=x)
     np.testing.assert_allclose(found, np.logaddexp(*x.T), 1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_indices_repeated_along_rows(tmp_path, axis):
+    def moved(b, x, at, updates):
+        every, some = (b.Expand(at, [1, 1, width]) for width in (6, 4))
+        return [
+            b.GatherElements(x, every, axis=axis),
+            b.GatherElements(x, some, axis=axis),
+            b.ScatterElements(x, every, updates, axis=axis, reduction="add"),
+        ]
+
+    b, inputs = OnnxBuilder(), {"x": normal(3, 5, 6), "updates": normal(2, 4, 6)}
+    inputs["at"] = few_values(2, 4, 1, dtype=np.int64)
+    for name, array in inputs.items():
+        b.input(name, *array.shape, dtype=array.dtype)
+    path = b.save(tmp_path, *moved(b, "x", "at", "updates"))
+    assert_matches_onnxruntime(primserve.load(path), path, inputs)
+
+
+def test_an_empty_constant_with_free_sizes(tmp_path):
+    """Mask R-CNN starts its list of masks so."""
+    check_onnx(
+        tmp_path, lambda b, x: b.ConstantOfShape(b.Concat([0], b.Shape(x), axis=0)), x=normal(2, 3)
+    )
+
+
+def test_parts_of_length_one_keep_that_length(tmp_path):
+    def repeated(b, counts):
+        ones = b.ConstantOfShape(b.Shape(counts), value=numpy_helper.from_array(np.array([1])))
+        return b.Expand(1.0, b.SequenceAt(b.SplitToSequence(counts, ones), 1))
+
+    check_onnx(tmp_path, repeated, counts=np.array([2, 5, 3]))

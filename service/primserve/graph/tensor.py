@@ -161,7 +161,7 @@ def _fold(op: Op, inputs: Sequence[Tensor], result: TensorType) -> Tensor | None
     fold = op.fold
     if fold is None or not all(tensor.is_known for tensor in inputs):
         return None
-    if any(isinstance(attribute, Expr) for attribute in vars(op).values()):
+    if any(isinstance(each, Expr) for each in (*vars(op).values(), *result.shape)):
         return None
     size = dims.product(result.shape)
     # Do not fold an op whose result is much larger than its inputs, such as a broadcast.

@@ -38,7 +38,17 @@ def _along_one_axis(node: Node) -> list[Tensor]:
     table, indices = node[0], node[1]
     axis = Checks().axis(node.attribute("axis", 0), table.rank)
     Checks().equal("the rank of the indices", indices.rank, table.rank)
-    return [indices if i == axis else positions(indices, i) for i in range(table.rank)]
+    # Exporters repeat an index along the last axes to pick whole rows, which move much faster.
+    if isinstance(indices.op, Broadcast) and indices.inputs[0].rank == table.rank:
+        (source,), rank = indices.inputs, table.rank
+        while (
+            rank > axis + 1
+            and source.shape[rank - 1] == 1
+            and indices.shape[rank - 1] == table.shape[rank - 1]
+        ):
+            rank -= 1
+        indices = apply(Broadcast(indices.shape[:rank]), reshape(source, source.shape[:rank]))
+    return [indices if i == axis else positions(indices, i) for i in range(indices.rank)]
 
 
 def _listed(node: Node, batch: int = 0) -> list[Tensor]:

@@ -27,7 +27,7 @@ from primserve.graph.ops.fourier import FFT
 from primserve.graph.ops.indexing import Gather, Pad, Range, Slice, positions
 from primserve.graph.ops.layout import move_axis, reshape
 from primserve.graph.ops.matmul import MatMul
-from primserve.graph.tensor import Tensor, apply, constant, deferred_constant
+from primserve.graph.tensor import Tensor, apply, check_float, constant, deferred_constant
 from primserve.native import DTYPES, Array
 
 # A transform whose matrix has at most this many values (2 MB) is faster as a GEMM than as an FFT.
@@ -67,6 +67,7 @@ def _whole_spectrum(half: Tensor, length: Dim) -> Tensor:
 
 def _transform(node: Node, x: Tensor, length: Dim, inverse: bool, onesided: bool) -> Tensor:
     """Transforms [..., entries, 1 or 2 parts]. A onesided inverse is from half a spectrum."""
+    check_float(x)
     node.check.at_least("the length of the transform", length, 1)
     node.check.equal(f"the last size of {x}", x.shape[-1], 1, 2)
     if onesided and not inverse:
@@ -129,6 +130,7 @@ def _stft(node: Node) -> Tensor:
 def _mel_weights(node: Node) -> Tensor:
     """The triangles begin, peak and end on whole bins, so an f32 rounding could move them."""
     bands, length = node.size(node[0]), node.size(node[1])
+    node.check.at_least("the sample rate", node.size(node[2]), 1)
     rate, *limits = (reshape(cast(node[index], "f64"), ()) for index in (2, 3, 4))
     # The mel scale is linear in log(1 + hertz / 700).
     low, high = (apply(Log(), add(divide(each, 700), 1)) for each in limits)

@@ -6,6 +6,7 @@ from primserve.formats.onnx.maths import (
     add,
     clip,
     equal,
+    less,
     maximum,
     minimum,
     multiply,
@@ -16,7 +17,8 @@ from primserve.graph import dims
 from primserve.graph.dims import Shape
 from primserve.graph.op import TensorType
 from primserve.graph.ops.binary import NotEqual
-from primserve.graph.ops.indexing import Gather, positions
+from primserve.graph.ops.cast import TypeCast
+from primserve.graph.ops.indexing import Gather, Range, positions
 from primserve.graph.ops.layout import Broadcast, reshape
 from primserve.graph.ops.pooling import Pool
 from primserve.graph.ops.reduction import ReduceMin
@@ -51,4 +53,9 @@ def winning_cells(pool: Pool, x: Tensor, y: Tensor) -> Tensor:
     windows = apply(Gather(2), reshape(x, (*planes, size)), minimum(cells, size - 1))
     best = reshape(y, (*planes, 1, cells.shape[1]))
     wins = maximum(equal(windows, best), apply(NotEqual(), windows, windows))
-    return reshape(apply(ReduceMin((2,)), where(wins, cells, size)), y.shape)
+    # The taps are numbered in f32, since only that has a fast reduction.
+    last = cells.shape[0] - 1
+    taps = where(less(cells, size), apply(TypeCast("f32"), positions(cells, 0)), last)
+    first = apply(TypeCast("s64"), apply(ReduceMin((2,)), where(wins, taps, last)))
+    at = add(multiply(first, cells.shape[1]), apply(Range(cells.shape[1])))
+    return reshape(apply(Gather(0), reshape(cells, [cells.size]), at), y.shape)

@@ -158,6 +158,7 @@ def _stepwise(
 ) -> Sequence[Tensor]:
     functions = [*activations(node, _activation_names(node, kind, len(reversals)))]
     count, clip = len(_USUAL_ACTIVATIONS[kind]), node.attribute("clip", None, "FLOAT")
+    node.check.that(clip is None or clip > 0, f"expected a positive clip, got {clip}")
     peepholes, results = node.optional(7) if kind is LSTM else None, []
     if peepholes:
         shape = (len(reversals), 3 * states[0].shape[2])

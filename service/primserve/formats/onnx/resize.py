@@ -105,6 +105,7 @@ def _scales(node: Node, count: int) -> list[Tensor]:
     if node.optional(3) and node[3].size != 0:
         node.check.equal("sizes or scales, not both: the number of scales", given.size, 0)
         return []
+    node.check.that(given.size != 0, "expected sizes or scales")
     return _elements(node, given, count)
 
 

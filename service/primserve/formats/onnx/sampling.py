@@ -78,6 +78,9 @@ def _deformable_convolution(node: Node) -> Tensor:
     node.check.at_least("offset_group", sets, 1)
     rank, taps, pixels = len(kernel), dims.product(kernel), dims.product(sizes)
     channels = node[1].shape[1] * op.groups
+    node.check.equal(
+        f"the channels of {x} in {sets} offset groups", channels, channels // sets * sets
+    )
     node.check.same_shape(node[2], TensorType("f32", (batch, sets * taps * rank, *sizes)))
     offsets = reshape(node[2], (batch * sets, taps, rank, pixels))
     grid = []

@@ -3,6 +3,7 @@
 import math
 
 from primserve.formats.onnx.casts import cast
+from primserve.formats.onnx.control import counted_loop
 from primserve.formats.onnx.maths import (
     add,
     as_tensor,
@@ -16,6 +17,7 @@ from primserve.formats.onnx.maths import (
     subtract,
 )
 from primserve.formats.onnx.node import Node, converts
+from primserve.formats.onnx.scope import Scope, Value
 from primserve.graph import dims
 from primserve.graph.dims import Shape
 from primserve.graph.ops.binary import NotEqual
@@ -23,7 +25,7 @@ from primserve.graph.ops.indexing import Gather, Pad, Range, Scatter, Slice
 from primserve.graph.ops.layout import Broadcast, Concat, move_axis, reshape, transpose
 from primserve.graph.ops.reduction import CumSum, TopK
 from primserve.graph.ops.selection import NonMaxSuppression, NonZero
-from primserve.graph.tensor import Tensor, apply, apply_all, constant
+from primserve.graph.tensor import Tensor, apply, apply_all, check_dtype, constant
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -63,7 +65,9 @@ def _compress(node: Node) -> Tensor:
 def _non_max_suppression(node: Node) -> Tensor:
     boxes, scores = node[0], node.ranked(1, 3, 3)
     # Exporters write the largest s64 for "all", so the number of boxes limits the buffer too.
-    (most,) = node.integers(reshape(node.optional(2) or constant(0), [1]))
+    limit = reshape(node.optional(2) or constant(0), [1])
+    check_dtype("s64", limit)
+    (most,) = node.integers(limit)
     most = node.size(dims.minimum(dims.maximum(most, 0), scores.shape[2]))
     iou, score = (
         reshape(node.optional(index) or constant(default, "f32"), [1])
@@ -93,17 +97,21 @@ def _sorted_runs(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return order, begins, _placed(order, subtract(apply(CumSum(0), cast(begins, "s64")), 1))
 
 
-def _row_keys(rows: Tensor) -> Tensor:
-    """A key for each row that sorts as the rows do. Each sort merges the columns in pairs."""
-    count, (width,) = rows.shape[0], dims.static(rows.shape[1:])
-    if width == 0:
-        return apply(Broadcast((count,)), constant(0))
-    while width > 1:
-        ranks = reshape(_sorted_runs(_flat(rows))[2], rows.shape)
-        ranks = apply(Pad(1, 0, width % 2), ranks, constant(0))
-        first, second = (apply(Slice(1, start, step=2), ranks) for start in (0, 1))
-        rows, width = add(multiply(first, rows.size), second), (width + 1) // 2
-    return _flat(rows)
+def _row_keys(node: Node, rows: Tensor) -> Tensor:
+    """A key for each row that sorts as the rows do. Each column breaks the ties of those before."""
+    count, width = rows.shape
+    if width == 1:
+        return _flat(rows)
+    columns = Value(transpose(rows, [1, 0]), rows.dtype, node.scope)
+
+    def iteration(scope: Scope, given: list[Value]) -> list[Value]:
+        index, going, keys = given
+        column = apply(Gather(0), scope.local(columns), index.tensor)
+        pairs = add(multiply(keys.tensor, count), _sorted_runs(column)[2])
+        return [going, Value(_sorted_runs(pairs)[2], "s64", scope)]
+
+    ties = Value(apply(Broadcast((count,)), constant(0)), "s64", node.scope)
+    return counted_loop(node, width, [ties], iteration)[0].tensor
 
 
 @converts("Unique")
@@ -111,7 +119,7 @@ def _unique(node: Node) -> list[Tensor]:
     x, axis = node[0], node.attribute("axis", None, "INT")
     x, axis = (_flat(x), 0) if axis is None else (x, node.check.axis(axis, x.rank))
     rows = move_axis(x, axis, 0)
-    keys = _row_keys(reshape(rows, (rows.shape[0], dims.product(rows.shape[1:]))))
+    keys = _row_keys(node, reshape(rows, (rows.shape[0], dims.product(rows.shape[1:]))))
     order, begins, inverse = _sorted_runs(keys)
     starts = _true_positions(node, begins)
     ends = apply(Slice(0, 1), apply(Pad(0, 0, 1), starts, as_tensor(keys.size, "s64")))

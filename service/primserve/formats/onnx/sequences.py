@@ -11,7 +11,7 @@ from primserve.graph.host_types import OPTIONAL, is_plain, scalar_type
 from primserve.graph.ops import sequence
 from primserve.graph.ops.host import base_op
 from primserve.graph.ops.indexing import Slice
-from primserve.graph.ops.layout import Concat, reshape
+from primserve.graph.ops.layout import Broadcast, Concat, reshape
 from primserve.graph.tensor import Tensor, apply, constant
 from primserve.native import WIDER_TYPES
 
@@ -101,6 +101,10 @@ def _known_lengths(node: Node, lengths: Tensor, size: Dim) -> Sequence[Dim] | No
 def _split(node: Node) -> Tensor:
     x, lengths = node[0], node.optional(1) or constant(1)
     axis = node.check.axis(node.attribute("axis", 0), x.rank)
+    # PyTorch's repeat_interleave splits by a list of ones, and relies on each part's length.
+    if isinstance(lengths.op, Broadcast) and lengths.rank == 1 and lengths.inputs[0].scalar == 1:
+        node.check.equal("the sum of the parts", lengths.size, x.shape[axis])
+        lengths = constant(1)
     keeps_axis = node.flag("keepdims", 1) or bool(node.optional(1))
     if (sizes := _known_lengths(node, lengths, x.shape[axis])) is None:
         return apply(sequence.SplitToSequence(axis, keeps_axis), x, lengths)

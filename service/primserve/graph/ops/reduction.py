@@ -20,6 +20,10 @@ from primserve.graph.tensor import Tensor, apply
 from primserve.graph.view import View
 from primserve.native import Array, dtype_name, operations
 
+# Rows this short, such as complex numbers and points, are reduced faster as columns, since a row
+# costs a reduction across a whole vector.
+_SHORT_ROW = 4
+
 
 @dataclass(frozen=True)
 class Reduce(Op):
@@ -59,6 +63,14 @@ class Reduce(Op):
         marks = "".join("r" if axis in self.axes else " " for axis in order if x.shape[axis] != 1)
         if len(marks.split()) > 1:
             order = sorted(order, key=lambda axis: axis in self.axes)
+        count = dims.product(x.shape[axis] for axis in self.axes)
+        if (
+            x.dtype == "f32"
+            and isinstance(count, int)
+            and count <= _SHORT_ROW
+            and marks.endswith("r")
+        ):
+            order = sorted(order, key=lambda axis: axis not in self.axes)
         src, dst = to.dense(x, order), to.empty(result, order)
         return to.call(result, operations.reduction, algorithm=self.algorithm, src=src, dst=dst)
 

@@ -202,7 +202,8 @@ class SplitToSequence(HostOp):
         check.that(is_plain(x.dtype), f"expected a tensor, got {x}")
         check.that(is_list and lengths.dtype in ("s32", "s64"), f"expected lengths, got {lengths}")
         check.that(self.keep_dims or lengths.scalar == 1, "expected keep_dims, or parts of 1")
-        shape = (*x.shape[:axis], *[VARIES] * self.keep_dims, *x.shape[axis + 1 :])
+        length = 1 if lengths.scalar == 1 else VARIES
+        shape = (*x.shape[:axis], *[length] * self.keep_dims, *x.shape[axis + 1 :])
         return [holding(SEQUENCE, TensorType(x.dtype, shape))]
 
     def compute(self, *values: Array) -> Sequence[Items]:
