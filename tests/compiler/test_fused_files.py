@@ -54,7 +54,7 @@ def test_a_block_quantised_encoder(tmp_path):
     path = block_transformer(tmp_path)
     model = primserve.load(path)
     assert_matches_onnxruntime(model, path, inputs)
-    assert model.batching_obstacle is None
+    assert (model.precision, model.batching_obstacle) == ("int4", None)
     assert layers(model, inputs) == layers(plain, inputs)
 
 

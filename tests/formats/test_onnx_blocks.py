@@ -31,6 +31,7 @@ def test_matmul(tmp_path, bits, zeros, k, block_size):
     inputs, sizes = stored(37, k, bits, block_size, zeros)
     x = Given(normal(2, 13, k), "bs")
     model = check_node(tmp_path, "MatMulNBits", x, *inputs, None, normal(37), **sizes)
+    assert model.precision == f"int{bits}"
     assert model.batching_obstacle is None
 
 
@@ -89,6 +90,14 @@ def test_special_values_stay_in_their_rows(tmp_path, level):
     assert np.isfinite(y[4]).all()
 
 
+def test_weights_stay_packed_in_a_later_stage(tmp_path):
+    inputs, sizes = stored(9, 64, 4, 32)
+    b, feed = OnnxBuilder(), {"x": normal(5, 64), "rows": np.int64([3])}
+    x = b.Slice(b.input("x", "n", 64), [0], b.input("rows", 1, dtype=np.int64))
+    path = b.save(tmp_path, b.MatMulNBits(x, *inputs[:2], **sizes, domain="com.microsoft"))
+    assert assert_gives(path, feed, unfused_onnxruntime(path).run(None, feed)).precision == "int4"
+
+
 def test_weights_stay_packed(tmp_path):
     n, k = 256, 1024
     inputs, sizes = stored(n, k, 4, 32)
@@ -135,13 +144,31 @@ def test_gather_of_packed_bytes(tmp_path, bits, zeros):
     assert model.batching_obstacle is None
 
 
-TYPES = {"int8": np.int8, "uint8": np.uint8}
+TYPES = {"int4": ml_dtypes.int4, "uint4": ml_dtypes.uint4, "int8": np.int8, "uint8": np.uint8}
 
 
 def whole_range(name, *shape, seed=0):
     limits = ml_dtypes.iinfo(TYPES[name])
     return integers(np.int16, *shape, low=limits.min, high=limits.max, seed=seed).astype(
         TYPES[name]
+    )
+
+
+@pytest.mark.parametrize("name", ["int4", "uint4"])
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0), (0, 0)])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_gather_of_nibbles(tmp_path, name, axes, has_zeros):
+    gather_axis, quantize_axis = axes
+    blocks = (2, 37) if quantize_axis == 0 else (21, 3)
+    inputs = whole_range(name, 21, 37), INDICES, normal(*blocks)
+    check_node(
+        tmp_path,
+        "GatherBlockQuantized",
+        *inputs,
+        *[whole_range(name, *blocks)] * has_zeros,
+        block_size=16,
+        gather_axis=gather_axis,
+        quantize_axis=quantize_axis,
     )
 
 

@@ -143,6 +143,19 @@ def test_group_query_attention(tmp_path, step, option):
     assert model.batching_obstacle is None
 
 
+@pytest.mark.parametrize("step", STEPS)
+def test_group_query_attention_with_its_total_length_as_an_input(tmp_path, step):
+    *inputs, total, cos, sin = group_query(*STEPS[step], pairs=8)
+    inputs = *inputs, Given(total), cos, sin
+    check_node(tmp_path, "GroupQueryAttention", *inputs, **GROUPS, do_rotary=1)
+
+
+def test_grouped_heads_are_not_copied_for_each_query_head(tmp_path):
+    path, feed = one_node(tmp_path, "GroupQueryAttention", *group_query(1, [7], 6), **GROUPS)
+    (step,) = (s for s in primserve.load(path).profile(feed, 1) if s.primitive == "attention")
+    assert [step.shapes[role][1] for role in ("queries", "keys", "values")] == [HEADS, 2, 2]
+
+
 @pytest.mark.parametrize("capacity", [3, 6])
 @pytest.mark.parametrize(("count", "lengths"), [(2, [2]), (9, [9, 9]), (1, [7, 2, 12]), (5, [13])])
 def test_group_query_attention_with_a_windowed_cache(tmp_path, capacity, count, lengths):

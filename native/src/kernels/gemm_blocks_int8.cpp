@@ -106,32 +106,72 @@ void gemm_blocks_int8(const TileArgs& args) {
 // should.
 PS_INLINE Vec larger_magnitude(Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); }
 
-void quantize_blocks(const ps_weight_blocks_t& blocks, const float* src, int64_t count, char* dst) {
-  constexpr int kVectors = kBlockUnit / kLanes;
+// Every other lane of a and then of b, from lane kFirst. A loop would not become one shuffle.
+template <int kFirst, int... Lanes>
+PS_INLINE Vec every_other(Vec a, Vec b) {
+  if constexpr (sizeof...(Lanes) < kLanes) {
+    return every_other<kFirst, Lanes..., kFirst + 2 * sizeof...(Lanes)>(a, b);
+  } else {
+    return Vec{(Lanes < kLanes ? a : b)[Lanes % kLanes]...};
+  }
+}
+
+// Lane i of the result combines all lanes of vectors[i].
+template <class Combine>
+PS_INLINE Vec reduce_each(Vec (&vectors)[kLanes], Combine combine) {
+  PS_UNROLL for (int count = kLanes / 2; count > 0; count /= 2) {
+    PS_UNROLL for (int i = 0; i < count; ++i) {
+      const Vec a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = combine(every_other<0>(a, b), every_other<1>(a, b));
+    }
+  }
+  return vectors[0];
+}
+
+// Writes one block's s8 values. Returns partial sums of them.
+PS_INLINE Vec round_block(const float* src, int size, float inverse, char* dst) {
   // Adding this and taking it away again rounds to nearest even.
   constexpr float kRounder = 0x1.8p23f;
-  const Int8Codec codec(128, 128);
-  const int size = blocks.size, centre = kDotOffset - (1 << (blocks.bits - 1));
-  for (; count > 0; --count, src += size, dst += kSourceHeaderBytes + size) {
-    Vec peak = {}, total = {};
-    for (int at = 0; at < size; at += kLanes)
-      peak = larger_magnitude(peak, Vec(Ints(load(src + at)) & INT32_MAX));
-    peak = across_lanes(peak, larger_magnitude);
-    const float scale = peak[0] / 127, inverse = scale > 0 ? 127 / peak[0] : 0;
-    for (int at = 0; at < size; at += kBlockUnit) {
-      Vec parts[4] = {};
-      PS_UNROLL for (int v = 0; v < kVectors; ++v) {
-        parts[v] = nan_as_zero(load(src + at + v * kLanes) * inverse) + kRounder - kRounder;
-        total += parts[v];
-      }
-      const Ints bytes = codec.bytes(parts[0], parts[1], parts[2], parts[3]);
-      __builtin_memcpy(dst + kSourceHeaderBytes + at, &bytes, kBlockUnit);
+  Vec total = {};
+  for (int at = 0; at < size; at += kBlockUnit) {
+    Vec parts[4] = {};
+    PS_UNROLL for (int v = 0; v < kBlockUnit / kLanes; ++v) {
+      parts[v] = nan_as_zero(load(src + at + v * kLanes) * inverse) + kRounder - kRounder;
+      total += parts[v];
     }
-    const float sum = across_lanes(total, [](Vec a, Vec b) { return a + b; })[0];
-    write(dst + kScale, scale);
-    write(dst + kCompensation, centre * int32_t(sum));
-    write(dst + kSum, scale * sum);
+    const Ints bytes = to_bytes(parts[0], parts[1], parts[2], parts[3], 128) ^ int32_t(0x80808080);
+    __builtin_memcpy(dst + at, &bytes, kBlockUnit);
   }
+  return total;
+}
+
+// Takes a block for each lane at a time, since one block alone is a long chain of latencies.
+void quantize_blocks(const ps_weight_blocks_t& blocks, const float* src, int64_t count, char* dst) {
+  const int size = blocks.size, centre = kDotOffset - (1 << (blocks.bits - 1));
+  const int64_t bytes = kSourceHeaderBytes + size;
+  for_each_vector(count, [&](int64_t first, int lanes) {
+    const float* const values = src + first * size;
+    char* const out = dst + first * bytes;
+    Vec partial[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      Vec peak = {};
+      for (int at = 0; i < lanes && at < size; at += kLanes)
+        peak = larger_magnitude(peak, Vec(Ints(load(values + i * size + at)) & INT32_MAX));
+      partial[i] = peak;
+    }
+    const Vec peaks = reduce_each(partial, larger_magnitude), scales = peaks / 127.f;
+    const Vec inverses = scales >= __FLT_MIN__ ? 127.f / peaks : Vec{};
+    for (int i = 0; i < lanes; ++i) {
+      partial[i] =
+          round_block(values + i * size, size, inverses[i], out + i * bytes + kSourceHeaderBytes);
+    }
+    const Vec sums = reduce_each(partial, [](Vec a, Vec b) { return a + b; });
+    for (int i = 0; i < lanes; ++i) {
+      write(out + i * bytes + kScale, scales[i]);
+      write(out + i * bytes + kCompensation, centre * int32_t(sums[i]));
+      write(out + i * bytes + kSum, scales[i] * sums[i]);
+    }
+  });
 }
 
 }  // namespace

@@ -12,6 +12,8 @@ using Op = ps_block_matmul_desc_t;
 
 // The dot product of such a block, with its compensation, fits 32 bits.
 constexpr int kLargestInt8Block = 32768;
+// The bytes of a panel of such blocks fit an int.
+constexpr int kLargestBlock = 1 << 24;
 
 void check_op(const Request& request) {
   const Op& op = request.op<Op>();
@@ -19,8 +21,9 @@ void check_op(const Request& request) {
   const auto [bits, size, has_offsets, int8_src] = op.blocks;
   check_tensors<Op>(request);
   require(bits == 2 || bits == 4 || bits == 8, "expected codes of 2, 4 or 8 bits, got ", bits);
-  require(size > 0 && size % kBlockUnit == 0 && size <= (int8_src ? kLargestInt8Block : 1 << 28),
-          "blocks of ", size, " weights are not supported");
+  require(
+      size > 0 && size % kBlockUnit == 0 && size <= (int8_src ? kLargestInt8Block : kLargestBlock),
+      "blocks of ", size, " weights are not supported");
   require(all_f32({&a, &op.bias_desc, &c}) && b.data_type == ps_s32,
           "expected s32 words as weights, and f32 otherwise");
   const int cols = c.ndims - 1, rows = cols - 1;

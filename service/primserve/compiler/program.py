@@ -70,9 +70,11 @@ class Program:
         for rewrite in CALL_PASSES:
             calls = rewrite(calls)
 
-        # The data types of the weights of the matmuls and convolutions.
+        # The data types of the weights of the matmuls and convolutions, such as s4 for blocks.
         self.weight_types = {
-            call.arguments["weights"].dtype
+            f"s{call.parameters['bits']}"
+            if "bits" in call.parameters
+            else call.arguments["weights"].dtype
             for call in _stages(calls)
             if "weights" in call.arguments
         }

@@ -103,10 +103,10 @@ class Model:
         self.threads = engine.threads
         lower = [
             name
-            for dtype, name in (("s8", "int8"), ("bf16", "bf16"))
+            for dtype, name in (("s8", "int8"), ("s4", "int4"), ("s2", "int2"), ("bf16", "bf16"))
             if any(dtype in each.weight_types for each in self._plans)
         ]
-        # "f32"; or what some of the matmuls use instead: "int8", "bf16" or "int8+bf16".
+        # "f32"; or what some of the matmuls use instead, such as "int4" or "int8+bf16".
         self.precision = "+".join(lower) or "f32"
         # Stands for the model in the pool, which must not keep its weights alive.
         self._token = object()

@@ -56,7 +56,7 @@ class ModelStatus(BaseModel):
     optional_inputs: list[TensorInfo] = Field(default=[], description="Those that have defaults")
     outputs: list[TensorInfo] = []
     memory: dict[str, int] = Field(default={}, description="Bytes of `weights` and of `workspace`")
-    precision: str | None = Field(default=None, description="f32, int8, bf16 or int8+bf16")
+    precision: str | None = Field(default=None, description="f32, or such as int4 or int8+bf16")
     batching: bool = Field(default=False, description="Whether waiting requests are merged")
     batching_obstacle: str | None = None
     task: TaskInfo | None = Field(default=None, description="What it does with texts or images")

@@ -64,6 +64,18 @@ def _with_heads(tensor: Tensor) -> Tensor:
     return reshape(tensor, (1,) * (4 - tensor.rank) + tensor.shape)
 
 
+def _shared_heads(tensor: Tensor) -> Tensor | None:
+    """The heads of keys or values that were repeated, each for a group of query heads."""
+    for found in matches(tensor, (StaticReshape, (Broadcast, "heads"))):
+        heads, repeated = found["heads"], tensor.inputs[0]
+        if tensor.rank == 4 and heads.rank == 5:
+            batch, _, *rest = tensor.shape
+            shape = (batch, heads.shape[1], *rest)
+            if heads.shape == with_size(repeated.shape, 2, 1) == (*shape[:2], 1, *rest):
+                return reshape(heads, shape)
+    return None
+
+
 def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     found = next(matches(tensor, (MatMul, (SoftMax, "scores"), "values")), None)
     if not found or tensor.rank > 4:
@@ -78,6 +90,9 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     if not queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2] == tensor.shape[:-2]:
         return None
     inputs = [queries, move_axis(keys, -1, -2), values]
+    own_keys, own_values = map(_shared_heads, inputs[1:])
+    if own_keys and own_values and own_keys.shape[1] == own_values.shape[1]:
+        inputs[1:] = own_keys, own_values
     if mask:
         mask = _with_heads(mask)
         if mask.shape[3] not in (1, keys.shape[-1]):
