@@ -15,6 +15,7 @@ from primserve.serving.errors import RequestError
 from primserve.serving.layout import HUB_ID_FILE, find_models
 from primserve.serving.settings import Settings
 from primserve.tasks import Classify, Embed, Rerank, Tokenize, TooLongError, WrongTaskError
+from primserve.tasks.text import TextPreparer
 from tests import harness
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.serving.test_scheduler import in_a_loop
@@ -118,6 +119,22 @@ async def test_a_request_that_is_dropped_runs_no_further_and_gives_back_its_memo
     await ask(gate.core, Embed(["cat"]))
     assert len(gate.runs) == 2
     assert (gate.served.leases, gate.core.queued_requests.used) == (0, 0)
+
+
+@in_a_loop
+async def test_only_a_short_text_is_tokenised_on_the_event_loop(models, monkeypatch):
+    def noting(*arguments):
+        threads.add(threading.current_thread())
+        return original(*arguments)
+
+    core, threads, original = await start(models / "embedder"), set(), TextPreparer.example
+    monkeypatch.setattr(TextPreparer, "example", noting)
+    for texts in ([words(999)], ["a"] * 99):
+        await ask(core, Embed(texts, truncate=True))
+    assert threads
+    assert threading.main_thread() not in threads
+    await ask(core, Embed(["a cat"]))
+    assert threading.main_thread() in threads
 
 
 @in_a_loop

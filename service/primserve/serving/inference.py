@@ -16,7 +16,7 @@ from primserve.serving.batching import Job, Part
 from primserve.serving.errors import RequestError, status_of
 from primserve.serving.scheduler import Request, expired
 from primserve.serving.served import Cost, ServedModel, Tensors
-from primserve.tasks import Model, TaskRequest
+from primserve.tasks import Classify, Embed, Model, TaskRequest
 from primserve.tasks.batches import Example, Steps
 
 if TYPE_CHECKING:
@@ -27,9 +27,17 @@ _Result = TypeVar("_Result")
 # Less than a request's own objects take, which the number of places in the queue bounds.
 _UNCHARGED_BYTES = 4096
 
+# Tokenising this much takes about as long as the trips to a thread and back that it would need.
+_INLINE_CHARACTERS = 640
+
 
 def _size(tensors: Tensors) -> int:
     return sum(map(bytes_held, tensors.values()))
+
+
+def _is_one_short_text(request: TaskRequest[Any]) -> bool:
+    inputs = request.inputs if isinstance(request, Embed | Classify) else ()
+    return len(inputs) == 1 and isinstance(inputs[0], str) and len(inputs[0]) <= _INLINE_CHARACTERS
 
 
 def _advance(steps: Steps[Any], outputs: Any) -> tuple[list[Example] | None, Any]:
@@ -40,7 +48,7 @@ def _advance(steps: Steps[Any], outputs: Any) -> tuple[list[Example] | None, Any
         return None, end.value
 
 
-def _abandon(steps: Steps[Any], charge: Charge, _: object) -> None:
+def _abandon(steps: Steps[Any], charge: Charge, _: object = None) -> None:
     steps.close()
     charge.release()
 
@@ -148,14 +156,19 @@ class Inference:
         outputs = None
         try:
             while True:
-                step = self._core.scheduler.prepare(_advance, steps, outputs)
-                part, result = await self._in_time(asyncio.wrap_future(step))
+                if _is_one_short_text(request):
+                    part, result = _advance(steps, outputs)
+                else:
+                    step = self._core.scheduler.prepare(_advance, steps, outputs)
+                    part, result = await self._in_time(asyncio.wrap_future(step))
                 if part is None:
                     break
                 outputs = await self._queue_part(part) if part else []
         except BaseException:
             if step:  # which may still be running, and use the memory
                 step.add_done_callback(partial(_abandon, steps, charge))
+            else:
+                _abandon(steps, charge)
             del step  # which may hold an error, whose traceback holds this frame
             raise
         self._end_lease()
