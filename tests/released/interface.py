@@ -85,9 +85,11 @@ def _class(name, kind, shown):
         yield from (f"{name} is {base.__name__}" for base in kind.__mro__[1:-2])
     elif kind in _MADE_BY_THE_CALLER:
         yield from _function(name, kind, shown)
-    source = inspect.getsource(kind)
+    ours = [each for each in kind.__mro__ if each.__module__.startswith("primserve.")]
+    source = "".join(map(inspect.getsource, ours))
+    declared = [key for each in ours for key in (*vars(each), *inspect.get_annotations(each))]
     assigned = re.findall(r"self\.(\w+)(?=(?:, self\.\w+)*(?::[^=\n]+)? = )", source)
-    for member in {*vars(kind), *inspect.get_annotations(kind), *assigned} & shown:
+    for member in {*declared, *assigned} & shown:
         if inspect.isfunction(value := getattr(kind, member, None)) or inspect.ismethod(value):
             yield from _function(f"{name}.{member}", value, shown)
         else:
@@ -110,8 +112,8 @@ def python_names():
     if "\ndef build(" in Path(adapter).read_text():
         yield "primserve.ray_serve.build"
     yield from _function("primserve.api.create_app", create_app)
-    for module, page in (primserve, "models.md"), (native, "library.md"):
-        shown = _shown_in(page)
+    for module, pages in (primserve, ["models.md", "tasks.md"]), (native, ["library.md"]):
+        shown = set().union(*map(_shown_in, pages))
         for member in shown.intersection(module.__all__):
             name, value = f"{module.__name__}.{member}", getattr(module, member)
             if inspect.isclass(value):
