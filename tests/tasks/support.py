@@ -44,7 +44,9 @@ def saved(image, form="PNG", **options):
     return file.getvalue()
 
 
-def write_export(folder, shape=("batch", "tokens"), masked=True, scales_by_batch=False):
+def write_export(
+    folder, shape=("batch", "tokens"), masked=True, scales_by_batch=False, pooled_for=None
+):
     """An encoder of no known family, in which a token's state depends on all that it can see."""
     b = OnnxBuilder()
     ids = b.input("input_ids", *shape, dtype=np.int64)
@@ -55,9 +57,11 @@ def write_export(folder, shape=("batch", "tokens"), masked=True, scales_by_batch
     x = b.Tanh(b.Add(x, b.MatMul(b.ReduceSum(seen, [1]), b.weight(WIDTH, WIDTH) / 8)))
     if scales_by_batch:  # as dynamic quantisation does
         x = b.Div(x, b.ReduceMax(x))
+    if pooled_for:  # a further input of a graph that does its own pooling
+        x = b.Mul(b.ReduceMean(x, axes=[1], keepdims=0), b.input(pooled_for, 1))
     b.Identity(x)
-    b.nodes[-1].output[0] = "last_hidden_state"
+    b.nodes[-1].output[0] = output = "sentence_embedding" if pooled_for else "last_hidden_state"
     folder.mkdir(parents=True, exist_ok=True)
     write_tokenizer(folder)
     write_json(folder / "config.json", {"model_type": "novel", "pad_token_id": 0})
-    return b.save(folder, "last_hidden_state")
+    return b.save(folder, output)

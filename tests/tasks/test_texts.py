@@ -360,3 +360,14 @@ def test_an_export_is_pooled_in_every_mode_and_can_still_be_batched(tmp_path, in
     model, texts = primserve.load(tmp_path), [words(count) for count in (17, 20, 15, 1)]
     assert model.batching_obstacle is None
     assert_close(model.embed(texts, prompt_name="query"), np.float32([*map(pooled, texts)]))
+
+
+@pytest.mark.parametrize(
+    ("form", "reason"),
+    [({"pooled_for": "task_id"}, "'task_id'"), ({"shape": (1, 64), "masked": False}, "no mask")],
+)
+def test_an_export_whose_inputs_a_text_cannot_fill_takes_only_tensors(tmp_path, form, reason):
+    model = primserve.load(write_export(tmp_path, **form))
+    assert model.task is None
+    with pytest.raises(WrongTaskError, match=reason):
+        model.embed("a")

@@ -1,6 +1,6 @@
 """Works out which task a model does, without loading its tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +12,18 @@ from primserve.tasks.requests import Kind, TaskInfo, TaskRequest, WrongTaskError
 
 if TYPE_CHECKING:
     from primserve.formats.checkpoint import TaskSpec
+
+_PREPARED_INPUTS = {
+    "text": {
+        "input_ids",
+        "token_type_ids",
+        "attention_mask",
+        "position_ids",
+        "lengths",
+        "prompt_lengths",
+    },
+    "image": {"pixel_values"},
+}
 
 # What encoders were trained on, unless they say otherwise.
 _USUAL_LIMIT = 512
@@ -45,9 +57,17 @@ def _kind(spec: "TaskSpec") -> Kind:
     return "embedding" if spec.kind == "embed" else "token-classification"
 
 
+def _check_inputs(spec: "TaskSpec", inputs: Mapping[str, TensorInfo]) -> None:
+    if unknown := sorted(inputs.keys() - _PREPARED_INPUTS[spec.modality]):
+        raise ModelError(f"its input {unknown[0]!r} cannot be made from a plain {spec.modality}")
+    if spec.modality == "text" and fixed_length(inputs) and "attention_mask" not in inputs:
+        raise ModelError("it takes a fixed number of tokens, and has no mask to hide padding")
+
+
 def _info(
     spec: "TaskSpec", inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
 ) -> TaskInfo:
+    _check_inputs(spec, {info.name: info for info in inputs})
     width = next(info.shape[-1] for info in outputs if info.name == spec.output)
     if not isinstance(width, int):
         raise ModelError(f"the size of its output {spec.output!r} depends on its input")
