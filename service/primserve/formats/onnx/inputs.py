@@ -16,10 +16,12 @@ from primserve.formats.onnx.body import all_nodes
 from primserve.formats.onnx.file import dtype_of
 from primserve.formats.onnx.node import Converter, Node
 from primserve.formats.onnx.schema import messages
+from primserve.formats.onnx.sequential_gather import counted_shape
 from primserve.graph import dims
 from primserve.graph.checks import ShapeConstraint
 from primserve.graph.graph import Graph, blame, model_input, sizes_in
 from primserve.graph.host_types import OPTIONAL, SEQUENCE, UNRANKED
+from primserve.graph.ops.indexing import Gather
 from primserve.graph.tensor import SMALL, Tensor
 from primserve.native import FLOATS, WIDER_TYPES
 
@@ -178,6 +180,7 @@ class _Probe:
                 constraints += tensor.constraints
                 if tensor not in self._seen:
                     self._seen.add(tensor)
+                    constraints += self._read_whole(tensor)
                     pending += [each for each in tensor.inputs if each not in self._seen]
             for each in constraints:
                 if each not in self._seen:
@@ -188,6 +191,13 @@ class _Probe:
             return results
 
         return convert and watched
+
+    def _read_whole(self, tensor: Tensor) -> list[ShapeConstraint]:
+        """Exporters index a mask by ranges of the tokens' sizes, and mean to read all of it."""
+        is_lookup = self._has_attention and tensor.op == Gather(0)
+        if not is_lookup or not (counted := counted_shape(tensor.inputs[1])):
+            return []
+        return [ShapeConstraint("a mask", tensor.inputs[0].shape[0], (dims.product(counted),))]
 
     def _learn(self, constraint: ShapeConstraint) -> None:
         axes = {name: self._axes[name] for name in sorted(sizes_in(constraint) & self._axes.keys())}

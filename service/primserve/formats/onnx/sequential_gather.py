@@ -5,7 +5,7 @@ compiler prove that the rows of a batch stay independent.
 """
 
 from primserve.graph import dims
-from primserve.graph.dims import Dim
+from primserve.graph.dims import Dim, Shape
 from primserve.graph.ops.binary import Add, Multiply
 from primserve.graph.ops.indexing import Gather, Range
 from primserve.graph.ops.layout import Broadcast, StaticReshape, reshape
@@ -46,12 +46,18 @@ def _steps(tensor: Tensor, depth: int = _DEEPEST) -> _Steps | None:
     return None
 
 
+def counted_shape(indices: Tensor) -> Shape | None:
+    """The shape through which the indices count in order from 0. Along its 1s, they repeat."""
+    if not (steps := _steps(indices)):
+        return None
+    counted = tuple(size if i in steps else 1 for i, size in enumerate(indices.shape))
+    row_major = {i: stride for i, stride in enumerate(dense_strides(counted)) if stride != 0}
+    return counted if steps == row_major else None
+
+
 def gather(table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    steps = _steps(indices) if axis == 0 else None
-    if steps:
-        counted = tuple(size if i in steps else 1 for i, size in enumerate(indices.shape))
-        row_major = {i: stride for i, stride in enumerate(dense_strides(counted)) if stride != 0}
-        if steps == row_major and table.shape[:1] == (dims.product(counted),):
-            entries = reshape(table, counted + table.shape[1:])
-            return apply(Broadcast(indices.shape + table.shape[1:]), entries)
+    counted = counted_shape(indices) if axis == 0 else None
+    if counted and table.shape[:1] == (dims.product(counted),):
+        entries = reshape(table, counted + table.shape[1:])
+        return apply(Broadcast(indices.shape + table.shape[1:]), entries)
     return apply(Gather(axis), table, indices)
