@@ -91,7 +91,7 @@ def _spread(b, mask, style):
     """To [batch, 1, 1, sequence]. Newer exporters do it by indexing with ranges."""
     if b.opset < 17:
         return b.Reshape(mask, [0, 1, 1, -1])
-    batch, length = (b.Gather(b.Shape("ids"), axis) for axis in (0, 1))
+    batch, length = (b.Gather(b.Shape(mask), axis) for axis in (0, 1))
     rows = b.Unsqueeze(b.Range(0, batch, 1), [1, 2, 3])
     columns = b.Unsqueeze(b.Range(0, length, 1), [0, 1, 2])
     if style == "sdpa":

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 
 import primserve
@@ -71,3 +72,18 @@ def test_rms_norm_is_one_primitive(tmp_path, form):
     model = primserve.load(path)
     assert_matches_onnxruntime(model, path, {"x": x})
     assert [step.primitive for step in model.profile({"x": x}, 1)] == ["layer_normalization"]
+
+
+@pytest.mark.parametrize("style", ["sdpa", "causal"])
+def test_requests_merge_when_the_mask_is_indexed_by_the_sizes_of_the_ids(tmp_path, style):
+    """PyTorch's exporter writes that, and no op then says that the two inputs agree."""
+    path = transformer(tmp_path, style)
+    proto = onnx.load(path)
+    for node in proto.graph.node:
+        if node.op_type == "Shape" and node.input[0].startswith("Cast"):
+            node.input[0] = "ids"
+    assert proto != onnx.load(path)
+    onnx.save(proto, path)
+    model = primserve.load(path)
+    assert model.batching_obstacle is None
+    assert_matches_onnxruntime(model, path, tokens(4, 11))
