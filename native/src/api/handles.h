@@ -1,6 +1,8 @@
 // What stands behind the handles of primitive descriptors, primitives and streams.
 #pragma once
 
+#include <mutex>
+
 #include "primitives/selection.h"
 
 // Describes a memory, a view, or an operation.
@@ -13,16 +15,24 @@ struct ps_primitive_desc {
   ps_primitive_desc beside(const ps_memory_desc_t& desc) const { return {desc, engine, threads}; }
 
   ps_primitive_kind_t kind() const {
-    return operation ? operation->asked.family->kind : arguments.empty() ? ps_memory : ps_view;
+    return operation ? operation->asked.family->kind : lent ? ps_view : ps_memory;
   }
+
+  // For queries to lend out: one for each of the operation's arguments, and then any workspace
+  // that is only offered. Of a view: the whole memory, and the window.
+  const std::vector<ps_primitive_desc>& arguments() const;
+
+  // An operation's are made on first use, since a program never asks for them.
+  struct Lent {
+    std::once_flag made;
+    std::vector<ps_primitive_desc> arguments;
+  };
 
   ps_engine_t engine;
   int threads;
   ps_memory_desc_t memory = {};
   std::shared_ptr<const primserve::Operation> operation;
-  // For queries to lend out: one for each of the operation's arguments, and then any workspace
-  // that is only offered. Of a view: the whole memory, and the window.
-  std::vector<ps_primitive_desc> arguments;
+  std::shared_ptr<Lent> lent;  // NULL for a memory
 };
 
 struct ps_primitive {

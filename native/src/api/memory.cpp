@@ -67,7 +67,8 @@ ps_status_t ps_view_primitive_desc_create(ps_primitive_desc_t* view_primitive_de
     if (!window || !fits_blocks)
       fail(ps_unimplemented, "the view cuts blocks of ", format_name(whole));
     ps_primitive_desc view = memory_primitive_desc->beside(*window);
-    view.arguments = {view.beside(whole), view.beside(*window)};
+    view.lent = std::make_shared<ps_primitive_desc::Lent>();
+    view.lent->arguments = {view.beside(whole), view.beside(*window)};
     publish(view_primitive_desc, std::move(view));
   });
 }

@@ -123,7 +123,7 @@ ps_status_t ps_primitive_create(ps_primitive_t* primitive, const_ps_primitive_de
       if (inputs || outputs) bind(created, inputs, outputs);
       dump_kernel(*created.desc.operation);
     } else if (created.desc.kind() == ps_view) {
-      const Argument whole{PS_ARG_SRC, created.desc.arguments[0].memory};
+      const Argument whole{PS_ARG_SRC, created.desc.arguments()[0].memory};
       check_layout(whole, memory_at(created.inputs.emplace_back(deref(inputs))), false);
     }
     publish(primitive, std::move(created));

@@ -12,21 +12,33 @@ struct ps_primitive_desc_iterator {
 };
 
 ps_primitive_desc::ps_primitive_desc(std::shared_ptr<const Operation> chosen)
-    : engine(chosen->asked.engine), threads(chosen->asked.threads), operation(std::move(chosen)) {
-  arguments.reserve(operation->arguments.size() + 1);
-  const std::vector<Argument> asked = operation->asked.family->arguments(operation->asked);
-  for (const auto& [role, desc, is_output] : operation->arguments) {
-    // Programs for 0.18 make more descriptors from the format that was chosen.
-    const auto found = std::ranges::find(asked, role, &Argument::role);
-    const bool was_chosen = found != asked.end() && desc.format == ps_blocked &&
-                            (found->desc.format == ps_any || !present(found->desc));
-    const ps_query_t group = group_of({role, desc, is_output});
-    const bool is_weights = group == ps_query_weights_pd || group == ps_query_diff_weights_pd;
-    arguments.push_back(beside(was_chosen ? with_name(desc, is_weights, kind() == ps_rnn) : desc));
-  }
-  // Programs for 0.18 take it for granted that an LRN in training offers a workspace.
-  if (kind() == ps_lrn && operation->asked.op<ps_lrn_desc_t>().prop_kind != ps_forward_inference)
-    arguments.push_back(beside(named_desc({1}, ps_f32, ps_x)));
+    : engine(chosen->asked.engine),
+      threads(chosen->asked.threads),
+      operation(std::move(chosen)),
+      lent(std::make_shared<Lent>()) {}
+
+const std::vector<ps_primitive_desc>& ps_primitive_desc::arguments() const {
+  const auto make = [this] {
+    std::vector<ps_primitive_desc> arguments;
+    arguments.reserve(operation->arguments.size() + 1);
+    const std::vector<Argument> asked = operation->asked.family->arguments(operation->asked);
+    for (const auto& [role, desc, is_output] : operation->arguments) {
+      // Programs for 0.18 make more descriptors from the format that was chosen.
+      const auto found = std::ranges::find(asked, role, &Argument::role);
+      const bool was_chosen = found != asked.end() && desc.format == ps_blocked &&
+                              (found->desc.format == ps_any || !present(found->desc));
+      const ps_query_t group = group_of({role, desc, is_output});
+      const bool is_weights = group == ps_query_weights_pd || group == ps_query_diff_weights_pd;
+      arguments.push_back(
+          beside(was_chosen ? with_name(desc, is_weights, kind() == ps_rnn) : desc));
+    }
+    // Programs for 0.18 take it for granted that an LRN in training offers a workspace.
+    if (kind() == ps_lrn && operation->asked.op<ps_lrn_desc_t>().prop_kind != ps_forward_inference)
+      arguments.push_back(beside(named_desc({1}, ps_f32, ps_x)));
+    lent->arguments = std::move(arguments);
+  };
+  if (operation) std::call_once(lent->made, make);
+  return lent->arguments;
 }
 
 namespace {

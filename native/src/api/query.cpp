@@ -32,9 +32,9 @@ const_ps_primitive_desc_t find_argument(const ps_primitive_desc& desc, ps_query_
   const bool is_view = desc.kind() == ps_view;
   if (!desc.operation && index == 0) {
     if (what == ps_query_output_pd || what == ps_query_dst_pd)
-      return is_view ? &desc.arguments[1] : &desc;
+      return is_view ? &desc.arguments()[1] : &desc;
     if (is_view && (what == ps_query_input_pd || what == ps_query_src_pd))
-      return &desc.arguments[0];
+      return &desc.arguments()[0];
   }
   const size_t count = desc.operation ? desc.operation->arguments.size() : 0;
   int seen = 0;
@@ -44,10 +44,10 @@ const_ps_primitive_desc_t find_argument(const ps_primitive_desc& desc, ps_query_
     const bool found = what == ps_query_exec_arg_pd
                            ? argument.role == index
                            : (what == direction || what == group_of(argument)) && seen++ == index;
-    if (found) return &desc.arguments[i];
+    if (found) return &desc.arguments()[i];
   }
-  if (what == ps_query_workspace_pd && index == 0 && count && desc.arguments.size() > count)
-    return &desc.arguments.back();
+  if (what == ps_query_workspace_pd && index == 0 && count && desc.arguments().size() > count)
+    return &desc.arguments().back();
   fail(ps_not_required, "the primitive has no such tensor");
 }
 

@@ -81,18 +81,30 @@ const std::vector<Candidate>& candidates(const Family& family) {
 
 // The attributes' tensors come after the primitive's own inputs.
 std::vector<Argument> list_arguments(const Request& request) {
-  std::vector<Argument> arguments = request.family->arguments(request);
-  int role = PS_ARG_POST_OP_SRC;
-  for (const PostOp& post_op : request.attr.post_ops.entries) {
-    arguments.push_back({role++, post_op.src});
-  }
-  arguments.push_back({PS_ARG_LIVE_ROWS, request.attr.live_rows});
-  for (const auto& [tensor, scales, zero_points] : request.attr.quantization) {
-    arguments.push_back({PS_ARG_SCALES + tensor, scales});
-    arguments.push_back({PS_ARG_ZERO_POINTS + tensor, zero_points});
-  }
-  std::erase_if(arguments, [](const Argument& argument) { return !present(argument.desc); });
-  std::ranges::stable_partition(arguments, [](const Argument& a) { return !a.is_output; });
+  const std::vector<Argument> own = request.family->arguments(request);
+  const auto for_each = [&](auto visit) {
+    for (const Argument& each : own) {
+      if (!each.is_output) visit(each.role, each.desc, false);
+    }
+    int role = PS_ARG_POST_OP_SRC;
+    for (const PostOp& post_op : request.attr.post_ops.entries) visit(role++, post_op.src, false);
+    visit(PS_ARG_LIVE_ROWS, request.attr.live_rows, false);
+    for (const auto& [tensor, scales, zero_points] : request.attr.quantization) {
+      visit(PS_ARG_SCALES + tensor, scales, false);
+      visit(PS_ARG_ZERO_POINTS + tensor, zero_points, false);
+    }
+    for (const Argument& each : own) {
+      if (each.is_output) visit(each.role, each.desc, true);
+    }
+  };
+  // Descriptors are large and every cached plan keeps this list, so it gets no spare room.
+  size_t count = 0;
+  for_each([&](int, const Desc& desc, bool) { count += present(desc); });
+  std::vector<Argument> arguments;
+  arguments.reserve(count);
+  for_each([&](int role, const Desc& desc, bool is_output) {
+    if (present(desc)) arguments.push_back({role, desc, is_output});
+  });
   return arguments;
 }
 
