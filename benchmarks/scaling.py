@@ -1,12 +1,17 @@
-"""What a second thread gains, and what a sequence length not seen before costs.
+"""What a second thread gains, and what a run and a sequence length not seen before cost.
 
 python -m benchmarks.scaling
 """
 
 import random
 import time
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
+
+import numpy as np
+import onnx.parser
 
 import primserve
 from benchmarks import zoo
@@ -31,6 +36,17 @@ def _new_length_cost(name: str) -> float:
     return median(extras)
 
 
+def _fixed_costs() -> list[float]:
+    """Our seconds and ONNX Runtime's, for a model that has next to nothing to compute."""
+    text = """<ir_version: 9, opset_import: ["": 17]>
+        relu (float[n, 8] x) => (float[n, 8] y) { y = Relu(x) }"""
+    entries = [Entry("primserve", 1), Entry("onnxruntime", 1)]
+    with TemporaryDirectory() as folder:
+        onnx.save(onnx.parser.parse_model(text), path := Path(folder) / "model.onnx")
+        results = compare_engines(path, {"x": np.ones((1, 8), np.float32)}, entries, seconds=0.1)
+    return [each.latency for each in results]
+
+
 if __name__ == "__main__":
     entries = [Entry("primserve", threads) for threads in (2, 1)]
     path, inputs = zoo.fetch("resnet-50"), zoo.sample_inputs("resnet-50", (1,))
@@ -40,3 +56,5 @@ if __name__ == "__main__":
     for model_name in ("minilm", "distilbert"):
         cost = f"{_new_length_cost(model_name) * 1e3:.2f} ms"
         print(row(model_name, "extra time of the first run at a new length", cost))
+    costs = " and ".join(f"{each * 1e6:.1f}" for each in _fixed_costs())
+    print(row("a ReLU of 8 values", "a run from Python, ours and ONNX Runtime's", f"{costs} us"))

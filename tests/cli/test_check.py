@@ -131,6 +131,14 @@ def test_sizes_that_depend_on_values(tmp_path, spoil):
     assert "differs by inf" in check(path, status=3)
 
 
+def test_strings(tmp_path, spoil):
+    b = OnnxBuilder(20)
+    path = b.save(tmp_path, b.StringConcat(*(b.input(name, "n", dtype=object) for name in "ab")))
+    check(path)
+    spoil(lambda y: y + "!")
+    check(path, status=3)
+
+
 @pytest.mark.parametrize(
     ("compute", "reason"),
     [

@@ -79,8 +79,7 @@ def _best_trial(
             trial.failure = "it is not installed (pip install onnxruntime)"
             break
         try:
-            labels = getattr(model, "labels", {})
-            trial.verdicts = judge(outputs, labels, inputs, oracle, setting, tolerance)
+            trial.verdicts = judge(outputs, model.labels, inputs, oracle, setting, tolerance)
         except OracleError as error:
             trial.failure = f"it could not run the model: {error}"
         is_whole = trial.verdicts and len(trial.compared) == len(trial.verdicts)

@@ -74,8 +74,8 @@ class Frame:
                 values = self._run_host(work, values)
             elif failure := unmet_constraint(work, self.sizes):
                 raise InputError(failure)
-            for slot, value in zip(stage.writes, values, strict=True):
-                slots[slot] = value
+            for index, slot in enumerate(stage.writes):
+                slots[slot] = values[index]
             for slot in stage.frees:
                 slots[slot] = None
         return [slots[each] for each in schedule.outputs]

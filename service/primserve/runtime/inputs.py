@@ -115,7 +115,8 @@ class Intake:
         for name, dtype in self._ready:
             value = given[name]
             # A small model's whole run takes microseconds, so the usual case comes first.
-            if not (type(value) is np.ndarray and value.dtype is dtype and value.flags.carray):
+            is_array = type(value) is np.ndarray and value.dtype is dtype
+            if not (is_array and (flags := value.flags).c_contiguous and flags.aligned):
                 try:
                     value = _value(value, self._types[name])
                 except InputError as error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from primserve import formats
 from primserve.compiler import Program, batching_obstacle, compile_graph
+from primserve.compiler.stages import Stage
 from primserve.errors import ModelError
 from primserve.formats.snapshot import Snapshot
 from primserve.graph.graph import Graph, sizes_in
@@ -100,6 +101,12 @@ class Model:
         self._is_static = len(self._foreseen) == len(self._plans) and not graph.binders
         # The work on strings depends on their lengths, which no shape tells.
         self._is_static &= all(info.dtype != "string" for info in self.inputs)
+        self._output_names = [*graph.outputs]
+        # If one native stage is all that there is: its plans, and the inputs that it reads.
+        self._only_stage: tuple[PlanCache, list[int]] | None = None
+        match self._schedule.stages:
+            case [Stage(Program() as work, reads, writes)] if writes == self._schedule.outputs:
+                self._only_stage = self._plans[work], reads
         self.threads = engine.threads
         lower = [
             name
@@ -119,7 +126,12 @@ class Model:
 
         A long run calls `checkpoint` between primitives, and stops if that raises.
         """
-        return self._run(inputs, Run(self._plans, self._token, checkpoint))
+        if self._only_stage is None:
+            return self._run(inputs, Run(self._plans, self._token, checkpoint))
+        # Walking a schedule would take a third of a small model's time.
+        (values, sizes), (plans, reads) = self._intake.take(inputs), self._only_stage
+        results = plans.get(sizes).run([values[each] for each in reads], self._token, checkpoint)
+        return dict(zip(self._output_names, results))  # noqa: B905
 
     def profile(
         self,
