@@ -128,7 +128,7 @@ def test_sizes_that_depend_on_values(tmp_path, spoil):
     path = saved(tmp_path, lambda b, x: b.NonZero(b.Greater(x, 0.0)), "n", 8)
     check(path)
     spoil(lambda y: y[:, 1:])
-    assert "differs by inf" in check(path, status=3)
+    assert "differs by inf: we give [2, " in check(path, status=3)
 
 
 def test_strings(tmp_path, spoil):
@@ -137,6 +137,24 @@ def test_strings(tmp_path, spoil):
     check(path)
     spoil(lambda y: y + "!")
     check(path, status=3)
+
+
+def test_categories_and_the_probabilities_of_classes(tmp_path, spoil):
+    text = """<ir_version: 9, opset_import: ["": 17, "ai.onnx.ml": 3]>
+    g (string[n, 2] x) => (string[n] label, seq(map(string, float)) chances) {
+        column = Constant<value = int64[1] {1}>()
+        colour = Gather<axis = 1>(x, column)
+        hot = ai.onnx.ml.OneHotEncoder<cats_strings = ["red", "blue"], zeros = 0>(colour)
+        flat = Flatten(hot)
+        label, scores = ai.onnx.ml.LinearClassifier<
+            classlabels_strings = ["c", "a", "b"], coefficients = [1.0, 2.0, 5.0, 1.0, 3.0, 4.0],
+            intercepts = [0.0, 0.0, 0.0], post_transform = "SOFTMAX">(flat)
+        chances = ai.onnx.ml.ZipMap<classlabels_strings = ["c", "a", "b"]>(scores)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    check(tmp_path)
+    spoil(lambda y: y[:, ::-1] if y.ndim == 2 else y)
+    assert "'chances' differs" in check(tmp_path, status=3)
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def _judge_noisy(found: Any, runs: Sequence[Any], verdict: Verdict) -> Verdict:
     """`runs` are the other engine's answers under several settings."""
     nearest = min(_difference(found, each) for each in runs[:2])
     if nearest <= verdict.allowed:
-        return verdict._replace(difference=nearest)
+        return Verdict(nearest, verdict.allowed)
     noise = max(_difference(each, runs[0]) for each in runs)
     if noise == math.inf:
         return Verdict(None, note="its shape hangs on rounding, in ONNX Runtime too")
@@ -104,7 +104,13 @@ def _judge_noisy(found: Any, runs: Sequence[Any], verdict: Verdict) -> Verdict:
 
 def _judge(found: Any, wanted: Any, tolerance: float) -> Verdict:
     difference, tensors = _difference(found, wanted), _tensors(wanted)
-    if tensors and all(map(_is_float, tensors)) and difference < math.inf:
+    if difference == math.inf:
+        ours, theirs = ([list(each.shape) for each in _tensors(x)[:4]] for x in (found, wanted))
+        shapes = f"we give {', '.join(map(str, ours))} for {', '.join(map(str, theirs))}"
+        return Verdict(
+            difference, tolerance, shapes if ours != theirs else "NaN or infinity differs"
+        )
+    if tensors and all(map(_is_float, tensors)):
         if any(each.size for each in tensors) and not _finite(wanted).size:
             return Verdict(None, note="it has no finite value")
         if difference and np.abs(_finite(wanted)).max(initial=0) < _SMALLEST_SCALE:

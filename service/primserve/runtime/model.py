@@ -155,7 +155,7 @@ class Model:
         ]
 
     def sample_inputs(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
-        """Inputs of `sample_shapes`, filled with ones unless they decide a size or a branch."""
+        """Inputs of `sample_shapes`, filled with ones unless the model needs other values."""
         return self.sampler.ones(self.sampler.plain_sizes(sizes or {}))
 
     def sample_shapes(self, sizes: Mapping[str, int] | None = None) -> dict[str, tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
@@ -16,8 +17,9 @@ from primserve.graph.op import Op
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.control import Switch
 from primserve.graph.ops.host import ReadSizes, WithRank, base_op
-from primserve.graph.ops.indexing import Gather
+from primserve.graph.ops.indexing import Gather, Slice
 from primserve.graph.ops.layout import StaticReshape
+from primserve.graph.ops.strings import StringLookup
 from primserve.graph.tensor import Extents, Tensor
 from primserve.native import DTYPES, Array
 from primserve.runtime.plan import allocate
@@ -77,6 +79,19 @@ def _table_sizes(graphs: list[Graph]) -> dict[str, int]:
     return found
 
 
+def _vocabularies(graph: Graph) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+    """Each input of strings that is looked up, with an index of the part that is, and the keys."""
+    for tensor in graph.tensors():
+        if isinstance(op := base_op(tensor), StringLookup) and op.keys:
+            source, part = _source(*tensor.inputs), tuple[Any, ...]()
+            if isinstance(pick := source.op, Gather) and source.inputs[1].is_constant:
+                part = (slice(None),) * pick.axis + (source.inputs[1].value,)
+            elif isinstance(pick, Slice) and not sizes_in(pick):
+                part = (slice(None),) * pick.axis + (slice(pick.start, pick.stop, pick.step),)
+            if (source := source.inputs[0] if part else source) in graph.inputs:
+                yield source.name, part, op.keys
+
+
 def _read_values(graphs: list[Graph]) -> dict[str, Shape]:
     """The inputs whose values decide a size or a branch, each as the sizes that are read."""
     uses = _uses(graphs[:1], ReadSizes, 0) if graphs[0].binders else ()
@@ -120,6 +135,7 @@ class Sampler:
         firsts = (shape[0] for shape in self._shapes.values() if len(shape) > 1)
         self._batches = [each.text for each in firsts if isinstance(each, Expr)]
         self._table_sizes = _table_sizes(graphs)
+        self._vocabularies = [*_vocabularies(graph)] if "string" in self._dtypes.values() else []
         self._read = {n: values for n, values in _read_values(graphs).items() if n in self._dtypes}
         # A signed value is one size less another. It begins as 1, and never becomes negative.
         self._halves = {
@@ -205,6 +221,10 @@ class Sampler:
         return arrays
 
     def _finished(self, arrays: dict[str, Array], sizes: Sizes) -> dict[str, Any]:
+        for name, part, keys in self._vocabularies:
+            with suppress(KeyError, IndexError):  # it has a default, or too few columns
+                words = np.array(keys, object)
+                arrays[name][part] = np.resize(words, np.shape(arrays[name][part]))
         for name, values in self._read.items():
             arrays[name].flat[:] = np.array([dims.evaluate(each, sizes) for each in values])
         return {name: [a] if SEQUENCE in self._dtypes[name] else a for name, a in arrays.items()}
