@@ -242,6 +242,14 @@ def test_a_nan_stays_in_its_own_image_whatever_the_scales(tmp_path):
     x, scales = np.float32([[[1, 3]], [[np.nan, np.inf]]]), np.float32([1, 1, 2])
     found = run_onnx(tmp_path, lambda b, x, s: b.Resize(x, "", s, mode="linear"), x=x, s=scales)
     assert found[0].tolist() == [[1, 1.5, 2.5, 3]]
+    found = run_onnx(tmp_path, lambda b, x: b.Resize(x, "", "", [2, 1, 4], mode="linear"), x=x)
+    assert found[0].tolist() == [[1, 1.5, 2.5, 3]]
+    found = run_onnx(
+        tmp_path,
+        lambda b, x: b.Resize(x, "", "", [1, 1, 2], mode="linear"),
+        x=x[[0, 0]] * np.float32([[[1]], [[3]]]),
+    )
+    assert found.tolist() == [[[2, 6]]]
 
 
 @pytest.mark.parametrize("scale", [0, -1, np.nan, 1e12, np.inf])

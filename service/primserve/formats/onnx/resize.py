@@ -59,6 +59,7 @@ def _interpolated(method: Method, x: Tensor, axes: list[Axis]) -> Tensor | None:
     if (
         x.dtype != "f32"
         or not 3 <= x.rank <= 5
+        or any(axis.new == 0 for axis in axes)
         or not all(a.number > 1 and (a.is_exact or aligns_corners) for a in axes)
     ):
         return None

@@ -205,7 +205,7 @@ def filtered(method: Method, x: Tensor, axis: Axis, reach: Dim) -> Tensor:
     inner = x.shape[axis.number + 1 :]
     weights = reshape(weights, (*taps.shape, *[1] * len(inner)))
     pixels = reshape(_entries(x, axis, taps), (*x.shape[: axis.number], *taps.shape, *inner))
-    if isinstance(axis.given_scale, Tensor) or axis.crop:
+    if axis.number < 2:
         # This may be the batch, with a scale of 1. One image's NaN must not reach the next one.
         pixels = where(equal(weights, 0), 0, pixels)
     return apply(ReduceSum((axis.number,)), multiply(pixels, apply(TypeCast(x.dtype), weights)))
