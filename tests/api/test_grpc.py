@@ -124,10 +124,18 @@ def test_each_of_thousands_of_calls_is_answered_or_refused_and_counted(small, ch
         ),
         (
             Request(
-                model_name="echo", inputs=[{"contents": {"bytes_contents": [b"", b"a" * 4000]}}]
+                model_name="echo",
+                inputs=[
+                    {
+                        "name": "x",
+                        "datatype": "FP32",
+                        "shape": [2],
+                        "contents": {"bytes_contents": [b"", b"a" * 4000]},
+                    }
+                ],
             ).SerializeToString(),
             "INVALID_ARGUMENT",
-            "expected numbers",
+            "expected f32 values, got text",
         ),
     ],
     ids=["fields", "tensors", "text", "cut", "varints", "bytes"],

@@ -69,6 +69,14 @@ def test_tf_idf_pipelines_merge(tmp_path, cutting, counting):
     check(tmp_path, pipeline(cutting, **counting), x=TEXTS[:, None])
 
 
+def test_counts_are_priced_and_can_be_cancelled(tmp_path):
+    wide = pipeline(ngram_indexes=[9999, 0, 1, 2, 3, 4])
+    model = primserve.load(save_model(tmp_path, wide, {"x": TEXTS}))
+    assert model.memory_needed({"x": [100]}) >= 100 * 10_000 * 4
+    with pytest.raises(ZeroDivisionError):
+        model.run({"x": TEXTS}, checkpoint=lambda: 1 / 0)
+
+
 def test_a_pipeline_that_counts_its_padding_does_not_merge(tmp_path):
     compute = pipeline(TOKENIZERS[0] | {"pad_value": "a"})
     check(tmp_path, compute, merges=False, x=TEXTS)
@@ -134,6 +142,24 @@ def test_padding_is_charged_before_it_is_made(tmp_path):
     ledger.budget = ledger.used + 50 * 2**20
     with pytest.raises(OverBudgetError):
         model.run({"x": x})
+
+
+@pytest.mark.parametrize(
+    "statement", [op("Multiply", "x x"), op("TypeCast", "x", dtype="f32"), op("TopK", "x", k=1)]
+)
+def test_arithmetic_on_strings_is_refused(tmp_path, statement):
+    with pytest.raises(primserve.UnsupportedError, match="does not work on strings"):
+        load_network(tmp_path, network({"x": ("string", [2])}, statement))
+
+
+def test_raw_bytes_never_pass_for_strings(tmp_path):
+    def with_raw_strings(b, x):
+        raw = TensorProto(name="raw", data_type=TensorProto.STRING, dims=[1], raw_data=b"A" * 8)
+        b.initializers.append(raw)
+        return b.Equal(x, "raw")
+
+    with pytest.raises(primserve.ModelError, match="strings cannot be stored as raw bytes"):
+        run(tmp_path, with_raw_strings, x=TEXTS)
 
 
 @pytest.fixture

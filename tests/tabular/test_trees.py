@@ -123,6 +123,14 @@ def test_aggregates(tmp_path, aggregate, targets):
     check(tmp_path, regressor, x=rows())
 
 
+@pytest.mark.parametrize("targets", [1, 2])
+def test_a_leaf_with_two_weights_for_one_target(tmp_path, targets):
+    trees = forest("target", lambda _: [0, targets - 1, 0])
+    check(tmp_path, one_node("TreeEnsembleRegressor", n_targets=targets, **trees), x=rows())
+    trees = forest("class", lambda _: [0, 0]) | {"classlabels_int64s": [0, 1]}
+    check(tmp_path, one_node("TreeEnsembleClassifier", 2, **trees), x=rows())
+
+
 @pytest.mark.parametrize("transform", [*TRANSFORMS, "PROBIT"])
 @pytest.mark.parametrize("targets", [1, 3])
 def test_transforms_of_a_regressor(tmp_path, transform, targets):

@@ -90,8 +90,11 @@ class Frame:
         run.iterations += 1
         if run.iterations + ahead > MOST_ITERATIONS:
             raise InputError(f"the loops of a run may take at most {MOST_ITERATIONS} iterations")
-        if run.checkpoint:
-            run.checkpoint()
+        self.checkpoint()
+
+    def checkpoint(self) -> None:
+        if self._run.checkpoint:
+            self._run.checkpoint()
 
     def _bind(self, bindings: Sequence[Binding], values: Sequence[Array]) -> None:
         for index, axis, name in bindings:

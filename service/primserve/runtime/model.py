@@ -10,15 +10,16 @@ from typing import Any
 
 from primserve import formats
 from primserve.compiler import Program, batching_obstacle, compile_graph
-from primserve.compiler.stages import Stage
+from primserve.compiler.stages import HostCall, Stage
 from primserve.errors import ModelError
 from primserve.formats.snapshot import Snapshot
+from primserve.graph import dims
 from primserve.graph.graph import Graph, sizes_in
 from primserve.graph.host_types import UNRANKED
 from primserve.graph.op import TensorType
 from primserve.graph.ops.sequence import Items
 from primserve.ledger import ledger
-from primserve.native import Array, Engine, PrimitiveError
+from primserve.native import DTYPES, Array, Engine, PrimitiveError
 from primserve.runtime.executor import Frame, Run
 from primserve.runtime.inputs import Intake
 from primserve.runtime.plan import Checkpoint, PlanCache, Shapes, StepProfile
@@ -98,6 +99,14 @@ class Model:
             for stage in self._schedule.stages
             if isinstance(stage.work, Program) and free.issuperset(stage.work.free_dimensions)
         ]
+        # Likewise the host's results, such as a count for each row and each word of a vocabulary.
+        self._foreseen_on_host = [
+            each
+            for stage in self._schedule.stages
+            if isinstance(stage.work, HostCall)
+            for each in stage.work.results
+            if each.dtype in DTYPES and free.issuperset(sizes_in(each.shape))
+        ]
         self._is_static = len(self._foreseen) == len(self._plans) and not graph.binders
         # The work on strings depends on their lengths, which no shape tells.
         self._is_static &= all(info.dtype != "string" for info in self.inputs)
@@ -170,7 +179,11 @@ class Model:
         sizes = self._intake.sizes_by_name(shapes)
         plans = [self._plans[each].get(sizes) for each in self._foreseen]
         scratch = max((each.workspace_size + each.per_shape_size for each in plans), default=0)
-        return scratch + sum(size for each in plans for *_, size in each.outputs)
+        on_host = sum(
+            dims.evaluate(dims.product(shape), sizes) * DTYPES[dtype].itemsize
+            for dtype, shape in self._foreseen_on_host
+        )
+        return scratch + on_host + sum(size for each in plans for *_, size in each.outputs)
 
     def is_planned(self, shapes: Shapes) -> bool:
         """Whether a run on valid shapes has nothing to plan, and does the same work each time."""

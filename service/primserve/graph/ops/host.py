@@ -30,6 +30,9 @@ class Frame(Protocol):
     def call(self, body: Any, values: Sequence[Any]) -> list[Any]:
         """Runs one of the op's `bodies`."""
 
+    def checkpoint(self) -> None:
+        """Stops the run if no one waits for it any more."""
+
     def iterate(self, ahead: int = 0) -> None:
         """Counts one iteration of a loop that is sure to need `ahead` more. It may stop the run."""
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from primserve.graph.checks import Checks
 from primserve.graph.op import InputAxes, TensorType, register
-from primserve.graph.ops.host import HostOp, SizingOp
+from primserve.graph.ops.host import Frame, HostOp, SizingOp
 from primserve.graph.ops.strings import Table, array_of, compiled
 from primserve.graph.tensor import Tensor, check_dtype
 from primserve.ledger import Charge, ledger, string_bytes
@@ -193,13 +193,14 @@ class CountNGrams(HostOp):
                 starts = range(0, length * step, step)
                 yield zip(*(islice(tokens, start, None) for start in starts), strict=False)
 
-    def compute(self, *values: Array) -> Sequence[Array]:
+    def run(self, frame: Frame, results: Sequence[TensorType], *values: Array) -> Sequence[Array]:
         (x,), find = values, self._table.get
         counts = ledger.array(len(x) * self.width * 4, np.zeros, (len(x), self.width), np.float32)
         for row, tokens in zip(counts, self.rows(x), strict=True):
             found = Counter(map(find, chain.from_iterable(self._ngrams(tokens))))
             del found[None]
             row[[*found]] = [*found.values()]
+            frame.checkpoint()
         return [counts]
 
 

@@ -116,6 +116,11 @@ def _with_base(node: Node, scores: Tensor, base: Array) -> Tensor:
 def _regressor(node: Node) -> Tensor:
     aggregate = node.choice("aggregate_function", "SUM", "AVERAGE", "MIN", "MAX")
     forest, targets = _forest_by_ids(node, "target"), node.attribute("n_targets", 0)
+    if targets == 1:
+        # ONNX Runtime keeps only a leaf's first weight, and skl2onnx's decision paths rely on it.
+        first = np.unique(forest.weights.leaf, return_index=True)[1]
+        check_range("targets", forest.weights.target, 0, targets)
+        forest = forest._replace(weights=Weights._make(each[first] for each in forest.weights))
     scores = _scores(feature_rows(node), forest, targets, aggregate)
     return transformed(_with_base(node, scores, _floats(node, "base_values")), post_transform(node))
 
