@@ -131,6 +131,23 @@ def test_sizes_that_depend_on_values(tmp_path, spoil):
     assert "differs by inf: we give [2, " in check(path, status=3)
 
 
+def test_a_loop_that_some_samples_never_leave(tmp_path):
+    text = """<ir_version: 9, opset_import: ["": 17]>
+    g (float[8] x) => (float y) {
+        zero = Constant<value = float {0}>()
+        yes = Constant<value = bool {1}>()
+        least = ReduceMin<keepdims = 0>(x)
+        y = Loop(, yes, least) <body = b (int64 i, bool going, float a) => (bool more, float c) {
+            more = Less(a, zero)
+            c = Identity(a)
+        }>
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    check(tmp_path)
+    np.save(tmp_path / "x.npy", np.ones(8))
+    check(tmp_path, "--inputs", tmp_path / "x.npy")
+
+
 def test_strings(tmp_path, spoil):
     b = OnnxBuilder(20)
     path = b.save(tmp_path, b.StringConcat(*(b.input(name, "n", dtype=object) for name in "ab")))

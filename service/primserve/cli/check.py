@@ -1,5 +1,6 @@
 """The `check` command."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,6 +24,10 @@ _CANNOT_RUN, _DIFFERS, _NOT_COMPARED = 1, 3, 4
 
 # Further samples are tried only to find one on which both engines give something to compare.
 _MOST_COMPARISONS = 4
+
+# A loop that waits for an end token may never see one in noise. A run passes a checkpoint for each
+# iteration, and otherwise so rarely that this many take minutes.
+_MOST_CHECKPOINTS = 4096
 
 _HINT = "The inputs were made up: set sizes with --dim NAME=SIZE, or give real ones with --inputs."
 
@@ -59,18 +64,29 @@ def _made_up_inputs(model: primserve.Model, given: dict[str, int]) -> Iterator[d
             yield model.sampler.random(sizes, positive=True, integer=0)
 
 
+def _run_briefly(model: primserve.Model, inputs: dict[str, Array]) -> dict[str, Array]:
+    passed = itertools.count()
+
+    def checkpoint() -> None:
+        if next(passed) > _MOST_CHECKPOINTS:
+            raise primserve.InputError(f"it had not ended after {_MOST_CHECKPOINTS} steps")
+
+    return model.run(inputs, checkpoint=checkpoint)
+
+
 def _best_trial(
     model: primserve.Model,
-    samples: Iterable[dict[str, Array]],
+    given: dict[str, Array] | None,
+    sizes: dict[str, int],
     oracle: Oracle,
     setting: Setting | None,
     tolerance: float,
 ) -> _Trial:
     """Raises the first sample's error if we can run none."""
     errors, trials = [], []
-    for inputs in samples:
+    for inputs in _made_up_inputs(model, sizes) if given is None else [given]:
         try:
-            outputs = model.run(inputs)
+            outputs = _run_briefly(model, inputs) if given is None else model.run(inputs)
         except primserve.InputError as error:
             errors.append(primserve.InputError(f"On {describe_shapes(inputs)}: {error}"))
             continue
@@ -104,10 +120,10 @@ def _report(trial: _Trial, other: str) -> int:
     for name, each in trial.verdicts.items():
         if each.difference is None:
             typer.echo(f"  {name!r} was not compared: {each.note}")
-        elif each.note or each.differs:
-            typer.echo(
-                f"  {name!r} differs by {each.difference:.1e}{each.note and ': '}{each.note}"
-            )
+        elif each.differs:
+            typer.echo(f"  {name!r} differs by {each.difference:.1e}{each.note and ': '}{each.note}")
+        elif each.note:
+            typer.echo(f"  {name!r} agrees: {each.note}")
     if not trial.compared:
         return _NOT_COMPARED
     return _DIFFERS if any(each.differs for each in trial.compared) else 0
@@ -142,9 +158,9 @@ def _check_file(path: Path, sizes: dict[str, int], inputs: Path | None, toleranc
     if path.suffix.lower() != ".onnx":  # no other engine reads it
         setting, other = "portable", "our portable kernels"
     try:
-        samples = [read_inputs(inputs, model)] if inputs else _made_up_inputs(model, sizes)
+        given = read_inputs(inputs, model) if inputs else None
         with Oracle(path) as oracle:
-            trial = _best_trial(model, samples, oracle, setting, tolerance)
+            trial = _best_trial(model, given, sizes, oracle, setting, tolerance)
     except primserve.InputError as error:
         typer.echo(f"runs: no. {error}")
         status = _CANNOT_RUN
