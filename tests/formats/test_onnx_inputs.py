@@ -76,6 +76,7 @@ def test_axes_that_an_op_equates_stay_one_dimension(tmp_path):
     path = b.save(tmp_path, b.Concat(b.input("a", "n", "m"), b.input("c", "n", "m"), axis=1))
     model = primserve.load(path)
     assert shapes_of(model) == [("n", "m"), ("n", "m_2")]
+    assert model.sample_shapes({"m": 7}) == {"a": (1, 7), "c": (1, 7)}
     with pytest.raises(primserve.InputError, match="but 'a' has n = 2"):
         model.run({"a": normal(2, 3), "c": normal(1, 3)})
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -121,7 +121,9 @@ def _report(trial: _Trial, other: str) -> int:
         if each.difference is None:
             typer.echo(f"  {name!r} was not compared: {each.note}")
         elif each.differs:
-            typer.echo(f"  {name!r} differs by {each.difference:.1e}{each.note and ': '}{each.note}")
+            typer.echo(
+                f"  {name!r} differs by {each.difference:.1e}{each.note and ': '}{each.note}"
+            )
         elif each.note:
             typer.echo(f"  {name!r} agrees: {each.note}")
     if not trial.compared:

@@ -206,6 +206,11 @@ class Sampler:
                 raise InputError(f"dimension {name!r}: expected at least 0, got {each}")
         batch = next((given[name] for name in self._batches if name in given), batch)
         sizes = dict.fromkeys(self._free, size) | dict.fromkeys(self._batches, batch)
+        # `length_2` is an axis that an ONNX file calls `length` too, so it is meant as well.
+        for name in self._free:
+            first, _, number = name.rpartition("_")
+            if number.isdecimal() and first in given:
+                sizes[name] = given[first]
         return {**self._halves, **sizes, **given}
 
     def _solve(self, start: Sizes, given: Sizes) -> Sizes:
