@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx.parser
 import pytest
 from onnx import TensorProto
 
@@ -82,6 +83,27 @@ def test_a_seed_starts_one_stream_for_all_shapes_and_any_number_of_threads(tmp_p
     whole = runs(0.5, 2, 2 * COUNT + 7)
     np.testing.assert_array_equal(runs(0.5, 1, COUNT, 7, 0, COUNT), whole)
     assert abs(np.corrcoef(runs(0.25, 1, whole.size), whole)[0, 1]) < 0.03
+
+
+@pytest.mark.parametrize("seed", ["", "<seed = 1.0>"])
+@pytest.mark.parametrize("count", [4, 16], ids=["unrolled", "a loop"])
+def test_each_iteration_draws_anew_and_a_body_sees_what_was_drawn_outside(tmp_path, count, seed):
+    text = f"""<ir_version: 9, opset_import: ["": 17]>
+    walk (float[N] x) => (float[N] sum, float[N] outside, float[N] inside) {{
+        count = Constant <value_int = {count}> ()
+        outside = RandomUniformLike(x)
+        sum, inside = Loop(count, , x, x) <body = step (int64 i, bool go, float[N] a, float[N] b)
+            => (bool on, float[N] moved, float[N] seen) {{
+            on = Identity(go)
+            noise = RandomNormalLike {seed} (x)
+            moved = Add(a, noise)
+            seen = Identity(outside)
+        }}>
+    }}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    total, outside, inside = draw(primserve.load(tmp_path), np.zeros(COUNT, np.float32))
+    assert_follows(total, lambda y: normal_cdf(y, scale=math.sqrt(count)))
+    np.testing.assert_array_equal(inside, outside)
 
 
 def test_bernoulli(tmp_path):

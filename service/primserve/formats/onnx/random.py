@@ -19,15 +19,13 @@ from primserve.graph.tensor import Tensor, apply, check_float, constant
 from primserve.native import ALL_FLOATS
 
 
-def _uniform(seed: float | None, shape: Shape, dtype: str, stream: int = 0) -> Tensor:
-    """Streams of one seed are independent of each other."""
-    start = None if seed is None else zlib.crc32(float(seed).hex().encode()) * 2 + stream
-    return apply(RandomUniform(shape, "f64" if dtype == "f64" else "f32", start))
-
-
-def _seed(node: Node) -> float | None:
-    seed: float | None = node.attribute("seed", None, "FLOAT")
-    return seed
+def _uniform(node: Node, shape: Shape, dtype: str, seed_type: str = "FLOAT") -> Tensor:
+    """Each call for a node has its own stream, and so has each copy in an unrolled loop."""
+    if (seed := node.attribute("seed", None, seed_type)) is not None:
+        streams = node.scope.work.random_streams
+        streams[node.proto.output[0]] += 1
+        seed = zlib.crc32(float(seed).hex().encode()) << 24 | streams[node.proto.output[0]]
+    return apply(RandomUniform(shape, "f64" if dtype == "f64" else "f32", seed))
 
 
 def _result_type(node: Node, default: str) -> str:
@@ -47,13 +45,13 @@ def _shape_and_type(node: Node) -> tuple[Shape, str]:
 @converts("RandomUniform", "RandomUniformLike")
 def _random_uniform(node: Node) -> Tensor:
     low, high = node.attribute("low", 0.0), node.attribute("high", 1.0)
-    return add(multiply(_uniform(_seed(node), *_shape_and_type(node)), high - low), low)
+    return add(multiply(_uniform(node, *_shape_and_type(node)), high - low), low)
 
 
 @converts("RandomNormal", "RandomNormalLike")
 def _random_normal(node: Node) -> Tensor:
     """By the Box-Muller transform."""
-    u, v = (_uniform(_seed(node), *_shape_and_type(node), stream) for stream in range(2))
+    u, v = (_uniform(node, *_shape_and_type(node)) for _ in range(2))
     radius = apply(eltwise.Sqrt(), multiply(apply(eltwise.Log1p(), multiply(u, -1)), -2))
     standard = multiply(radius, apply(eltwise.Cos(), multiply(v, math.tau)))
     return add(multiply(standard, node.attribute("scale", 1.0)), node.attribute("mean", 0.0))
@@ -62,7 +60,7 @@ def _random_normal(node: Node) -> Tensor:
 @converts("Bernoulli")
 def _bernoulli(node: Node) -> Tensor:
     chances = node[0]
-    drawn = _uniform(_seed(node), chances.shape, check_float(chances))
+    drawn = _uniform(node, chances.shape, check_float(chances))
     return cast(less(drawn, chances), _result_type(node, node.input_type(0)))
 
 
@@ -77,21 +75,21 @@ def _multinomial(node: Node) -> Tensor:
     totals = apply(CumSum(1), apply(SoftMax(1), cast(logits, "f64")))
     totals = reshape(totals, (batch, 1, classes))
     whole = apply(Slice(2, classes - 1), totals)
-    drawn = multiply(_uniform(_seed(node), (batch, count, 1), "f64"), whole)
+    drawn = multiply(_uniform(node, (batch, count, 1), "f64"), whole)
     passed = apply(ReduceSum((2,)), cast(apply(LessEqual(), totals, drawn), "s32"))
     return cast(minimum(passed, classes - 1), dtype)
 
 
 @converts("Dropout")
 def _dropout(node: Node) -> list[Tensor]:
-    x, seed = node[0], node.attribute("seed", None, "INT")
+    x = node[0]
     ratio, training = node.optional(1) or constant(0.5, "f32"), node.optional(2)
-    node.ignore("ratio")  # the opsets with this attribute have no training mode
+    node.ignore("ratio", "seed")  # the opsets with a ratio attribute have no training mode
     if not training or training.scalar == 0:
         return [
             x,
             apply(Broadcast(x.shape), constant(1, "boolean" if node.opset >= 10 else x.dtype)),
         ]
     ratio = where(reshape(training, ()), cast(reshape(ratio, ()), check_float(x)), 0)
-    kept = apply(LessEqual(), ratio, _uniform(seed, x.shape, x.dtype))
+    kept = apply(LessEqual(), ratio, _uniform(node, x.shape, x.dtype, "INT"))
     return [multiply(multiply(x, cast(kept, x.dtype)), divide(1, subtract(1, ratio))), kept]

@@ -1,6 +1,7 @@
 """A graph that is being built: the model's own, a branch, or the body of a loop."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -54,6 +55,8 @@ class Work:
     depth: int = 0
     # The free dimensions that are halves of a signed value.
     halves: set[str] = field(default_factory=set)
+    # How many seeded streams of random numbers each node has begun, by its result's name.
+    random_streams: Counter[str] = field(default_factory=Counter)
     _numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
     def new_prefix(self) -> str:
