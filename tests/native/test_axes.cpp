@@ -56,12 +56,14 @@ TEST(softmax_backward, 40) {
 TEST(reduction, 100) {
   const int rank = pick(1, 4), first = pick(0, rank - 1), last = pick(first, rank);
   const Order order = random_order(rank);
-  const Desc src = dense_desc(random_shape(rank), ps_f32, order);
+  const auto type = one_in(4) ? pick<ps_data_type_t>({ps_f64, ps_s64, ps_u64}) : ps_f32;
+  const Desc src = dense_desc(random_shape(rank), type, order);
   Shape reduced = shape(src);
   for (int i = first; i < last; ++i) reduced[order[i]] = 1;
-  const Desc dst = any_layout(reduced);
+  const Desc dst = named_desc(reduced, type, ps_any);
   ps_reduction_desc_t op;
   OK(ps_reduction_desc_init(&op, pick(family_of(ps_reduction).algorithms), &src, &dst, 0, 0));
+  if (!is_float(type)) return compare(&op, {});
   compare(&op,
           {2e-5, 0, {{PS_ARG_SRC, [] { return one_in(5000) ? NAN : pick_real(0.99f, 1.01f); }}}});
 }

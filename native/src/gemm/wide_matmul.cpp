@@ -8,7 +8,22 @@ namespace {
 
 using Op = ps_matmul_desc_t;
 
-// A row of dst is a weighted sum of the rows of the weights, a loop that the compiler vectorises.
+// Their factors fill half of the baseline's registers, and each sum is stored once for all of them.
+constexpr int kRowsAtOnce = 8;
+
+// Adds rows of the weights, each times its factor. The compiler vectorises this along the rows.
+template <int kCount, class Number>
+void add_rows(const Number* src, int64_t src_step, const Number* weights, int64_t weights_step,
+              Number* __restrict sums, int64_t width) {
+  Number factors[kCount];
+  for (int k = 0; k < kCount; ++k) factors[k] = src[k * src_step];
+  for (int64_t n = 0; n < width; ++n) {
+    Number sum = sums[n];
+    for (int k = 0; k < kCount; ++k) sum += factors[k] * weights[k * weights_step + n];
+    sums[n] = sum;
+  }
+}
+
 template <class Number>
 void multiply_rows(const Op& op, int threads, const Args& args) {
   const Desc &a = op.src_desc, &b = op.weights_desc, &c = op.dst_desc;
@@ -25,11 +40,14 @@ void multiply_rows(const Op& op, int threads, const Args& args) {
       const int64_t first_weight = offset_of(b, at);
       const Number *src = args.get<Number>(PS_ARG_SRC), *weights = args.get<Number>(PS_ARG_WEIGHTS);
       std::fill_n(sums, width, 0);
-      for (int64_t k = 0; k < depth; ++k) {
-        const Number factor = src[first_factor + k * stride(a, cols)];
-        const Number* terms = weights + first_weight + k * stride(b, rows);
-        for (int64_t n = 0; n < width; ++n) sums[n] += factor * terms[n];
-      }
+      const int64_t a_step = stride(a, cols), b_step = stride(b, rows);
+      const auto add = [&]<int kCount>(int64_t k) {
+        add_rows<kCount>(src + first_factor + k * a_step, a_step,
+                         weights + first_weight + k * b_step, b_step, sums, width);
+      };
+      int64_t k = 0;
+      for (; k + kRowsAtOnce <= depth; k += kRowsAtOnce) add.template operator()<kRowsAtOnce>(k);
+      for (; k < depth; ++k) add.template operator()<1>(k);
     }
   });
 }

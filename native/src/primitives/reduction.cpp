@@ -1,3 +1,4 @@
+#include "core/hoisted.h"
 #include "primitives/reference.h"
 #include "tensor/axis_layout.h"
 
@@ -44,6 +45,25 @@ std::string describe(const Request& request) {
               shape_text(op.dst_desc));
 }
 
+// For the 64-bit types, which no kernel takes.
+template <class Number>
+void reduce_lines(const AxisLayout& layout, const Rule& rule, int threads, const Args& args) {
+  const Number* src = args.get<Number>(PS_ARG_SRC);
+  Number* dst = args.get<Number>(PS_ARG_DST);
+  with_binary_function<Number>(rule.combine, [&](auto combine) {
+    layout.for_each(threads, [&](int64_t from, int64_t to, Axes axes) {
+      for (int64_t col = 0; col < axes.cols; ++col) {
+        Number total = convert<Number>(rule.identity);
+        for (int64_t i = 0; i < axes.count; ++i)
+          total = combine(total, src[from + col + i * axes.stride]);
+        dst[to + col] = rule.fold == Fold::kMean
+                            ? binary_value(ps_binary_div, total, Number(axes.count))
+                            : total;
+      }
+    });
+  });
+}
+
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   resolve_row_major({&op.src_desc});
@@ -52,9 +72,13 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     axes |= unsigned(op.src_desc.dims[axis] != op.dst_desc.dims[axis]) << axis;
   }
   const auto layout = AxisLayout::of(op.src_desc, axes);
-  if (!layout || !resolve_layout(op.dst_desc, order_of(op.src_desc)) ||
-      !all_f32({&op.src_desc, &op.dst_desc}))
-    return {};
+  if (!layout || !resolve_layout(op.dst_desc, order_of(op.src_desc))) return {};
+  if (const auto type = op.src_desc.data_type;
+      size_of(type) == 8 && type == op.dst_desc.data_type) {
+    const auto reduce = with_number(type, []<class T>(T) { return &reduce_lines<T>; });
+    return std::bind_front(reduce, *layout, rule_of(op.alg_kind), request.threads);
+  }
+  if (!all_f32({&op.src_desc, &op.dst_desc})) return {};
   return [layout, alg = op.alg_kind, &kernels, threads = request.threads](const Args& args) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);

@@ -1,6 +1,6 @@
 #include "tensor/elementwise.h"
 
-#include "core/arithmetic.h"
+#include "core/hoisted.h"
 #include "tensor/copy.h"
 #include "tensor/quantization.h"
 
@@ -84,7 +84,16 @@ class Binary {
       if (has_vector_form(alg))
         return kernels_->binary(alg, {a.data, a.varies}, {b.data, b.varies}, dst, count);
     }
-    for (int64_t i = 0; i < count; ++i) dst[i] = binary_value(alg, a[i], b[i]);
+    with_binary_function<Number>(alg, [=](auto function) {
+      if (a.varies && b.varies) {
+        std::transform(a.data, a.data + count, b.data, dst, function);
+      } else if (a.varies) {
+        std::transform(a.data, a.data + count, dst,
+                       [&, y = b[0]](Number x) { return function(x, y); });
+      } else {
+        for (int64_t i = 0; i < count; ++i) dst[i] = function(a[i], b[i]);
+      }
+    });
   }
 
   Row dequantized(const Conversion& how, const void* source, int64_t step, float* buffer,

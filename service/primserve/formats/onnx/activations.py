@@ -50,7 +50,7 @@ CONVERTERS.update({name: partial(_direct, make) for name, make in _DIRECT.items(
 @converts("Relu")
 def _relu(node: Node) -> Tensor:
     x = node[0]
-    return apply(eltwise.ReLU(), x) if x.dtype in COMPUTED_FLOATS else maximum(x, 0)
+    return apply(eltwise.ReLU(), x) if x.dtype == "f32" else maximum(x, 0)
 
 
 @converts("PRelu")

@@ -1,6 +1,6 @@
 """Converters for matmuls, softmax and normalisations."""
 
-from primserve.formats.onnx.casts import wrapping
+from primserve.formats.onnx.casts import cast, wrapping
 from primserve.formats.onnx.file import dtype_of
 from primserve.formats.onnx.maths import add, divide, equal, multiply, subtract, where
 from primserve.formats.onnx.node import Node, converts
@@ -83,7 +83,8 @@ def _layer_norm(node: Node) -> list[Tensor]:
         return [y]
     node.result_floats[1:] = [dtype_of(stash_type)] * (node.output_count - 1)
     mean, variance = (reshape(s, s.shape + (1,) * (x.rank - s.rank)) for s in statistics)
-    return [y, mean, apply(Pow(-0.5), add(variance, epsilon))]
+    statistics = [mean, apply(Pow(-0.5), add(variance, epsilon))]
+    return [y, *(cast(each, "f32") for each in statistics)]
 
 
 def _group_norm(node: Node, groups: Dim) -> Tensor:

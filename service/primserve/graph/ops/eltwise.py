@@ -147,6 +147,8 @@ class Pow(Eltwise):
 
     def expand(self, check: Checks, *inputs: Tensor) -> Tensor | None:
         (x,) = inputs
+        if x.dtype == "f64" and self.beta == 2:
+            return apply(Multiply(), x, x)
         is_exact = x.dtype != "f64" or constant(self.beta, "f32").scalar == self.beta
         return None if is_exact else apply(Power(), x, constant(self.beta, "f64"))
 
