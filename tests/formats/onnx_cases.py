@@ -11,7 +11,18 @@ from primserve.formats.onnx.node import CONVERTERS
 
 # The inputs from this one on say what shape the result has.
 FIRST_CONSTANT = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(
-    ["CumSum", "Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split"]
+    [
+        "AffineGrid",
+        "Col2Im",
+        "CumSum",
+        "Dropout",
+        "Expand",
+        "Pad",
+        "Reshape",
+        "Resize",
+        "Slice",
+        "Split",
+    ]
     + ["Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"]
     + [name for name in CONVERTERS if name.startswith("Reduce")],
     1,
@@ -55,6 +66,13 @@ CASES = [
 ]
 
 
+def _make_constant(graph, inputs, names):
+    """An initializer that stayed among the inputs would only be their default."""
+    for each in [each for each in graph.input if each.name in names]:
+        graph.initializer.append(onnx.numpy_helper.from_array(inputs.pop(each.name), each.name))
+        graph.input.remove(each)
+
+
 def as_given(graph, inputs):
     pass
 
@@ -66,9 +84,8 @@ def with_free_sizes(graph, inputs):
 
 
 def all_constant(graph, inputs):
-    for each in graph.input:
-        if each.type.HasField("tensor_type") and each.name in inputs:
-            graph.initializer.append(onnx.numpy_helper.from_array(inputs.pop(each.name), each.name))
+    names = [each.name for each in graph.input if each.type.HasField("tensor_type")]
+    _make_constant(graph, inputs, names)
 
 
 REWRITES = [as_given, all_constant, with_free_sizes]
@@ -85,6 +102,6 @@ def with_constants(case):
     """The inputs that say what shape the result has become constants, as in most real models."""
     proto, inputs = rewritten(case, as_given)
     node = proto.graph.node[0]
-    for name in filter(None, node.input[FIRST_CONSTANT.get(node.op_type, len(node.input)) :]):
-        proto.graph.initializer.append(onnx.numpy_helper.from_array(inputs.pop(name), name))
+    first = FIRST_CONSTANT.get(node.op_type, len(node.input))
+    _make_constant(proto.graph, inputs, node.input[first:])
     return proto, inputs

@@ -129,7 +129,7 @@ def damage_type(proto, node, data):
         return
     tensor = data.draw(st.sampled_from(list(proto.graph.input))).type.tensor_type
     if data.draw(st.booleans()):
-        tensor.elem_type = data.draw(st.integers(0, 17))
+        tensor.elem_type = data.draw(st.integers(0, 28))
     elif tensor.shape.dim and data.draw(st.booleans()):
         data.draw(st.sampled_from(list(tensor.shape.dim))).dim_value = data.draw(INTEGERS)
     else:
@@ -148,7 +148,7 @@ def damage_storage(proto, node, data):
     if not proto.graph.initializer:
         return
     stored = data.draw(st.sampled_from(list(proto.graph.initializer)))
-    stored.data_type = data.draw(st.sampled_from([stored.data_type, *range(17)]))
+    stored.data_type = data.draw(st.sampled_from([stored.data_type, *range(29)]))
     if data.draw(st.booleans()):
         stored.ClearField("raw_data")
         stored.int32_data.extend(data.draw(st.lists(st.integers(-999, 999), max_size=3)))
@@ -173,7 +173,7 @@ def damage_operator(proto, node, data):
 
 
 def damage_opset(proto, node, data):
-    proto.opset_import[0].version = data.draw(st.integers(6, 30))
+    proto.opset_import[0].version = data.draw(st.integers(1, 30))
 
 
 DAMAGES = [damage_attribute, damage_type, damage_value, damage_storage]

@@ -1,6 +1,10 @@
-"""Each of the `onnx` package's node tests gives the right values, or is refused."""
+"""Each of the `onnx` package's node tests gives the right values, or is a listed refusal."""
 
 import re
+import tomllib
+from collections import Counter
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,6 +20,8 @@ from tests.formats.onnx_cases import (
     with_constants,
     with_free_sizes,
 )
+
+LISTED = tomllib.loads(Path(__file__).with_name("onnx_refusals.toml").read_text())
 
 # These expect the very numbers that NumPy drew. test_onnx_random.py checks the distributions.
 RANDOM = re.compile(r"bernoulli.*|training_dropout(_default)?(_mask)?")
@@ -54,18 +60,39 @@ def refusal(folder, case, proto, inputs):
     return None
 
 
+def listed_reason(case, *sections):
+    """A part of the message with which the case must be refused, if it is listed."""
+    for section in sections:
+        for reason, patterns in LISTED[section].items():
+            if any(fnmatchcase(case.name, pattern) for pattern in patterns.split()):
+                return reason
+    return None
+
+
+def assert_as_listed(message, reason):
+    if reason:
+        assert reason in (message or "it runs, so take it off the list")
+    else:
+        assert message is None
+
+
 def test_each_case_as_it_is(tmp_path, subtests):
-    passed = 0
+    assert sum(not listed_reason(case, "always") for case in ALL_CASES) > 2100
     for case in ALL_CASES:
         with subtests.test(case.name):
-            passed += not refusal(tmp_path, case, *rewritten(case, as_given))
-    assert passed > 1100
+            message = refusal(tmp_path, case, *rewritten(case, as_given))
+            assert_as_listed(message, listed_reason(case, "always"))
 
 
 @pytest.mark.parametrize("rewrite", [all_constant, with_free_sizes])
-def test_cases_rewritten(tmp_path, subtests, rewrite):
+def test_a_sample_of_each_operators_cases_rewritten(tmp_path, subtests, rewrite):
+    seen = Counter()
     for case in CASES:
+        seen[operator := case.model.graph.node[0].op_type] += 1
+        if seen[operator] % 4 != 1:
+            continue
         with subtests.test(case.name):
             proto, inputs = with_constants(case)
             rewrite(proto.graph, inputs)
-            refusal(tmp_path, case, proto, inputs)
+            sections = ["always", *["free_sizes"] * (rewrite is with_free_sizes)]
+            assert_as_listed(refusal(tmp_path, case, proto, inputs), listed_reason(case, *sections))

@@ -119,6 +119,16 @@ def test_integer_products_are_exact_and_wrap(tmp_path, dtype):
     check(tmp_path, compute, [x @ w.T, c @ w, 3 * (w @ w.T) + 2 * c, c @ w], x, w, c)
 
 
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+def test_norms_of_integers(tmp_path, dtype):
+    x = np.array([[-(2**26) - 1, 2, 0], [-3, 4, 1]], dtype)
+
+    def compute(b, x):
+        return [b.ReduceL1(x, [1], keepdims=0), b.ReduceL2(x, [1], keepdims=0)]
+
+    check(tmp_path, compute, np.array([[2**26 + 3, 8], [2**26 + 1, 5]], dtype), x)
+
+
 def test_an_integer_gemm_refuses_a_fraction(tmp_path):
     with pytest.raises(primserve.UnsupportedError, match=r"with the number 0\.5"):
         run_onnx(tmp_path, lambda b, x: b.Gemm(x, x, alpha=0.5), x=np.eye(2, dtype=np.int32))
@@ -149,6 +159,7 @@ def test_doubles_are_never_narrowed(tmp_path):
             b.Softmax(small),
             b.PRelu(b.Neg(x), b.Gather(w, 0)),
             b.Pad(x, [0, 1, 0, 0], np.array(low)),
+            b.MaxPool(b.Unsqueeze(x, [0]), kernel_shape=[2], strides=[2]),
         ]
 
     expected = [
@@ -168,8 +179,19 @@ def test_doubles_are_never_narrowed(tmp_path):
         exponentials / exponentials.sum(1, keepdims=True),
         -x * w[0],
         np.pad(x, [(0, 0), (1, 0)], constant_values=low),
+        x.reshape(1, 3, 2, 2).max(3),
     ]
     check(tmp_path, compute, expected, x, w, small, rtol=1e-15)
+
+
+def test_the_statistics_of_doubles_have_the_stash_type(tmp_path):
+    x = np.array([[1.0, 3.0], [2.0, 10.0]])
+
+    def compute(b, x):
+        return b.LayerNormalization(x, np.ones(2), epsilon=0.0, outputs=3)
+
+    expected = [np.array([[-1.0, 1.0]] * 2), np.float32([[2], [6]]), np.float32([[1], [0.25]])]
+    check(tmp_path, compute, expected, x)
 
 
 def test_an_operator_that_would_narrow_doubles_is_refused_by_name(tmp_path):

@@ -137,7 +137,7 @@ const Registration kFamily({
     .op_size = sizeof(Op),
     .reorderable = descs<Op, &Op::src_desc, &Op::diff_src_desc, &Op::dst_desc, &Op::diff_dst_desc>,
     .algorithms = {ps_pooling_max, ps_pooling_avg_include_padding, ps_pooling_avg_exclude_padding},
-    .data_types = {ps_f32, ps_s32, ps_s16, ps_s8, ps_u8},
+    .data_types = {ps_f32, ps_f64, ps_s32, ps_s16, ps_s8, ps_u8},
     .attributes = kQuantization,
     .check = check_op,
     .arguments = arguments,

@@ -16,6 +16,9 @@ from primserve.graph.host_types import SEQUENCE, is_plain
 from primserve.graph.ops.control import DEEPEST_NESTING
 from primserve.graph.tensor import Tensor
 
+# The domain of the operators that ONNX is trying out, which has only had version 1.
+_PREVIEW = "ai.onnx.preview"
+
 _Attributes = Mapping[str, messages.AttributeProto]
 
 
@@ -53,12 +56,12 @@ def _call(function: messages.FunctionProto, defaults: _Attributes, node: Node) -
 
 
 @cache
-def _schema(name: str, opset: int) -> Any:
+def _schema(name: str, opset: int, domain: str) -> Any:
     """The operator's schema, if it has a function body."""
     from onnx import defs  # slow, and few models need it
 
     try:
-        schema: Any = defs.get_schema(name, opset)
+        schema: Any = defs.get_schema(name, opset, domain)
     except defs.SchemaError:
         return None
     return schema if schema.has_function or schema.has_context_dependent_function else None
@@ -120,6 +123,6 @@ class Functions:
             return adapted(operator_of(node), opset, found)
         if function := self._own.get((node.domain, node.op_type, node.overload)):
             return partial(_call, function, {each.name: each for each in function.attribute_proto})
-        is_standard = node.domain in STANDARD_DOMAINS
-        schema = _schema(node.op_type, opset) if is_standard else None
+        domain = "" if node.domain in STANDARD_DOMAINS else node.domain
+        schema = _schema(node.op_type, opset, domain) if domain in ("", _PREVIEW) else None
         return schema and partial(_call_standard, schema)

@@ -52,7 +52,7 @@ from primserve.native import WIDER_TYPES
 
 # The converters were checked against ONNX's schemas up to this. A later one may change a meaning.
 _NEWEST_OPSET = 29
-_NEWEST_VERSIONS = {"com.microsoft": 1, "ai.onnx.ml": 5}
+_NEWEST_VERSIONS = {"com.microsoft": 1, "ai.onnx.ml": 5, "ai.onnx.preview": 1}
 
 
 # For each node of the file, and for any file: how many nodes its cases, its short loops and ONNX's

@@ -33,7 +33,7 @@ def _parameters(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int)
     """Shapes a scale and a zero point to broadcast to x. A vector runs along `axis`."""
     found = []
     for each in filter(None, (scale or constant(1, "f32"), zero)):
-        is_vector = each.rank == 1 and each.size != 1
+        is_vector = each.rank == 1 and each.size != 1 and x.rank != 1
         trailing = x.rank - 1 - Checks().axis(axis, x.rank) if is_vector else 0
         found.append(reshape(each, () if each.size == 1 else each.shape + (1,) * trailing))
     return found

@@ -10,7 +10,7 @@ from primserve.graph.op import TensorType, register
 from primserve.graph.ops.indexing import Slice
 from primserve.graph.ops.layout import with_size
 from primserve.graph.ops.window import Window
-from primserve.graph.tensor import Tensor, apply, check_dtype
+from primserve.graph.tensor import Tensor, apply, check_float
 from primserve.graph.view import View
 from primserve.native import operations
 
@@ -50,8 +50,7 @@ class Pool(Window):
         return TensorType("f32", x.shape[:2] + self.output_sizes(check, x, self.kernel))
 
     def infer(self, check: Checks, *inputs: Tensor) -> TensorType:
-        check_dtype("f32", *inputs)
-        return self.pooled(check, inputs[0])
+        return TensorType(check_float(*inputs), self.pooled(check, inputs[0]).shape)
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         arguments = self.native_arguments(to, result)
