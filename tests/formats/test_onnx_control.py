@@ -217,6 +217,22 @@ def test_a_sequence_of_known_length_costs_no_stage(tmp_path):
     assert check(tmp_path, text, [{"x": normal(4, 3, 2)}]).batching_obstacle is None
 
 
+@pytest.mark.parametrize("rows", [3, "N"])
+def test_unbind_drops_its_axis(tmp_path, rows):
+    text = f"""(float[{rows},2] x) => (seq(float[]) y) {{
+        y = SplitToSequence<keepdims=0>(x, one)
+    }}"""
+    check(tmp_path, text, [{"x": normal(3, 2)}])
+
+
+def test_the_mean_of_an_empty_bag_is_zero(tmp_path):
+    text = """(float[N,20] x, int64[1] end) => (float[] y) {
+        bag = Slice(x, first, end)
+        y = ReduceMean(bag, first)
+    }"""
+    check(tmp_path, text, [{"x": normal(3, 20), "end": s64([end])} for end in (0, 2)])
+
+
 def test_functions_nest_and_take_attributes(tmp_path):
     text = """(float[N] x) => (float[N] y) { y = local.Outer<slope=0.25>(x) }
     <domain: "local", opset_import: ["": 18, "local": 1]>

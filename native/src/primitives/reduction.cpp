@@ -72,7 +72,8 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     axes |= unsigned(op.src_desc.dims[axis] != op.dst_desc.dims[axis]) << axis;
   }
   const auto layout = AxisLayout::of(op.src_desc, axes);
-  if (!layout || !resolve_layout(op.dst_desc, order_of(op.src_desc))) return {};
+  if (!layout || !element_count(op.src_desc)) return {};
+  if (!resolve_layout(op.dst_desc, order_of(op.src_desc))) return {};
   if (const auto type = op.src_desc.data_type;
       size_of(type) == 8 && type == op.dst_desc.data_type) {
     const auto reduce = with_number(type, []<class T>(T) { return &reduce_lines<T>; });
@@ -101,7 +102,9 @@ void reduce_elements(const Op& op, int threads, const Args& args) {
     for_each_in_box(out, reduced, [&](const Index& in) {
       total = binary_value(rule.combine, total, x.at<Number>(in));
     });
-    const Number divisor = Number(op.alg_kind == ps_reduction_mean ? element_count(reduced) : 1);
+    // The mean of nothing is 0, as an empty EmbeddingBag needs it to be.
+    const int64_t count = op.alg_kind == ps_reduction_mean ? element_count(reduced) : 1;
+    const Number divisor = Number(std::max<int64_t>(count, 1));
     y.set(out, binary_value(ps_binary_div, total, divisor));
   });
 }

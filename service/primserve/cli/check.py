@@ -167,7 +167,9 @@ def _check_file(path: Path, sizes: dict[str, int], inputs: Path | None, toleranc
         typer.echo(f"runs: no. {error}")
         status = _CANNOT_RUN
     else:
-        obstacle = model.batching_obstacle
+        # Packed texts have no batch axis, and always share a run.
+        spec = model.description.spec
+        obstacle = None if spec and spec.is_packed else model.batching_obstacle
         typer.echo(f"runs: yes, on {describe_shapes(trial.inputs)}")
         typer.echo(f"requests can be batched: {f'no, {obstacle}' if obstacle else 'yes'}")
         status = _report(trial, other)

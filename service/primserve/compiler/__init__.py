@@ -4,7 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from primserve.compiler.batching import batching_obstacle
-from primserve.compiler.memory import store_constants
+from primserve.compiler.constants import store_constants
 from primserve.compiler.passes import optimise
 from primserve.compiler.passes.narrow_weights import narrow_weights
 from primserve.compiler.program import Program

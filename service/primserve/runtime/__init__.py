@@ -1,6 +1,6 @@
 """Loaded models, and the plans that run them."""
 
-from primserve.runtime.model import Model, OptionalInfo, TensorInfo, load
+from primserve.runtime.model import Model, OptionalInfo, TensorInfo
 from primserve.runtime.plan import StepProfile
 
-__all__ = ["Model", "OptionalInfo", "StepProfile", "TensorInfo", "load"]
+__all__ = ["Model", "OptionalInfo", "StepProfile", "TensorInfo"]

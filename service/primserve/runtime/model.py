@@ -1,18 +1,14 @@
 """A loaded model."""
 
-import os
 import statistics
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from primserve import formats
 from primserve.compiler import Program, batching_obstacle, compile_graph
 from primserve.compiler.stages import HostCall, Stage
 from primserve.errors import ModelError
-from primserve.formats.snapshot import Snapshot
 from primserve.graph import dims
 from primserve.graph.graph import Graph, sizes_in
 from primserve.graph.host_types import UNRANKED
@@ -213,20 +209,3 @@ def _owned(value: Any, taken: set[int]) -> Any:
         value = ledger.array(value.nbytes, value.copy)
     taken.add(id(value))
     return value
-
-
-def load(
-    path: str | os.PathLike[str],
-    threads: int | None = None,
-    *,
-    skip_padding: bool = False,
-    fpmath: str = "f32",
-) -> Model:
-    """Loads a .json or .onnx file, or a folder that holds one.
-
-    `threads` caps the model's share of the process's thread pool. With `skip_padding`, an output
-    [batch, tokens, ...] has zeros for the tokens that the attention mask hides, and they cost
-    no time. With an `fpmath` of "bf16", weights are rounded to that type, and take half the memory.
-    """
-    with Snapshot().reading():
-        return Model(formats.read(Path(path)), threads, skip_padding=skip_padding, fpmath=fpmath)

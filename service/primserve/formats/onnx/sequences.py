@@ -101,11 +101,12 @@ def _known_lengths(node: Node, lengths: Tensor, size: Dim) -> Sequence[Dim] | No
 def _split(node: Node) -> Tensor:
     x, lengths = node[0], node.optional(1) or constant(1)
     axis = node.check.axis(node.attribute("axis", 0), x.rank)
+    # PyTorch writes unbind with a length of 1 and no keepdims, which ONNX Runtime heeds.
+    keeps_axis = node.flag("keepdims", 1) or bool(lengths.rank) or lengths.scalar != 1
     # PyTorch's repeat_interleave splits by a list of ones, and relies on each part's length.
     if isinstance(lengths.op, Broadcast) and lengths.rank == 1 and lengths.inputs[0].scalar == 1:
         node.check.equal("the sum of the parts", lengths.size, x.shape[axis])
         lengths = constant(1)
-    keeps_axis = node.flag("keepdims", 1) or bool(node.optional(1))
     if (sizes := _known_lengths(node, lengths, x.shape[axis])) is None:
         return apply(sequence.SplitToSequence(axis, keeps_axis), x, lengths)
     start: Dim = 0

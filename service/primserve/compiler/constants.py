@@ -14,6 +14,9 @@ from primserve.native import Array, Engine, MemoryDesc, operations
 
 _CACHE_LINE = 64
 
+# A smaller constant saves nothing by being shared, and may be a generator's state, which changes.
+_SMALLEST_SHARED = 1024
+
 
 def _aligned(size: int) -> int:
     return -(-size // _CACHE_LINE) * _CACHE_LINE
@@ -45,7 +48,7 @@ def store_constants(
         values = ledger.array(values.nbytes, values.reshape, buffer.desc.shape)
         values = np.require(values, requirements="A")
         place = starts[buffer]
-        if sharers[buffer.desc] > 1:
+        if sharers[buffer.desc] > 1 and values.nbytes >= _SMALLEST_SHARED:
             starts[buffer] = stored.setdefault((buffer.desc, _digest(values)), place)
         if starts[buffer] == place:
             written.grow(_aligned(dims.evaluate(buffer.size, {})))
