@@ -150,6 +150,14 @@ def test_group_query_attention_with_its_total_length_as_an_input(tmp_path, step)
     check_node(tmp_path, "GroupQueryAttention", *inputs, **GROUPS, do_rotary=1)
 
 
+def test_group_query_attention_refuses_pasts_of_different_lengths(tmp_path):
+    inputs = [*group_query(1, [7], 6)]
+    inputs[4] = Given(normal(1, 2, 5, SIZE), "b_q")
+    path, feed = one_node(tmp_path, "GroupQueryAttention", *inputs, **GROUPS)
+    with pytest.raises(primserve.InputError, match="past_value"):
+        primserve.load(path).run(feed)
+
+
 def test_grouped_heads_are_not_copied_for_each_query_head(tmp_path):
     path, feed = one_node(tmp_path, "GroupQueryAttention", *group_query(1, [7], 6), **GROUPS)
     (step,) = (s for s in primserve.load(path).profile(feed, 1) if s.primitive == "attention")

@@ -130,6 +130,8 @@ def _group_query_attention(node: Node) -> list[Tensor]:
     pasts = [node.ranked(i, 4, 4) for i in (3, 4) if is_windowed or node.optional(i)]
     node.check.that(len(pasts) != 1, "past_key and past_value go together")
     room = pasts[0].shape[2] if pasts else 0
+    for each in pasts[1:]:
+        node.check.equal("the length of past_value", each.shape[2], room)
     total = node.size(node[6])
     node.check.at_least("total_sequence_length", total, count)
     lengths = _lengths(node, batch, total if is_windowed else dims.minimum(total, room + count))
