@@ -1,6 +1,6 @@
 """int8, 4-bit and bf16 models against ONNX Runtime and OpenVINO, and against our own f32.
 
-    python -m benchmarks.quantized [--sentences FILE] [--turns N] [WORD...]
+    python -m benchmarks.quantized [--sentences FILE] [--turns N] [--seconds S] [WORD...]
 
 Prints a Markdown table. With a file of sentences, one on each line, it also compares the embeddings
 of MiniLM from our own `quantize` with those of f32. Run nothing else meanwhile.
@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*")
     parser.add_argument("--sentences", type=Path)
     parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=1.0)
     options = parser.parse_args()
     with TemporaryDirectory() as folder:
         quantized, original = Path(folder), zoo.fetch("minilm")
@@ -75,7 +76,7 @@ def main() -> None:
         print(header("Case", "Mode", "primserve, ms", "Baseline, ms", "Ratio", "Difference"))
         for case, mode in cases:
             entries = _entries(mode, quantized)
-            results = compare_engines(zoo.fetch(case.model), case.inputs(), entries, options.turns)
+            results = compare_engines(zoo.fetch(case.model), case.inputs(), entries, options.turns, options.seconds)
             ours, *others = times = median_milliseconds(results)
             baseline = " / ".join(f"{time:.2f}" for time in others)
             figures = f"{ours:.2f}", baseline, f"{ratio(times):.2f}"
