@@ -76,7 +76,9 @@ def main() -> None:
         print(header("Case", "Mode", "primserve, ms", "Baseline, ms", "Ratio", "Difference"))
         for case, mode in cases:
             entries = _entries(mode, quantized)
-            results = compare_engines(zoo.fetch(case.model), case.inputs(), entries, options.turns, options.seconds)
+            results = compare_engines(
+                zoo.fetch(case.model), case.inputs(), entries, options.turns, options.seconds
+            )
             ours, *others = times = median_milliseconds(results)
             baseline = " / ".join(f"{time:.2f}" for time in others)
             figures = f"{ours:.2f}", baseline, f"{ratio(times):.2f}"
