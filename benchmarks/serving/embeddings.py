@@ -68,9 +68,11 @@ def _rate(server: Server, requests: list[list[str]]) -> float:
 
 
 def _vectors(server: Server, texts: list[str]) -> np.ndarray:
+    """Of unit length, which the export's folder does not ask for."""
     data = json.loads(_client(server, [texts])[0])["data"]
     server.process.send_signal(signal.SIGSTOP)
-    return np.stack([np.frombuffer(base64.b64decode(each["embedding"]), "<f4") for each in data])
+    rows = np.stack([np.frombuffer(base64.b64decode(each["embedding"]), "<f4") for each in data])
+    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True))
 
 
 def _commands(folder: Path) -> dict[str, list[object]]:
