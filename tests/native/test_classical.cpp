@@ -25,7 +25,7 @@ std::function<double()> node_fields(int features, int leaves, bool has_float_key
 
 TEST(tree_ensemble, 60) {
   const bool is_wide = one_in(10), has_many_rows = !is_wide && one_in(4);
-  const int rows = has_many_rows ? pick(100, 600) : pick(0, 9);
+  const int rows = has_many_rows ? pick(100, 600) : one_in(3) ? 1 : pick(0, 9);
   const int trees = !has_many_rows && one_in(3) ? pick(400, 700) : pick(0, 12);
   const int features = is_wide ? pick(6000, 17000) : pick(1, 9), leaves = pick(1, 30);
   const int width = pick(1, 3), targets = width + (one_in(2) ? 0 : pick(1, 3));

@@ -13,7 +13,7 @@ constexpr int64_t kBlockBytes = 64 * 1024, kMostBlockRows = 256;
 // One call of the kernel takes as many trees as give this many walks, so that few lanes are idle.
 constexpr int64_t kWalksPerCall = 8 * kTreeWalkBatch;
 // A walk through a tree of ordinary depth takes as long as moving this many elements.
-constexpr int64_t kWalkCost = 12;
+constexpr int64_t kWalkCost = 24;
 
 void check_op(const Request& request) {
   const Op& op = request.op<Op>();
