@@ -13,10 +13,10 @@ double feature_value() {
 std::function<double()> node_fields(int features, int leaves, bool has_float_keys) {
   return [=, position = 0]() mutable -> double {
     const int node = position / 4, field = position++ % 4;
-    if (one_in(20)) return pick(INT32_MIN, INT32_MAX);
+    if (one_in(20)) return std::ldexp(pick_real(-1, 1), 31);
     if (field == 0) return pick(0, features - 1);
     if (field == 3) return one_in(5) ? 0 : node + pick(1, 30);
-    if (field == 2) return has_float_keys ? pick(0, INT32_MAX) : pick(0, 4);
+    if (field == 2) return has_float_keys ? std::ldexp(pick_real(0, 1), 31) : pick(0, 4);
     return has_float_keys && one_in(2) ? ordered_key(float(feature_value())) : pick(0, leaves - 1);
   };
 }
@@ -30,16 +30,19 @@ TEST(tree_ensemble, 60) {
   const int features = is_wide ? pick(6000, 17000) : pick(1, 9), leaves = pick(1, 30);
   const int width = pick(1, 3), targets = width + (one_in(2) ? 0 : pick(1, 3));
   const auto key_type = one_in(3) ? ps_s32 : ps_f32, type = one_in(3) ? ps_f64 : ps_f32;
-  const Desc src = random_layout({rows, features}, key_type),
+  const bool is_transposed = rows > 1 && features > 1 && one_in(5);
+  const Desc src =
+                 dense_desc({rows, features}, key_type, is_transposed ? Order{1, 0} : Order{0, 1}),
              nodes = row_major_desc({trees + pick(0, 200), 4}, ps_s32),
              values = row_major_desc({leaves, width}, type),
-             dst = random_layout({rows, targets}, type);
+             dst = row_major_desc({rows, targets}, type);
   const auto alg = one_in(2) ? ps_reduction_sum : one_in(2) ? ps_reduction_min : ps_reduction_max;
   ps_tree_ensemble_desc_t op;
   OK(ps_tree_ensemble_desc_init(&op, alg, &src, &nodes, &values, &dst, trees));
   compare(&op, {.values = {{PS_ARG_SRC, feature_value},
                            {PS_ARG_SRC_1, node_fields(features, leaves, key_type == ps_f32)},
-                           {PS_ARG_SRC_2, [] { return pick_real(-2, 2) / 3.0; }}}});
+                           {PS_ARG_SRC_2, [] { return pick_real(-2, 2) / 3.0; }}},
+                .expected = is_transposed ? "reordered" : "lanes"});
 }
 
 TEST(tree_ensemble_refuses_what_does_not_fit, 1) {
