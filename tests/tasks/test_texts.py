@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from tokenizers import Tokenizer, processors
@@ -371,3 +372,12 @@ def test_an_export_whose_inputs_a_text_cannot_fill_takes_only_tensors(tmp_path, 
     assert model.task is None
     with pytest.raises(WrongTaskError, match=reason):
         model.embed("a")
+
+
+def test_an_export_whose_mask_has_a_default_takes_only_tensors(tmp_path):
+    proto = onnx.load(path := write_export(tmp_path))
+    default = onnx.numpy_helper.from_array(np.ones((1, 1), np.int64), "attention_mask")
+    proto.graph.initializer.append(default)
+    onnx.save(proto, path)
+    with pytest.raises(WrongTaskError, match="'attention_mask' has a default"):
+        primserve.load(path).embed("a")

@@ -14,12 +14,14 @@ struct Rule {
   double identity;
 };
 
-Rule rule_of(ps_alg_kind_t alg) {
-  switch (alg) {
+Rule rule_of(const Op& op) {
+  switch (op.alg_kind) {
     case ps_reduction_max: return {Fold::kMax, ps_binary_max, -INFINITY};
     case ps_reduction_min: return {Fold::kMin, ps_binary_min, INFINITY};
     case ps_reduction_mul: return {Fold::kProduct, ps_binary_mul, 1};
-    case ps_reduction_mean: return {Fold::kMean, ps_binary_add, 0};
+    // The mean of nothing is 0, as an empty EmbeddingBag needs it to be.
+    case ps_reduction_mean:
+      return {element_count(op.src_desc) ? Fold::kMean : Fold::kSum, ps_binary_add, 0};
     default: return {Fold::kSum, ps_binary_add, 0};
   }
 }
@@ -72,18 +74,16 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     axes |= unsigned(op.src_desc.dims[axis] != op.dst_desc.dims[axis]) << axis;
   }
   const auto layout = AxisLayout::of(op.src_desc, axes);
-  if (!layout || !element_count(op.src_desc)) return {};
-  if (!resolve_layout(op.dst_desc, order_of(op.src_desc))) return {};
+  if (!layout || !resolve_layout(op.dst_desc, order_of(op.src_desc))) return {};
   if (const auto type = op.src_desc.data_type;
       size_of(type) == 8 && type == op.dst_desc.data_type) {
     const auto reduce = with_number(type, []<class T>(T) { return &reduce_lines<T>; });
-    return std::bind_front(reduce, *layout, rule_of(op.alg_kind), request.threads);
+    return std::bind_front(reduce, *layout, rule_of(op), request.threads);
   }
   if (!all_f32({&op.src_desc, &op.dst_desc})) return {};
-  return [layout, alg = op.alg_kind, &kernels, threads = request.threads](const Args& args) {
+  return [layout, fold = rule_of(op).fold, &kernels, threads = request.threads](const Args& args) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
-    const Fold fold = rule_of(alg).fold;
     layout->for_each(threads, [&](int64_t from, int64_t to, Axes axes) {
       kernels.reduce(fold, src + from, dst + to, axes);
     });
@@ -93,7 +93,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
 template <class Number>
 void reduce_elements(const Op& op, int threads, const Args& args) {
   const Tensor x(args, PS_ARG_SRC, op.src_desc), y(args, PS_ARG_DST, op.dst_desc);
-  const Rule rule = rule_of(op.alg_kind);
+  const Rule rule = rule_of(op);
   const Desc reduced = sharing(op.src_desc, op.dst_desc);
   for_each_index(threads, op.dst_desc, [&](const Index& out) {
     // Even the lowest number would read as true.
@@ -102,9 +102,7 @@ void reduce_elements(const Op& op, int threads, const Args& args) {
     for_each_in_box(out, reduced, [&](const Index& in) {
       total = binary_value(rule.combine, total, x.at<Number>(in));
     });
-    // The mean of nothing is 0, as an empty EmbeddingBag needs it to be.
-    const int64_t count = op.alg_kind == ps_reduction_mean ? element_count(reduced) : 1;
-    const Number divisor = Number(std::max<int64_t>(count, 1));
+    const Number divisor = Number(rule.fold == Fold::kMean ? element_count(reduced) : 1);
     y.set(out, binary_value(ps_binary_div, total, divisor));
   });
 }

@@ -212,7 +212,7 @@ class ServedModel:
         self.has_batch_axis = signature.has_batch_axis
         self.max_batch_size = signature.max_batch_size
         self.batching_obstacle = batching_obstacle(graph)
-        self.description = describe(self._file, inputs, tensor_infos(outputs))
+        self.description = describe(self._file, inputs, optional, tensor_infos(outputs))
 
     def _check_weights(self, size: int) -> None:
         if size > (limit := self.settings.max_model_memory):

@@ -95,7 +95,10 @@ def _info(
 
 
 def describe(
-    path: Path, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+    path: Path,
+    inputs: Sequence[TensorInfo],
+    optional: Sequence[TensorInfo],
+    outputs: Sequence[TensorInfo],
 ) -> Description:
     try:
         if not folders.task_folder(folders.model_file(path)):
@@ -103,6 +106,9 @@ def describe(
         from primserve.formats.checkpoint import read_task  # takes a while to import
 
         spec = read_task(path, [each.name for each in inputs], [each.name for each in outputs])
+        for info in optional if spec else ():
+            if info.name in ("attention_mask", "token_type_ids"):
+                raise ModelError(f"its input {info.name!r} has a default, which no text would fit")
         return Description(spec, _info(spec, inputs, outputs) if spec else None)
     except ModelError as error:
         return Description(obstacle=str(error))

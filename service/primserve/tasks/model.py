@@ -54,7 +54,11 @@ class Model(runtime.Model):
     ) -> None:
         """`path` is what the graph was read from."""
         super().__init__(graph, threads, **options)
-        self.description = describe(path, self.inputs, self.outputs) if path else Description()
+        self.description = (
+            describe(path, self.inputs, self.optional_inputs, self.outputs)
+            if path
+            else Description()
+        )
         spec, info, _ = self.description
         if path and spec and info:
             try:
