@@ -195,10 +195,14 @@ def test_the_quietest_connection_makes_way_for_a_new_one(models, connections):
     with Server(models, "--max-connections", 8) as server:
         server.http.close()
         silent = [send(server, connections, b"") for _ in range(4)]
-        stalled = [send(server, connections, head("POST /models/echo/infer", 9)) for _ in range(20)]
-        assert reply_on(send(server, connections, head("GET /v2/health/live", 0)))[0] == 200
+        stalled = send(server, connections, head("POST /models/echo/infer", 9))
+        # The first answer shows that the server has read that request before the others come.
+        for others in (0, 20):
+            for _ in range(others):
+                send(server, connections, head("POST /models/echo/infer", 9))
+            assert reply_on(send(server, connections, head("GET /v2/health/live", 0)))[0] == 200
         assert [connection.recv(1) for connection in silent] == [b""] * 4
-        assert reply_on(stalled[0])[0] == 503
+        assert reply_on(stalled)[0] == 503
         assert "8 connections are open" in str(server.logs())
 
 

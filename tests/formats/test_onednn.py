@@ -65,7 +65,7 @@ X, Y, Z = ((number, "f32", [2]) for number in range(3))
         ([onednn_op("ReLU", [X], [(1, "s8", [2])])], r"not s8\[2\]"),
         ([onednn_op("Add", [X, (0, "f32", [1])], [Y])], "'0' is declared with different"),
         ([onednn_op("ReLU", [(0, "f32", [UNKNOWN])], [Y])], "does not give its type and its rank"),
-        ([onednn_op("ReLU", [(0, "s4", [2])], [Y])], "type s4 is not supported"),
+        ([onednn_op("ReLU", [(0, "s4", [2])], [Y])], "only BitCast takes or makes s4"),
         ([onednn_op("Elu", [X], [Y], alhpa=1)], "did you mean 'alpha'"),
         ([], "graph: .*at least 1"),
         (

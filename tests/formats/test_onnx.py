@@ -91,8 +91,8 @@ def test_a_node_that_no_output_needs_refuses_nothing(tmp_path):
 
 def test_all_unsupported_operators_are_listed_at_once(tmp_path):
     b = OnnxBuilder()
-    x = b.Mystery(b.Det(b.Det(b.input("x", 2, 2))), domain="com.example")
-    with pytest.raises(primserve.UnsupportedError, match=r"Det \(2\), com.example.Mystery \(1\)"):
+    x = b.Mystery(b.Novel(b.Novel(b.input("x", 2, 2))), domain="com.example")
+    with pytest.raises(primserve.UnsupportedError, match=r"Novel \(2\), com.example.Mystery \(1\)"):
         primserve.load(b.save(tmp_path, x))
 
 
