@@ -6,21 +6,23 @@ Prints a Markdown table. Run nothing else meanwhile.
 """
 
 import argparse
+import math
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import onnx
 
 from benchmarks import zoo
 from benchmarks.compare import median_milliseconds
 from benchmarks.report import header, ratio, row
-from primserve.bench.compare import Entry, compare_engines, difference
+from primserve.bench.compare import Entry, compare_engines
 from primserve.errors import Error
-from primserve.native import Array, Engine
+from primserve.native import Engine
 
-# Samples in a frame of the spectrum: 21 ms at Kokoro's rate.
-_FRAME = 512
+_VOCODER = "/generator/"
 
 
 def _silero(random: np.random.Generator) -> dict[str, Any]:
@@ -49,10 +51,17 @@ INPUTS: dict[str, Callable[[np.random.Generator], dict[str, Any]]] = {
 }
 
 
-def _spectrum(samples: Array) -> Array:
-    """The mean magnitude at each frequency."""
-    frames = samples.ravel()[: samples.size // _FRAME * _FRAME].reshape(-1, _FRAME)
-    return np.asarray(np.abs(np.fft.rfft(frames * np.hanning(_FRAME))).mean(0))
+def _difference_before_vocoder(path: Path, inputs: dict[str, Any], entries: list[Entry]) -> float:
+    """Kokoro's samples differ even between two settings of one engine. What makes them does not."""
+    graph = (model := onnx.load(path)).graph
+    outside = {name for node in graph.node if _VOCODER not in node.name for name in node.output}
+    entering = {name for node in graph.node if _VOCODER in node.name for name in node.input}
+    del graph.output[:]
+    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, sorted(entering & outside)))
+    with TemporaryDirectory() as folder:
+        onnx.save(model, cut := Path(folder) / "model.onnx")
+        ours, theirs = compare_engines(cut, inputs, entries, turns=0)
+    return ours.difference_from(theirs)
 
 
 def _runs(path: Path, inputs: dict[str, Any], entry: Entry) -> bool:
@@ -78,15 +87,12 @@ def main() -> None:
         path, inputs = zoo.fetch(name), INPUTS[name](np.random.default_rng(0))
         entries = always + [openvino] * _runs(path, inputs, openvino)
         results = compare_engines(path, inputs, entries, options.turns, options.seconds)
-        ours, theirs = results[0].outputs, results[1].outputs
-        # Kokoro's samples differ even between two settings of one engine.
-        if name == "kokoro" and ours[0].shape == theirs[0].shape:
-            ours, theirs = [_spectrum(ours[0])], [_spectrum(theirs[0])]
+        found = results[0].difference_from(results[1])
+        if name == "kokoro" and math.isfinite(found):  # the lengths agree
+            found = _difference_before_vocoder(path, inputs, always)
         times = median_milliseconds(results)
         cells = [*(f"{each:.4g}" for each in times), "refuses it"][:3]
-        print(
-            row(name, *cells, f"{ratio(times):.2f}", f"{difference(ours, theirs):.0e}"), flush=True
-        )
+        print(row(name, *cells, f"{ratio(times):.2f}", f"{found:.0e}"), flush=True)
 
 
 if __name__ == "__main__":
