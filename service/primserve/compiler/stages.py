@@ -13,14 +13,13 @@ from primserve.compiler.program import Program
 from primserve.errors import ModelError, UnsupportedError
 from primserve.graph.checks import Checks, ShapeConstraint
 from primserve.graph.dims import Expr
-from primserve.graph.graph import Graph, blame, sizes_in
+from primserve.graph.graph import Graph, blame, read_only, sizes_in
 from primserve.graph.host_types import is_plain
 from primserve.graph.op import Op, TensorType
 from primserve.graph.ops.control import ControlOp
 from primserve.graph.ops.host import HostOp, SizingOp, base_op, is_on_host
 from primserve.graph.ops.multi_output import Result
 from primserve.graph.tensor import Extents, Input, Tensor
-from primserve.ledger import bytes_held, ledger
 
 # A free dimension that a value binds: the value's position, the axis, and the name.
 Binding = tuple[int, int, str]
@@ -159,9 +158,7 @@ class _Builder:
         if tensor not in self.slots and isinstance(tensor.op, Extents):
             self.add_host(tensor)
         elif tensor not in self.slots:
-            value = ledger.array(bytes_held(stored := tensor.value), stored.copy)
-            value.flags.writeable = False
-            self.slots[tensor] = self.new_slot(value)
+            self.slots[tensor] = self.new_slot(read_only(tensor.value))
         return self.slots[tensor]
 
     def add_host(self, tensor: Tensor) -> None:

@@ -10,7 +10,7 @@ from primserve.graph import dims
 from primserve.graph.checks import Checks, ShapeConstraint
 from primserve.graph.host_types import VARIES, is_plain, scalar_type
 from primserve.graph.tensor import Input, Tensor, check_shape, numpy_type
-from primserve.ledger import ledger
+from primserve.ledger import bytes_held, ledger
 from primserve.native import Array
 
 
@@ -30,11 +30,12 @@ def model_input(
             )
             problem = f"its default is {default}, but it is {dtype}{list(sizes)}"
             Checks().that(fits and default.dtype == dtype, problem)
-    return Tensor(Input(_read_only(default.value) if default else None), (), dtype, sizes, name)
+    return Tensor(Input(read_only(default.value) if default else None), (), dtype, sizes, name)
 
 
-def _read_only(values: Array) -> Array:
-    copy = ledger.array(values.nbytes, values.copy)
+def read_only(values: Array) -> Array:
+    """A charged copy, which all runs can share."""
+    copy = ledger.array(bytes_held(values), values.copy)
     copy.flags.writeable = False
     return copy
 
