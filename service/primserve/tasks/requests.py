@@ -14,6 +14,7 @@ Kind = Literal[
     "token-classification",
     "image-classification",
     "image-embedding",
+    "generation",
 ]
 Direction = Literal["right", "left"]
 Result = TypeVar("Result")

@@ -1,0 +1,1 @@
+"""Text from a decoder: prompts and chat templates, the steps of the model, and sampling."""
