@@ -2,7 +2,7 @@
 set(isas portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND isas avx2 avx512)
-  set(flags_avx2 -mavx2 -mfma)
+  set(flags_avx2 -mavx2 -mfma -mf16c)
   set(flags_avx512 -mavx512f -mavx512bw -mfma)
   set(extensions avx2_vnni avx512_vnni)
   set(flags_avx2_vnni ${flags_avx2} -mavxvnni)

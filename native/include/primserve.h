@@ -146,7 +146,8 @@ typedef enum {
   ps_roi_pooling,
   ps_tree_ensemble,
   ps_search_sorted,
-  ps_pairwise_coupling
+  ps_pairwise_coupling,
+  ps_rotary_embedding
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -327,6 +328,7 @@ typedef enum {
   ps_query_tree_ensemble_d,
   ps_query_search_sorted_d,
   ps_query_pairwise_coupling_d,
+  ps_query_rotary_embedding_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -373,6 +375,9 @@ typedef enum {
 #define PS_ARG_LIVE_KEYS 57
 #define PS_ARG_LIVE_ROWS 58
 #define PS_ARG_LENGTHS 59
+#define PS_ARG_PAST_LENGTHS 60
+#define PS_ARG_PAGE_TABLES 61
+#define PS_ARG_KV_CACHE 62
 #define PS_ARG_WORKSPACE 64
 #define PS_ARG_SCRATCHPAD 80
 #define PS_ARG_DIFF_SRC 129
@@ -1211,7 +1216,20 @@ typedef struct {
   /* PS_ARG_BIAS, [1, H, 1, 2 R + 1], in place of a mask: entry R + d is added to the score of a
    * key that lies d after the query's own. Beyond R, the nearest entry is. */
   ps_memory_desc_t relative_bias_desc;
+  /* Paged attention takes these three and the lengths, which must add up to L, but no mask, bias
+   * or flags, and a window_right of 0. PS_ARG_PAST_LENGTHS, s32 [B], counts the tokens of each
+   * sequence that are in the cache. The given keys and values are written after those, and the
+   * queries see both. Token t of sequence b is on page [b, t / PS_PAGE_TOKENS] of
+   * PS_ARG_PAGE_TABLES, s32 [B, W]. A page that is written must belong to one sequence alone. */
+  ps_memory_desc_t past_lengths_desc;
+  ps_memory_desc_t page_tables_desc;
+  /* PS_ARG_KV_CACHE, an output, f32 or f16 [pages, G, 2, PS_PAGE_TOKENS, D], dense in its last
+   * three axes. For each head a page holds the values, and then the keys transposed. The places of
+   * later tokens may hold anything. f16 saturates at 65504. */
+  ps_memory_desc_t kv_cache_desc;
 } ps_attention_desc_t;
+
+#define PS_PAGE_TOKENS 32
 
 /* queries [N, H, L, D], keys [N, G, S, D], values [N, G, S, E] -> dst [N, H, L, E]:
  * softmax(scale queries keys^T + mask) values. The optional mask broadcasts to [N, H, L, S].
@@ -1225,6 +1243,22 @@ ps_status_t ps_attention_desc_init(ps_attention_desc_t *attention_desc, ps_alg_k
                                    const ps_memory_desc_t *mask_desc,
                                    const ps_memory_desc_t *live_keys_desc,
                                    const ps_memory_desc_t *dst_desc, float scale);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t src_desc;
+  ps_memory_desc_t angles_desc;
+  ps_memory_desc_t dst_desc;
+  int interleaved;
+} ps_rotary_embedding_desc_t;
+
+/* src [..., D], cosines (PS_ARG_SRC_1) and sines (PS_ARG_SRC_2) that broadcast to [..., P] -> dst
+ * [..., D]: each pair (x, y) becomes (x cos - y sin, y cos + x sin). Pair i is the values 2 i and
+ * 2 i + 1 if `interleaved`, and else i and P + i. The values from 2 P on are copied. */
+ps_status_t ps_rotary_embedding_desc_init(ps_rotary_embedding_desc_t *rotary_desc,
+                                          const ps_memory_desc_t *src_desc,
+                                          const ps_memory_desc_t *angles_desc,
+                                          const ps_memory_desc_t *dst_desc, int interleaved);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;

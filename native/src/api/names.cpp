@@ -45,7 +45,7 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(roi_pooling)
     NAME(prefix_sum) NAME(prelu) NAME(resampling) NAME(top_k) NAME(scatter) NAME(dynamic_quantization)
     NAME(random)
-    NAME(tree_ensemble) NAME(search_sorted) NAME(pairwise_coupling)
+    NAME(tree_ensemble) NAME(search_sorted) NAME(pairwise_coupling) NAME(rotary_embedding)
   }
   return "unknown prim_kind";
 }

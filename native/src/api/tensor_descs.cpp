@@ -139,6 +139,18 @@ ps_status_t ps_attention_desc_init(ps_attention_desc_t* attention_desc, ps_alg_k
                              -1,
                              -1,
                              {},
+                             {},
+                             {},
+                             {},
                              {}});
+  });
+}
+
+ps_status_t ps_rotary_embedding_desc_init(ps_rotary_embedding_desc_t* rotary_desc,
+                                          const Desc* src_desc, const Desc* angles_desc,
+                                          const Desc* dst_desc, int interleaved) {
+  return guard([&] {
+    init_op(rotary_desc, {ps_rotary_embedding, deref(src_desc), deref(angles_desc), deref(dst_desc),
+                          interleaved});
   });
 }

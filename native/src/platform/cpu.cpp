@@ -37,9 +37,10 @@ unsigned cpu_features() {
 #if defined(PS_EMULATE_AVX512)
   return kAvx2 | kAvxVnni | kAvx512 | kAvx512Vnni;
 #elif defined(__x86_64__)
-  // Not every compiler has a name for AVX-VNNI.
+  // Not every compiler has a name for F16C and AVX-VNNI.
   unsigned a, b, c, d;
-  return (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) * kAvx2 |
+  const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+  return (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c) * kAvx2 |
          (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1) * kAvxVnni |
          (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) * kAvx512 |
          (__builtin_cpu_supports("avx512vnni") != 0) * kAvx512Vnni;

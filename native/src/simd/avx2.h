@@ -1,4 +1,4 @@
-// x86-64 with AVX2 and FMA.
+// x86-64 with AVX2, FMA and F16C.
 #pragma once
 
 #if defined(PS_DOT) && defined(PS_EMULATE_AVX512)
@@ -11,6 +11,7 @@ namespace primserve::avx2 {
 using Vec = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
+constexpr int kVectorRegisters = 16;
 // 12 accumulators, 2 weights and a broadcast take 15 of 16 registers.
 constexpr int kMr = 6;
 constexpr int kTileVectors = 2;
@@ -40,6 +41,15 @@ inline Ints load_bytes(const uint8_t* source) {
 
 inline Ints load_halves(const uint16_t* source) {
   return Ints(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
+}
+
+inline Vec load_float16(const uint16_t* source) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+}
+
+inline void store_float16(uint16_t* destination, Vec value) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(destination),
+                   _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
 inline Ints to_bytes(Vec a, Vec b, Vec c, Vec d, int zero) {

@@ -20,6 +20,7 @@ namespace primserve::avx512 {
 using Vec = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
+constexpr int kVectorRegisters = 32;
 // Each row takes a pointer, and more than 8 of those would spill from the general registers.
 constexpr int kMr = 8;
 constexpr int kTileVectors = 2;
@@ -62,6 +63,15 @@ inline Ints load_bytes(const uint8_t* source) {
 
 inline Ints load_halves(const uint16_t* source) {
   return Ints(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(source))));
+}
+
+inline Vec load_float16(const uint16_t* source) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
+}
+
+inline void store_float16(uint16_t* destination, Vec value) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(destination),
+                      _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
 inline Ints to_bytes(Vec a, Vec b, Vec c, Vec d, int zero) {
@@ -118,4 +128,5 @@ static inline Ints dot(Ints sums, Ints a, Ints b) {
 
 #if defined(PS_EMULATE_AVX512)
 #include "simd/narrow.h"
+#include "simd/plain_float16.h"
 #endif

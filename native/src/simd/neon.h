@@ -8,6 +8,7 @@ namespace primserve::neon {
 using Vec = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
+constexpr int kVectorRegisters = 32;
 // 24 accumulators, 4 weights and a broadcast take 29 of 32 registers.
 constexpr int kMr = 6;
 constexpr int kTileVectors = 4;
@@ -15,6 +16,14 @@ constexpr int kInt8Mr = 6;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 inline Vec sqrt(Vec x) { return vsqrtq_f32(x); }
+
+inline Vec load_float16(const uint16_t* source) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
+}
+
+inline void store_float16(uint16_t* destination, Vec value) {
+  vst1_u16(destination, vreinterpret_u16_f16(vcvt_f16_f32(value)));
+}
 
 #if defined(PS_DOT)
 constexpr bool kDotSaturates = false;

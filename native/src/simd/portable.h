@@ -6,6 +6,7 @@ namespace primserve::portable {
 using Vec = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
+constexpr int kVectorRegisters = 16;
 // 8 accumulators leave room in 16 registers for the products that FMA would not need.
 constexpr int kMr = 4;
 constexpr int kTileVectors = 2;
@@ -21,4 +22,5 @@ inline Vec sqrt(Vec x) {
 }  // namespace primserve::portable
 
 #include "simd/plain_dot.h"
+#include "simd/plain_float16.h"
 #include "simd/unmasked.h"

@@ -4,6 +4,7 @@
 // kDotOffset, and b's signed ones. With kDotSaturates, two neighbouring products must fit 16 bits,
 // and `dot_pairs` and `add_pairs` are the two halves of `dot`.
 // `to_bytes` rounds four vectors of numbers below 2^31, adds a zero point and saturates to u8.
+// `load_float16` and `store_float16` convert IEEE 754's binary16, rounding to nearest even.
 // `join_quads` makes a vector of the four lanes that a function gives for each of its quads, and
 // `zip_low` and `zip_high` interleave the first or the last two lanes of two vectors' quads.
 // Arithmetic, comparisons and ?: are the compiler's. On NaN, min and max give their second operand.

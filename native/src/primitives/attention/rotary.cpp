@@ -1,0 +1,79 @@
+// Rotary position embedding.
+#include "primitives/reference.h"
+#include "tensor/layout.h"
+#include "tensor/loop_nest.h"
+
+namespace primserve {
+namespace {
+
+using Op = ps_rotary_embedding_desc_t;
+
+void check_op(const Request& request) {
+  const Op& op = request.op<Op>();
+  const Desc &src = op.src_desc, &angles = op.angles_desc, &dst = op.dst_desc;
+  check(src, "src");
+  check(angles, "angles");
+  check(dst, "dst");
+  require(all_f32({&src, &angles, &dst}), "a rotary embedding takes f32");
+  require(shape(dst) == shape(src), "src ", src, " and dst ", dst, " differ in shape");
+  const int last = src.ndims - 1;
+  require(angles.ndims == src.ndims && broadcasts_to(collapsed(angles, last), src) &&
+              angles.dims[last] <= src.dims[last] / 2,
+          "angles ", angles, " do not suit src ", src);
+}
+
+std::vector<Argument> arguments(const Request& request) {
+  const Op& op = request.op<Op>();
+  return {{PS_ARG_SRC, op.src_desc},
+          {PS_ARG_SRC_1, op.angles_desc},
+          {PS_ARG_SRC_2, op.angles_desc},
+          {PS_ARG_DST, op.dst_desc, true}};
+}
+
+std::string describe(const Request& request) {
+  const Op& op = request.op<Op>();
+  return join("undef,fsrc:", format_name(op.src_desc), " fdst:", format_name(op.dst_desc),
+              ",interleaved:", op.interleaved, ",", shape_text(op.src_desc), ":",
+              shape_text(op.angles_desc));
+}
+
+const Op& resolved_op(Request& request) {
+  Op& op = request.op<Op>();
+  resolve_row_major({&op.src_desc, &op.angles_desc, &op.dst_desc});
+  return op;
+}
+
+Runner reference(Request& request, const Kernels&) {
+  return [op = resolved_op(request), threads = request.threads](const Args& args) {
+    const Tensor src(args, PS_ARG_SRC, op.src_desc), dst(args, PS_ARG_DST, op.dst_desc);
+    const Tensor cos(args, PS_ARG_SRC_1, op.angles_desc), sin(args, PS_ARG_SRC_2, op.angles_desc);
+    const int last = op.src_desc.ndims - 1, pairs = op.angles_desc.dims[last];
+    for_each_index(threads, collapsed(op.dst_desc, last), [&](Index at) {
+      for (at[last] = 0; at[last] < pairs; ++at[last]) {
+        Index first = at, second = at;
+        first[last] *= op.interleaved ? 2 : 1;
+        second[last] = first[last] + (op.interleaved ? 1 : pairs);
+        const double x = src.at(first), y = src.at(second);
+        dst.set(first, x * cos.at(at) - y * sin.at(at));
+        dst.set(second, y * cos.at(at) + x * sin.at(at));
+      }
+      for (at[last] = 2 * pairs; at[last] < op.src_desc.dims[last]; ++at[last])
+        dst.copy(at, src, at);
+    });
+  };
+}
+
+const Registration kFamily({
+    .kind = ps_rotary_embedding,
+    .op_query = ps_query_rotary_embedding_d,
+    .op_size = sizeof(Op),
+    .data_types = {ps_f32},
+    .check = check_op,
+    .arguments = arguments,
+    .describe = describe,
+    .implementations = {},
+    .reference = reference,
+});
+
+}  // namespace
+}  // namespace primserve
