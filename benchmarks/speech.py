@@ -1,11 +1,10 @@
 """Published speech models with branches, and with sizes that depend on values.
 
-    python -m benchmarks.speech [--turns N] [--seconds S] [NAME...]
+    python -m benchmarks.speech [--turns N] [--seconds S] [--threads N] [WORD...]
 
 Prints a Markdown table. Run nothing else meanwhile.
 """
 
-import argparse
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +14,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from benchmarks import zoo
+from benchmarks import options, zoo
 from benchmarks.compare import median_milliseconds
 from benchmarks.report import header, ratio, row
 from primserve.bench.compare import Entry, compare_engines
 from primserve.errors import Error
-from primserve.native import Engine
 
 _VOCODER = "/generator/"
 
@@ -73,20 +71,13 @@ def _runs(path: Path, inputs: dict[str, Any], entry: Entry) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(INPUTS))
-    parser.add_argument("--turns", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=0.5)
-    parser.add_argument("--threads", type=int, default=Engine().threads)
-    options = parser.parse_args()
-    *always, openvino = (
-        Entry(e, options.threads) for e in ("primserve", "onnxruntime", "openvino")
-    )
+    timing = options.parse(options.parser(__doc__, seconds=0.5), INPUTS)
+    *always, openvino = timing.entries("primserve", "onnxruntime", "openvino")
     print(header("Model", "primserve, ms", "ONNX Runtime", "OpenVINO", "Ratio", "Difference"))
-    for name in options.names:
+    for name in timing.names:
         path, inputs = zoo.fetch(name), INPUTS[name](np.random.default_rng(0))
         entries = always + [openvino] * _runs(path, inputs, openvino)
-        results = compare_engines(path, inputs, entries, options.turns, options.seconds)
+        results = timing.compare(path, inputs, entries)
         found = results[0].difference_from(results[1])
         if name == "kokoro" and math.isfinite(found):  # the lengths agree
             found = _difference_before_vocoder(path, inputs, always)

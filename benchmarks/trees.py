@@ -5,7 +5,6 @@
 Prints a Markdown table. Words pick the models whose names contain one. Run nothing else meanwhile.
 """
 
-import argparse
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import options
 from benchmarks.compare import TOLERANCE
 from benchmarks.report import header, median_turn, ratio, row
-from primserve.bench.compare import Entry, compare_engines, difference
-from primserve.native import Array, Engine
+from primserve.bench.compare import difference
+from primserve.native import Array
 
 FEATURES, TRAINING_ROWS, BATCHES = 30, 5000, (1, 1000)
 
@@ -68,32 +68,23 @@ MODELS: dict[str, Callable[[Array, Array], Any]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*")
-    parser.add_argument("--turns", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=0.3)
-    parser.add_argument("--threads", type=int, default=Engine().threads)
-    options = parser.parse_args()
-    entries = [Entry(name, options.threads) for name in ("primserve", "onnxruntime")]
-    names = [n for n in MODELS if not options.words or any(word in n for word in options.words)]
-    if not names:
-        parser.error(f"the models are: {'; '.join(MODELS)}")
-
+    timing = options.parse(options.parser(__doc__, seconds=0.3), MODELS)
+    entries = timing.entries("primserve", "onnxruntime")
     print(header("Model", "Rows", "primserve, µs", "ONNX Runtime", "Ratio", "Difference"))
     differences = []
     with TemporaryDirectory() as folder:
-        for name in names:
+        for name in timing.names:
             path = Path(folder) / "model.onnx"
             path.write_bytes(MODELS[name](*samples(TRAINING_ROWS, 0)).SerializeToString())
             for rows in BATCHES:
                 inputs = {"x": samples(rows, 1)[0]}
-                ours, peer = compare_engines(path, inputs, entries, options.turns, options.seconds)
+                ours, peer = timing.compare(path, inputs, entries)
                 times = median_turn(zip(ours.turns, peer.turns, strict=True))
                 # A tie between two classes may fall either way, so only the scores are compared.
                 differences.append(difference(ours.outputs[-1:], peer.outputs[-1:]))
                 cells = (*(f"{each * 1e6:.1f}" for each in times), f"{ratio(times):.2f}")
                 print(row(name, rows, *cells, f"{differences[-1]:.0e}"), flush=True)
-    print(f"\nprimserve {ours.version}, onnxruntime {peer.version}; {options.threads} threads")
+    print(f"\nprimserve {ours.version}, onnxruntime {peer.version}; {timing.threads} threads")
     if not np.max(differences) <= TOLERANCE:
         raise SystemExit(f"results differ from ONNX Runtime's by more than {TOLERANCE}")
 

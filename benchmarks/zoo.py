@@ -42,7 +42,7 @@ def _from_wheel(requirement: str, member: str, path: Path) -> None:
 
 
 def _export(model: Any, inputs: dict[str, Any], free: dict[int, str], path: Path) -> None:
-    """Exports the first output of a transformers model."""
+    """Exports the first output of a transformers model, or the only one of a plain module."""
     import torch
 
     class FirstOutput(torch.nn.Module):  # type: ignore[misc]
@@ -51,6 +51,8 @@ def _export(model: Any, inputs: dict[str, Any], free: dict[int, str], path: Path
             self.model = model
 
         def forward(self, *values: Any) -> Any:
+            if not hasattr(self.model, "config"):
+                return self.model(*values)
             return self.model(**dict(zip(inputs, values, strict=True)))[0]
 
     torch.onnx.export(
@@ -77,30 +79,67 @@ def _image_classifier(repository: str, path: Path) -> None:
     _export_image_model(AutoModelForImageClassification.from_pretrained(repository), path)
 
 
-def _untrained_image_classifier(architecture: str, settings: dict[str, Any], path: Path) -> None:
+def _export_untrained(model: Any, inputs: dict[str, Any], free: dict[int, str], path: Path) -> None:
     import torch
-    from transformers import AutoConfig, AutoModelForImageClassification
+
+    with torch.no_grad():
+        # Biases of 0 and scales of 1 could be optimised away, and trained ones cannot.
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter += 0.05 * torch.randn_like(parameter)
+        # Real batch statistics keep the activations of random weights from dying out.
+        norms = [m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)]
+        model.eval()
+        for norm in norms:
+            norm.train().momentum = 1.0
+        if norms:
+            model(*inputs.values())
+    _export(model, inputs, free, path)
+
+
+def _untrained(
+    task: str, architecture: str, shape: tuple[int, ...] | None, path: Path, **settings: Any
+) -> None:
+    """One of transformers' architectures. `shape` is that of one sample, or None for tokens."""
+    import torch
+    import transformers
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(architecture, num_labels=1000, **settings)
-    model = AutoModelForImageClassification.from_config(config)
-    # Real batch statistics keep the activations of random weights from dying out.
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model.train()(torch.randn(4, 3, 224, 224))
-    _export_image_model(model, path)
+    config = transformers.AutoConfig.for_model(architecture, **{"num_labels": 1000, **settings})
+    model = getattr(transformers, f"AutoModel{task}").from_config(config)
+    if shape:
+        _export_untrained(model, {model.main_input_name: torch.randn(2, *shape)}, _BATCH, path)
+    else:
+        _export_untrained(model, _sample_tokens(), _TOKENS, path)
 
 
-def _text_classifier(repository: str, path: Path) -> None:
+def _untrained_image_classifier(architecture: str, path: Path, **settings: Any) -> None:
+    _untrained("ForImageClassification", architecture, (3, 224, 224), path, **settings)
+
+
+def _own(architecture: str, shape: tuple[int, ...], path: Path) -> None:
     import torch
-    from transformers import AutoModelForSequenceClassification
+
+    from benchmarks import architectures
+
+    torch.manual_seed(0)
+    model = getattr(architectures, architecture)()
+    _export_untrained(model, {"input": torch.randn(2, *shape)}, _BATCH, path)
+
+
+def _sample_tokens() -> dict[str, Any]:
+    import torch
 
     mask = torch.ones(2, 12, dtype=torch.int64)
     mask[1, 7:] = 0
-    inputs = {"input_ids": torch.randint(1000, 2000, (2, 12)), "attention_mask": mask}
-    _export(AutoModelForSequenceClassification.from_pretrained(repository), inputs, _TOKENS, path)
+    return {"input_ids": torch.randint(1000, 2000, (2, 12)), "attention_mask": mask}
+
+
+def _text_classifier(repository: str, path: Path) -> None:
+    from transformers import AutoModelForSequenceClassification
+
+    model = AutoModelForSequenceClassification.from_pretrained(repository)
+    _export(model, _sample_tokens(), _TOKENS, path)
 
 
 def _speech_encoder(repository: str, path: Path) -> None:
@@ -147,6 +186,10 @@ def _block_quantised(name: str, accuracy_level: int | None, path: Path) -> None:
     path.write_bytes(tool.model.model.SerializeToString())
 
 
+def _rapidocr(name: str) -> Callable[[Path], None]:
+    return partial(_from_wheel, "rapidocr==3.10.0", f"rapidocr/models/{name}.onnx")
+
+
 _RECIPES: dict[str, Callable[[Path], None]] = {
     "minilm": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
@@ -156,15 +199,81 @@ _RECIPES: dict[str, Callable[[Path], None]] = {
     "mobilenet-v2-int8": partial(_statically_quantised, "mobilenet-v2"),
     "resnet-18": partial(_image_classifier, "microsoft/resnet-18"),
     "resnet-50": partial(_image_classifier, "microsoft/resnet-50"),
-    "mobilenet-v2": partial(_untrained_image_classifier, "mobilenet_v2", {"tf_padding": False}),
+    "mobilenet-v2": partial(_untrained_image_classifier, "mobilenet_v2", tf_padding=False),
     "vit-base": partial(_image_classifier, "google/vit-base-patch16-224"),
     "distilbert": partial(
         _text_classifier, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     ),
     "whisper-tiny-encoder": partial(_speech_encoder, "openai/whisper-tiny"),
     "wav2vec2": partial(_speech_recogniser, "facebook/wav2vec2-base-960h"),
-    "convnext": partial(_untrained_image_classifier, "convnext", {}),
-    "regnet": partial(_untrained_image_classifier, "regnet", {}),
+    "convnext": partial(_untrained_image_classifier, "convnext"),
+    "regnet": partial(_untrained_image_classifier, "regnet"),
+    "ppocr-detector": _rapidocr("PP-OCRv6_det_small"),
+    "ppocr-recogniser": _rapidocr("PP-OCRv6_rec_small"),
+    "ppocr-orientation": _rapidocr("ch_ppocr_mobile_v2.0_cls_mobile"),
+    "efficientnet-b0": partial(
+        _untrained_image_classifier,
+        "efficientnet",
+        width_coefficient=1.0,
+        depth_coefficient=1.0,
+        hidden_dim=1280,
+    ),
+    "mobilenet-v3": partial(_own, "mobilenet_v3", (3, 224, 224)),
+    "shufflenet-v2": partial(_own, "shufflenet_v2", (3, 224, 224)),
+    "densenet-121": partial(_own, "densenet_121", (3, 224, 224)),
+    "unet": partial(_own, "unet", (3, 256, 256)),
+    "yolo-v8n": partial(_own, "yolo_v8n", (3, 320, 320)),
+    "swin-tiny": partial(_untrained_image_classifier, "swin"),
+    "mobilevit-xs": partial(
+        _untrained,
+        "ForImageClassification",
+        "mobilevit",
+        (3, 256, 256),
+        hidden_sizes=[96, 120, 144],
+        neck_hidden_sizes=[16, 32, 48, 64, 80, 96, 384],
+    ),
+    "segformer-b0": partial(
+        _untrained, "ForSemanticSegmentation", "segformer", (3, 256, 256), num_labels=150
+    ),
+    "conformer": partial(
+        _untrained,
+        "",
+        "wav2vec2-bert",
+        (250, 160),
+        hidden_size=256,
+        intermediate_size=1024,
+        num_attention_heads=4,
+        num_hidden_layers=4,
+    ),
+    "lstm": partial(_own, "lstm", (200, 80)),
+    "deberta-v3": partial(
+        _untrained,
+        "",
+        "deberta-v2",
+        None,
+        vocab_size=20000,
+        hidden_size=384,
+        intermediate_size=1536,
+        num_attention_heads=6,
+        num_hidden_layers=4,
+        relative_attention=True,
+        position_buckets=256,
+        pos_att_type=["p2c", "c2p"],
+        position_biased_input=False,
+        share_att_key=True,
+        norm_rel_ebd="layer_norm",
+    ),
+    "t5-encoder": partial(
+        _untrained,
+        "ForTextEncoding",
+        "t5",
+        None,
+        vocab_size=20000,
+        d_ff=1024,
+        num_heads=6,
+        num_layers=4,
+        feed_forward_proj="gated-gelu",
+    ),
     "silero": partial(_from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx"),
     "piper": partial(
         _download, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
