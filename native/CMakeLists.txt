@@ -21,22 +21,21 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
+file(GLOB int8_sources CONFIGURE_DEPENDS src/kernels/*_int8.cpp)
 foreach(name IN LISTS isas extensions)
-  # An extension compiles only the kernels that it speeds up, and installs them over the others.
+  # An extension compiles only the kernels that it speeds up, and shares the others.
   string(REGEX REPLACE "_.*" "" isa ${name})
   if(name STREQUAL isa)
     add_library(kernels_${name} OBJECT ${kernel_sources})
   else()
-    add_library(kernels_${name} OBJECT src/kernels/gemm_int8.cpp src/kernels/gemm_blocks_int8.cpp)
+    add_library(kernels_${name} OBJECT src/kernels/table.cpp ${int8_sources})
     target_compile_definitions(kernels_${name} PRIVATE PS_DOT)
   endif()
   target_include_directories(kernels_${name} PRIVATE include src)
   target_compile_options(kernels_${name} PRIVATE ${flags_${name}} -fno-exceptions
                          "SHELL:-include kernels/code_range.h")
-  target_compile_definitions(
-    kernels_${name} PRIVATE PS_ISA=${isa} PS_ISA_HEADER="simd/${isa}.h" PS_INSTALL=install_${name}
-                            PS_INSTALL_INT8=install_${name}_int8
-                            PS_INSTALL_BLOCKS=install_${name}_blocks)
+  target_compile_definitions(kernels_${name} PRIVATE PS_ISA=${isa} PS_LEVEL=${name}
+                                                     PS_ISA_HEADER="simd/${isa}.h")
   if(NOT name IN_LIST PS_UNSANITIZED)
     target_compile_options(kernels_${name} PRIVATE ${sanitize_flags})
   endif()

@@ -1,4 +1,5 @@
 #include "gemm/sgemm.h"
+#include "kernels/gemm.h"
 #include "platform/cpu.h"
 #include "platform/fp_mode.h"
 #include "platform/topology.h"

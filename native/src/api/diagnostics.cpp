@@ -5,6 +5,12 @@
 #include <fstream>
 
 #include "api/handles.h"
+#include "kernels/elementwise.h"
+#include "kernels/gemm_blocks.h"
+#include "kernels/gemm_int8.h"
+#include "kernels/reduce.h"
+#include "kernels/transpose.h"
+#include "kernels/window.h"
 #include "primitives/verbose.h"
 
 #ifdef __ELF__
@@ -25,14 +31,14 @@ std::atomic<bool>& is_dumping() {
 
 uintptr_t address_of(MainKernel kernel, const Kernels& kernels) {
   switch (kernel) {
-    case kGemm: return uintptr_t(kernels.gemm_f32.run);
-    case kInt8Gemm: return uintptr_t(kernels.gemm_int8.run);
-    case kBlockGemm: return uintptr_t(kernels.gemm_blocks.run);
-    case kInt8BlockGemm: return uintptr_t(kernels.gemm_blocks_int8.run);
-    case kWindow: return uintptr_t(kernels.depthwise);
-    case kReduce: return uintptr_t(kernels.reduce);
-    case kTranspose: return uintptr_t(kernels.transpose);
-    default: return uintptr_t(kernels.eltwise);
+    case kGemm: return uintptr_t(kernels.gemm->f32.run);
+    case kInt8Gemm: return uintptr_t(kernels.int8->gemm.run);
+    case kBlockGemm: return uintptr_t(kernels.blocks->gemm.run);
+    case kInt8BlockGemm: return uintptr_t(kernels.int8_blocks->gemm.run);
+    case kWindow: return uintptr_t(kernels.window->depthwise);
+    case kReduce: return uintptr_t(kernels.reduce->reduce);
+    case kTranspose: return uintptr_t(kernels.copy->transpose);
+    default: return uintptr_t(kernels.elementwise->eltwise);
   }
 }
 

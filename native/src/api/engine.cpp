@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "api/handles.h"
+#include "kernels/gemm.h"
 #include "platform/cpu.h"
 #include "platform/thread_pool.h"
 #include "platform/topology.h"
@@ -76,7 +77,7 @@ ps_status_t ps_engine_measure_peak(ps_engine_t engine, double* flops_per_second)
       std::atomic<int64_t> flops = 0;
       const auto start = std::chrono::steady_clock::now();
       parallel_for(threads, threads,
-                   [&](int64_t, int) { flops += usable_kernels().front().spin(kRounds); });
+                   [&](int64_t, int) { flops += usable_kernels().front().gemm->spin(kRounds); });
       const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
       peak = std::max(peak, double(flops) / time.count());
     }

@@ -1,5 +1,6 @@
 #include "gemm/epilogue.h"
 
+#include "kernels/output.h"
 #include "tensor/quantization.h"
 
 namespace primserve {

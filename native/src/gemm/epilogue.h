@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/primitive.h"
+#include "kernels/output.h"
 #include "tensor/layout.h"
 
 namespace primserve {

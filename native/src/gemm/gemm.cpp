@@ -1,5 +1,6 @@
 #include "gemm/gemm.h"
 
+#include "kernels/gemm_blocks.h"
 #include "platform/topology.h"
 
 namespace primserve {
@@ -100,10 +101,10 @@ class Blocking {
 // Replaces the tile's B by its f32 values.
 void unpack(const Unpacking& unpacking, int thread, TileArgs& tile) {
   float* const panels = unpacking.scratch(thread);
-  unpacking.kernels.unpack_blocks(tile, panels);
+  unpacking.kernels.blocks->unpack(tile, panels);
   tile.b = panels;
   tile.kc *= tile.blocks.size;
-  tile.panel_stride = tile.kc * unpacking.kernels.gemm_f32.nr * kFloatBytes;
+  tile.panel_stride = tile.kc * unpacking.kernels.gemm->f32.nr * kFloatBytes;
   tile.prefetch = uintptr_t(panels);
   tile.prefetch_step = 0;
 }
@@ -111,14 +112,14 @@ void unpack(const Unpacking& unpacking, int thread, TileArgs& tile) {
 }  // namespace
 
 int64_t Unpacking::scratch_size(const Kernels& kernels, int64_t k) {
-  return std::max(block_bytes() / kFloatBytes, k * kernels.gemm_f32.nr);
+  return std::max(block_bytes() / kFloatBytes, k * kernels.gemm->f32.nr);
 }
 
 void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
           FunctionRef<GemmOperands(int64_t batch)> operands, std::optional<LocateRows> locate) {
   if (shape.m == 0 || shape.n == 0) return;
   const Blocking blocking(kernel, threads, shape);
-  const GemmKernel& runs = shape.unpacking ? shape.unpacking->kernels.gemm_f32 : kernel;
+  const GemmKernel& runs = shape.unpacking ? shape.unpacking->kernels.gemm->f32 : kernel;
   const int64_t group_bytes = kernel.nr * kernel.b_bytes;
   const int64_t panel_stride = std::max(shape.panel_stride, shape.taps * shape.k * group_bytes);
   const auto block_of = [&](const void* b, const Task& task, const KBlock& k) {

@@ -7,7 +7,7 @@
 #include <span>
 #include <utility>
 
-#include "kernels/kernels.h"
+#include "kernels/gemm.h"
 #include "platform/thread_pool.h"
 
 namespace primserve {

@@ -2,6 +2,7 @@
 
 #include "gemm/epilogue.h"
 #include "gemm/gemm.h"
+#include "kernels/gemm.h"
 #include "platform/scratch.h"
 #include "tensor/loop_nest.h"
 

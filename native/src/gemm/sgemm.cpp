@@ -3,6 +3,8 @@
 #include <bit>
 
 #include "gemm/gemm.h"
+#include "kernels/gemm.h"
+#include "kernels/transpose.h"
 #include "platform/topology.h"
 
 namespace primserve {
@@ -25,8 +27,8 @@ void transpose(const Kernels& kernels, const float* src, int64_t src_stride, flo
   for (int64_t row = 0; row < rows; row += kRows) {
     for (int64_t next = row + kRowsAhead; next < std::min(rows, row + kRowsAhead + kRows); ++next)
       prefetch_row(src + next * src_stride, cols);
-    kernels.transpose(src + row * src_stride, src_stride, dst + row, dst_stride,
-                      std::min(kRows, rows - row), cols);
+    kernels.copy->transpose(src + row * src_stride, src_stride, dst + row, dst_stride,
+                            std::min(kRows, rows - row), cols);
   }
 }
 
@@ -49,10 +51,10 @@ Sgemm::Sgemm(ScratchLayout& layout, const Kernels& kernels, int threads, int64_t
       k_(k),
       batch_(batch),
       threads_(threads_for_macs(threads, double(batch * m * n) * double(k))),
-      row_tiles_(ceil_div(m, kernels.gemm_f32.mr)),
-      panels_(ceil_div(n, kernels.gemm_f32.nr)),
+      row_tiles_(ceil_div(m, kernels.gemm->f32.mr)),
+      panels_(ceil_div(n, kernels.gemm->f32.nr)),
       k_blocks_(std::max<int64_t>(1, ceil_div(k, kSgemmKc))) {
-  const int64_t results = std::max<int64_t>(1, batch * m * n), nr = kernels.gemm_f32.nr;
+  const int64_t results = std::max<int64_t>(1, batch * m * n), nr = kernels.gemm->f32.nr;
   splits_ = std::bit_floor(uint64_t(std::clamp<int64_t>(
       std::min(k_blocks_ / kBlocksPerSplit, kPartialFloats / results), 1, kMaxSplits)));
   k_blocks_ = round_up(k_blocks_, splits_);
@@ -68,7 +70,7 @@ Sgemm::Sgemm(ScratchLayout& layout, const Kernels& kernels, int threads, int64_t
   row_blocks_ = few_parts(threads_, gemms * col_blocks_, 1, row_tiles_);
   col_blocks_ = few_parts(threads_, gemms * row_blocks_, col_blocks_, panels_);
 
-  packed_a_ = {layout, threads_, kPackedTiles * kernels.gemm_f32.mr * lda_};
+  packed_a_ = {layout, threads_, kPackedTiles * kernels.gemm->f32.mr * lda_};
   packed_b_ = {layout, threads_, ceil_div(panels_, col_blocks_) * panel_stride_};
   partials_ = layout.reserve_scratch(splits_ > 1 ? splits_ * results : 0);
 }
@@ -80,8 +82,9 @@ void Sgemm::gemv(Matrix a, int64_t rows, const float* x, const ScaledOutput& y) 
   parallel_for(threads_, parts, [&](int64_t task, int) {
     const Range part = split(lines, parts, task);
     const int64_t top = part.begin * line;
-    kernels_->gemv({at(a, top, 0), a.row_stride, a.col_stride},
-                   std::min(rows, part.end * line) - top, k_, x, y.alpha, y.beta, y.data + top);
+    kernels_->gemm->gemv({at(a, top, 0), a.row_stride, a.col_stride},
+                         std::min(rows, part.end * line) - top, k_, x, y.alpha, y.beta,
+                         y.data + top);
   });
 }
 
@@ -107,7 +110,7 @@ void Sgemm::run(const Scratch& memory, Matrix a, Matrix b, const ScaledOutput& c
 
 void Sgemm::run(const Scratch& memory, Matrix a, PackB pack_b, const ScaledOutput& c) const {
   const int64_t results = batch_ * m_ * n_, blocks = row_blocks_ * col_blocks_;
-  const int64_t mr = kernels_->gemm_f32.mr, nr = kernels_->gemm_f32.nr;
+  const int64_t mr = kernels_->gemm->f32.mr, nr = kernels_->gemm->f32.nr;
   if (results == 0) return;
   float* const partials = memory.scratch(partials_);
   parallel_for(threads_, splits_ * batch_ * blocks, [&](int64_t task, int thread) {
@@ -137,8 +140,8 @@ void Sgemm::run(const Scratch& memory, Matrix a, PackB pack_b, const ScaledOutpu
   std::ranges::fill(ones, 1.f);
   parallel_ranges(threads_, batch_ * m_, splits_ * n_, [&](Range rows, int) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      kernels_->gemv({partials + row * n_, 1, results}, n_, splits_, ones, c.alpha, c.beta,
-                     c.data + row * c.stride);
+      kernels_->gemm->gemv({partials + row * n_, 1, results}, n_, splits_, ones, c.alpha, c.beta,
+                           c.data + row * c.stride);
     }
   });
 }
@@ -147,7 +150,7 @@ void Sgemm::run(const Scratch& memory, Matrix a, PackB pack_b, const ScaledOutpu
 void Sgemm::run_block(Matrix a, Range rows, Range k, TileArgs tile, float* packed_a) const {
   const Output c = tile.out;
   const bool in_place = a.col_stride == 1 && k.size();
-  const int64_t height = kernels_->gemm_f32.mr * (in_place ? 1 : kPackedTiles),
+  const int64_t height = kernels_->gemm->f32.mr * (in_place ? 1 : kPackedTiles),
                 count = ceil_div(rows.size(), height);
   for (int64_t i = 0; i < count; ++i) {
     const Range part = in_place ? split(rows.size(), count, i) : piece(rows.size(), height, i);
@@ -158,7 +161,7 @@ void Sgemm::run_block(Matrix a, Range rows, Range k, TileArgs tile, float* packe
       transpose(*kernels_, at(a, top, k.begin), a.col_stride, packed_a, lda_, k.size(),
                 part.size());
     tile.out = from(c, top, 0);
-    gemm_block(kernels_->gemm_f32, tile, in_place ? at(a, top, k.begin) : packed_a,
+    gemm_block(kernels_->gemm->f32, tile, in_place ? at(a, top, k.begin) : packed_a,
                (in_place ? a.row_stride : lda_) * sizeof(float), int(part.size()));
   }
 }

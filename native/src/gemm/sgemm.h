@@ -2,6 +2,7 @@
 // packs its own blocks of B as it goes, and uses them while they are in its cache.
 #pragma once
 
+#include "kernels/gemm.h"
 #include "platform/scratch.h"
 #include "platform/thread_pool.h"
 

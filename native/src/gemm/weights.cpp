@@ -1,5 +1,7 @@
 #include "gemm/weights.h"
 
+#include "kernels/gemm_blocks.h"
+#include "kernels/gemm_int8.h"
 #include "platform/thread_pool.h"
 #include "tensor/copy.h"
 #include "tensor/int8_panels.h"
@@ -37,21 +39,22 @@ std::optional<StagedOperand> int8_blocks(const WeightKind& kind, Request& reques
   sizes.back() = sizes.back() / run * bytes;
   if (!rows || sizes.back() > INT32_MAX) return {};
   const int64_t at = request.reserve_scratch<char>(count * bytes);
-  return StagedOperand{row_major_desc(sizes, ps_u8), [=, &kernels, blocks = kind.blocks,
-                                                      threads = request.threads](const Args& args) {
-                         const float* values = static_cast<const float*>(rows->read(args));
-                         parallel_ranges(threads, count, run, [&](Range part, int) {
-                           kernels.quantize_blocks(blocks, values + part.begin * run, part.size(),
-                                                   args.scratch<char>(at) + part.begin * bytes);
-                         });
-                         return args.scratch<void>(at);
-                       }};
+  return StagedOperand{
+      row_major_desc(sizes, ps_u8),
+      [=, &kernels, blocks = kind.blocks, threads = request.threads](const Args& args) {
+        const float* values = static_cast<const float*>(rows->read(args));
+        parallel_ranges(threads, count, run, [&](Range part, int) {
+          kernels.int8_blocks->quantize(blocks, values + part.begin * run, part.size(),
+                                        args.scratch<char>(at) + part.begin * bytes);
+        });
+        return args.scratch<void>(at);
+      }};
 }
 
 constexpr WeightKind kKinds[] = {
-    {ps_f32, false, &Kernels::gemm_f32, in_panels, f32_rows},
-    {ps_bf16, false, &Kernels::gemm_bf16, in_panels, f32_rows},
-    {ps_s8, true, &Kernels::gemm_int8, in_int8_panels, u8_rows},
+    {ps_f32, false, [](const Kernels& in) { return in.gemm->f32; }, in_panels, f32_rows},
+    {ps_bf16, false, [](const Kernels& in) { return in.gemm->bf16; }, in_panels, f32_rows},
+    {ps_s8, true, [](const Kernels& in) { return in.int8->gemm; }, in_int8_panels, u8_rows},
 };
 
 }  // namespace
@@ -66,12 +69,18 @@ const WeightKind* WeightKind::of(const Desc& src, const Desc& weights) {
 
 WeightKind WeightKind::of(const ps_weight_blocks_t& blocks) {
   return blocks.int8_src
-             ? WeightKind{ps_s32, false, &Kernels::gemm_blocks_int8, in_panels, int8_blocks, blocks}
-             : WeightKind{ps_s32, false, &Kernels::gemm_blocks, in_panels, f32_rows, blocks};
+             ? WeightKind{ps_s32,
+                          false,
+                          [](const Kernels& in) { return in.int8_blocks->gemm; },
+                          in_panels,
+                          int8_blocks,
+                          blocks}
+             : WeightKind{ps_s32,    false,    [](const Kernels& in) { return in.blocks->gemm; },
+                          in_panels, f32_rows, blocks};
 }
 
 GemmKernel WeightKind::kernel_in(const Kernels& kernels) const {
-  GemmKernel found = kernels.*kernel;
+  GemmKernel found = kernel(kernels);
   if (!blocks.size) return found;
   found.blocks = blocks;
   found.kr = blocks.size;
@@ -82,7 +91,7 @@ GemmKernel WeightKind::kernel_in(const Kernels& kernels) const {
 
 bool resolve_packed(const WeightKind& kind, const Kernels& kernels, Desc& weights,
                     const Order& order, int n_axis) {
-  Desc packed = kind.pack_b(weights, order, n_axis, (kernels.*kind.kernel).nr);
+  Desc packed = kind.pack_b(weights, order, n_axis, kind.kernel(kernels).nr);
   if (weights.format == ps_any) weights = packed;
   packed.layout_desc.blocking.offset_padding = blocking(weights).offset_padding;
   return same_layout(weights, packed);

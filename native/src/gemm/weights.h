@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/primitive.h"
+#include "kernels/gemm.h"
 #include "tensor/descriptor.h"
 
 namespace primserve {
@@ -30,7 +31,7 @@ struct WeightKind {
 
   ps_data_type_t type;
   bool is_quantized;  // it takes an s8 or u8 source, and keeps its sums in registers
-  GemmKernel Kernels::* kernel;
+  GemmKernel (*kernel)(const Kernels&);
   // The layout of B, which a reorder fills. In `order`, the axes of K follow `n_axis`.
   Desc (*pack_b)(const Desc& weights, const Order& order, int n_axis, int nr);
   // K is the last axis of `src`. It consists of runs of `run` values, each of which B pads to whole

@@ -1,4 +1,6 @@
 // The online softmax, which sees a row of scores one block of keys at a time.
+#include "kernels/attention.h"
+
 #include "kernels/entries.h"
 #include "kernels/math.h"
 
@@ -41,5 +43,10 @@ void scale_rows(RowBlock rows, const float* factors) {
     });
   }
 }
+
+constexpr AttentionKernels attention_kernels = {
+    .online_softmax = online_softmax,
+    .scale_rows = scale_rows,
+};
 
 }  // namespace primserve::PS_ISA

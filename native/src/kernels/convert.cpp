@@ -1,4 +1,6 @@
 // Rows of floats to and from integers, by a scale and a zero point.
+#include "kernels/convert.h"
+
 #include "kernels/math.h"
 #include "kernels/quantization.h"
 
@@ -73,5 +75,11 @@ void add_int8(const Conversion* how, const void* a, const void* b, void* dst, in
     return read(a, i, lanes) * first + read(b, i, lanes) * second - offset;
   });
 }
+
+constexpr ConvertKernels convert_kernels = {
+    .from_integers = from_integers,
+    .to_integers = to_integers,
+    .add_int8 = add_int8,
+};
 
 }  // namespace primserve::PS_ISA

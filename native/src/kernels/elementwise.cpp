@@ -1,12 +1,14 @@
 // Kernels that work on one row, element by element.
+#include "kernels/elementwise.h"
+
 #include "kernels/entries.h"
 #include "kernels/math.h"
 
 namespace primserve::PS_ISA {
 namespace {
 
-PS_INLINE Vec load(Operand operand, int64_t index, int lanes) {
-  return operand.varies ? PS_ISA::load(operand.data + index, lanes) : splat(*operand.data);
+PS_INLINE Vec values_of(Operand operand, int64_t index, int lanes) {
+  return operand.varies ? load(operand.data + index, lanes) : splat(*operand.data);
 }
 
 Vec whole_power(Vec x, int exponent) {
@@ -45,7 +47,7 @@ void eltwise(const PostOpArgs& op, const float* src, float* dst, int64_t count) 
   const float alpha = op.alpha, beta = op.beta, scale = op.scale;
   const auto map = [=](auto function) {
     for_each_vector(count, [=](int64_t i, int lanes) {
-      store(dst + i, function(PS_ISA::load(src + i, lanes)) * scale, lanes);
+      store(dst + i, function(load(src + i, lanes)) * scale, lanes);
     });
   };
   switch (op.alg) {
@@ -103,8 +105,8 @@ void eltwise_backward(const PostOpArgs& op, const float* saved, const float* dif
   // Where the function is flat, not even an infinite gradient gets through.
   const auto map = [=](auto derivative) {
     for_each_vector(count, [=](int64_t i, int lanes) {
-      const Vec slope = derivative(PS_ISA::load(saved + i, lanes));
-      store(diff_src + i, slope == 0.f ? Vec{} : slope * PS_ISA::load(diff_dst + i, lanes), lanes);
+      const Vec slope = derivative(load(saved + i, lanes));
+      store(diff_src + i, slope == 0.f ? Vec{} : slope * load(diff_dst + i, lanes), lanes);
     });
   };
   const Vec one = splat(1), zero = {};
@@ -113,8 +115,8 @@ void eltwise_backward(const PostOpArgs& op, const float* saved, const float* dif
   };
   if (const Operand slopes = op.operand; slopes.data) {
     return for_each_vector(count, [=](int64_t i, int lanes) {
-      const Vec slope = PS_ISA::load(saved + i, lanes) > 0.f ? one : load(slopes, i, lanes);
-      store(diff_src + i, slope * PS_ISA::load(diff_dst + i, lanes), lanes);
+      const Vec slope = load(saved + i, lanes) > 0.f ? one : values_of(slopes, i, lanes);
+      store(diff_src + i, slope * load(diff_dst + i, lanes), lanes);
     });
   }
   switch (op.alg) {
@@ -182,7 +184,7 @@ void eltwise_backward(const PostOpArgs& op, const float* saved, const float* dif
 void binary(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count) {
   const auto map = [=](auto function) {
     for_each_vector(count, [=](int64_t i, int lanes) {
-      store(dst + i, function(load(a, i, lanes), load(b, i, lanes)), lanes);
+      store(dst + i, function(values_of(a, i, lanes), values_of(b, i, lanes)), lanes);
     });
   };
   const Vec yes = splat(1), no = {};
@@ -207,9 +209,16 @@ void binary(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count) 
 void standardize(const float* src, Operand mean, float factor, Operand scale, Operand shift,
                  float* dst, int64_t count) {
   for_each_vector(count, [=](int64_t i, int lanes) {
-    const Vec x = (PS_ISA::load(src + i, lanes) - load(mean, i, lanes)) * factor;
-    store(dst + i, fma(x, load(scale, i, lanes), load(shift, i, lanes)), lanes);
+    const Vec x = (load(src + i, lanes) - values_of(mean, i, lanes)) * factor;
+    store(dst + i, fma(x, values_of(scale, i, lanes), values_of(shift, i, lanes)), lanes);
   });
 }
+
+constexpr ElementwiseKernels elementwise_kernels = {
+    .eltwise = eltwise,
+    .eltwise_backward = eltwise_backward,
+    .binary = binary,
+    .standardize = standardize,
+};
 
 }  // namespace primserve::PS_ISA

@@ -1,4 +1,4 @@
-// This instruction set's definitions of the table's entries.
+// This instruction set's definitions of the families' tables.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -6,27 +6,28 @@
 
 namespace primserve::PS_ISA {
 
-// clang-format off
-#define PS_SLOTS(X) \
-  X(unpack_blocks) X(walk_trees) \
-  X(gemv) X(from_integers) X(to_integers) X(add_int8) X(spin) X(winograd_input) \
-  X(winograd_is_safe) X(winograd_weights) X(winograd_output) X(cells_forward) X(cells_backward) \
-  X(depthwise) X(weighted_taps) X(pool_max) X(pool_sum) X(pool_winners) X(eltwise) \
-  X(eltwise_backward) X(binary) X(standardize) X(reduce) X(softmax) X(softmax_backward) \
-  X(online_softmax) X(scale_rows) X(transpose)
-// clang-format on
+extern const GemmKernels gemm_kernels;
+extern const BlockKernels blocks_kernels;
+extern const ConvertKernels convert_kernels;
+extern const WindowKernels window_kernels;
+extern const WinogradKernels winograd_kernels;
+extern const RnnKernels rnn_kernels;
+extern const ElementwiseKernels elementwise_kernels;
+extern const ReduceKernels reduce_kernels;
+extern const AttentionKernels attention_kernels;
+extern const TreeKernels trees_kernels;
+extern const CopyKernels copy_kernels;
+extern const DepthwiseKernels depthwise_kernels;
+extern const NormalizationKernels normalization_kernels;
+extern const SamplingKernels sampling_kernels;
 
-// Declares a function with the signature of its slot.
-#define PS_DECLARE(name) __typeof__(*Kernels{}.name) name;
-PS_SLOTS(PS_DECLARE)
-
-void gemm_f32(const TileArgs& args);
-void gemm_bf16(const TileArgs& args);
-void gemm_blocks(const TileArgs& args);
-
-// The build names these after the instruction set or the extension that it is compiling.
-void PS_INSTALL(Kernels& table);
-void PS_INSTALL_INT8(Kernels& table);
-void PS_INSTALL_BLOCKS(Kernels& table);
+// These are compiled again for each extension of the instruction set.
+namespace PS_LEVEL {
+extern const Int8Kernels int8_kernels;
+extern const Int8BlockKernels int8_blocks_kernels;
+extern const Int8WinogradKernels int8_winograd_kernels;
+extern const Int8DepthwiseKernels int8_depthwise_kernels;
+extern const Kernels kernels;
+}  // namespace PS_LEVEL
 
 }  // namespace primserve::PS_ISA

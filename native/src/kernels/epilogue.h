@@ -1,6 +1,7 @@
 // The one way from accumulators to results, shared by every kernel that has accumulators.
 #pragma once
 
+#include "kernels/elementwise.h"
 #include "kernels/entries.h"
 
 namespace primserve::PS_ISA {
@@ -89,9 +90,9 @@ inline void apply_post_ops(const Output& out, int64_t top, int64_t rows, int64_t
       const PostOpArgs& op = out.epilogue->post_ops[i];
       if (Operand operand = op.operand; operand.data) {
         operand.data += (out.row + row) * op.row_stride + (operand.varies ? out.col : 0);
-        binary(op.alg, {data, true}, operand, data, cols);
+        elementwise_kernels.binary(op.alg, {data, true}, operand, data, cols);
       } else {
-        eltwise(op, data, data, cols);
+        elementwise_kernels.eltwise(op, data, data, cols);
       }
     }
   }

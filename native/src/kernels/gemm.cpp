@@ -1,4 +1,6 @@
 // The f32 GEMM micro-kernel, on which convolution, matmul, attention, RNNs and sgemm all run.
+#include "kernels/gemm.h"
+
 #include "kernels/epilogue.h"
 
 namespace primserve::PS_ISA {
@@ -107,5 +109,16 @@ void gemm_bf16(const TileArgs& args) {
   dispatch<uint16_t>(args);
   apply_post_ops(args.out, 0, args.rows, args.cols);
 }
+
+void gemv(Matrix a, int64_t rows, int64_t cols, const float* x, float alpha, float beta, float* y);
+
+static_assert(kMr <= kMaxMr && kInt8Mr <= kMr);
+
+constexpr GemmKernels gemm_kernels = {
+    .f32 = {kMr, kNr, 1, sizeof(float), sizeof(float), gemm_f32},
+    .bf16 = {kMr, kNr, 1, sizeof(float), sizeof(uint16_t), gemm_bf16},
+    .spin = spin,
+    .gemv = gemv,
+};
 
 }  // namespace primserve::PS_ISA

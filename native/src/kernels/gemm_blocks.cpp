@@ -1,5 +1,7 @@
 // f32 times block-quantised weights. The sums are those of the f32 micro-kernel on the dequantised
 // weights, bit for bit, so the driver may choose between the two by the number of rows.
+#include "kernels/gemm_blocks.h"
+
 #include "kernels/weight_blocks.h"
 
 namespace primserve::PS_ISA {
@@ -77,5 +79,10 @@ void unpack_blocks(const TileArgs& args, float* panels) {
     }
   });
 }
+
+constexpr BlockKernels blocks_kernels = {
+    .gemm = {kMr, kNr, 0, 0, 0, gemm_blocks},
+    .unpack = unpack_blocks,
+};
 
 }  // namespace primserve::PS_ISA

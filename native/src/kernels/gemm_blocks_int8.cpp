@@ -1,5 +1,6 @@
 // int8 times block-quantised weights, and the quantisation of the source by the same blocks. It is
 // compiled again for each extension with a dot product. The codes are its unsigned operand.
+#include "kernels/gemm_blocks.h"
 #include "kernels/weight_blocks.h"
 
 namespace primserve::PS_ISA {
@@ -176,9 +177,9 @@ void quantize_blocks(const ps_weight_blocks_t& blocks, const float* src, int64_t
 
 }  // namespace
 
-void PS_INSTALL_BLOCKS(Kernels& table) {
-  table.gemm_blocks_int8 = {kInt8Mr, kNr, 0, 0, 0, gemm_blocks_int8};
-  table.quantize_blocks = quantize_blocks;
-}
+constexpr Int8BlockKernels PS_LEVEL::int8_blocks_kernels = {
+    .gemm = {kInt8Mr, kNr, 0, 0, 0, gemm_blocks_int8},
+    .quantize = quantize_blocks,
+};
 
 }  // namespace primserve::PS_ISA

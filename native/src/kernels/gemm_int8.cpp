@@ -1,4 +1,6 @@
 // The int8 GEMM micro-kernel. It is compiled again for each extension with a dot product.
+#include "kernels/gemm_int8.h"
+
 #include "kernels/quantization.h"
 
 namespace primserve::PS_ISA {
@@ -249,9 +251,8 @@ void gemm_int8(const TileArgs& args) {
 
 }  // namespace
 
-void PS_INSTALL_INT8(Kernels& table) {
-  table.gemm_int8 = {kInt8Mr, kNr, kKr, kKr, kKr, gemm_int8};
-  PS_INSTALL_BLOCKS(table);
-}
+constexpr Int8Kernels PS_LEVEL::int8_kernels = {
+    .gemm = {kInt8Mr, kNr, kKr, kKr, kKr, gemm_int8},
+};
 
 }  // namespace primserve::PS_ISA

@@ -1,5 +1,6 @@
 // A matrix times a vector is bound by loads, so the matrix is read once and in place.
 #include "kernels/epilogue.h"
+#include "kernels/gemm.h"
 
 namespace primserve::PS_ISA {
 namespace {

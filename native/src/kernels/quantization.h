@@ -2,6 +2,7 @@
 // Nothing here fuses a multiply and an add, so every instruction set gives the same bits.
 #pragma once
 
+#include "kernels/convert.h"
 #include "kernels/epilogue.h"
 
 namespace primserve::PS_ISA {
@@ -131,12 +132,13 @@ PS_INLINE void with_staging(const Output& out, int64_t top, int rows, int64_t co
       staged.data = size == 1 ? nullptr : reinterpret_cast<float*>(dst), staged.stride = stride;
     const auto row_at = [&](int row) { return dst + (row * stride + first) * size; };
     for (int row = 0; !is_direct && epilogue.adds_output && row < rows; ++row) {
-      from_integers({result.type, 1, 0, false}, row_at(row), floats + row * kCols, count);
+      convert_kernels.from_integers({result.type, 1, 0, false}, row_at(row), floats + row * kCols,
+                                    count);
     }
     body(staged, first, count);
     apply_post_ops(staged, 0, rows, count);
     for (int row = 0; !is_direct && row < rows; ++row)
-      to_integers(result, floats + row * kCols, row_at(row), count);
+      convert_kernels.to_integers(result, floats + row * kCols, row_at(row), count);
   }
 }
 

@@ -1,4 +1,6 @@
 // Kernels that work along an axis: reductions and softmax.
+#include "kernels/reduce.h"
+
 #include "kernels/entries.h"
 #include "kernels/math.h"
 
@@ -164,5 +166,11 @@ void softmax_backward(ps_alg_kind_t alg, const float* dst, const float* diff_dst
     });
   });
 }
+
+constexpr ReduceKernels reduce_kernels = {
+    .reduce = reduce,
+    .softmax = softmax,
+    .softmax_backward = softmax_backward,
+};
 
 }  // namespace primserve::PS_ISA

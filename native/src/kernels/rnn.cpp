@@ -1,4 +1,6 @@
 // What a recurrent cell does between its GEMMs.
+#include "kernels/rnn.h"
+
 #include "kernels/entries.h"
 #include "kernels/math.h"
 
@@ -122,5 +124,10 @@ void cells_backward(const Cells& cells, const float* records, float* gradients) 
       });
   }
 }
+
+constexpr RnnKernels rnn_kernels = {
+    .cells_forward = cells_forward,
+    .cells_backward = cells_backward,
+};
 
 }  // namespace primserve::PS_ISA

@@ -1,16 +1,26 @@
 #include "kernels/entries.h"
 
+#define PS_QUOTE(name) #name
+#define PS_NAME(name) PS_QUOTE(name)
+
 namespace primserve::PS_ISA {
 
-void PS_INSTALL(Kernels& table) {
-  static_assert(kMr <= kMaxMr && kInt8Mr <= kMr);
-  table.lanes = kLanes;
-  table.gemm_f32 = {kMr, kNr, 1, sizeof(float), sizeof(float), gemm_f32};
-  table.gemm_bf16 = {kMr, kNr, 1, sizeof(float), sizeof(uint16_t), gemm_bf16};
-  table.gemm_blocks = {kMr, kNr, 0, 0, 0, gemm_blocks};
-#define PS_FILL(name) table.name = name;
-  PS_SLOTS(PS_FILL)
-  PS_INSTALL_INT8(table);
-}
+constexpr Kernels PS_LEVEL::kernels = {
+    .isa = PS_NAME(PS_LEVEL),
+    .lanes = kLanes,
+    .gemm = &gemm_kernels,
+    .blocks = &blocks_kernels,
+    .convert = &convert_kernels,
+    .window = &window_kernels,
+    .winograd = &winograd_kernels,
+    .rnn = &rnn_kernels,
+    .elementwise = &elementwise_kernels,
+    .reduce = &reduce_kernels,
+    .attention = &attention_kernels,
+    .trees = &trees_kernels,
+    .copy = &copy_kernels,
+    .int8 = &int8_kernels,
+    .int8_blocks = &int8_blocks_kernels,
+};
 
 }  // namespace primserve::PS_ISA

@@ -1,4 +1,6 @@
 // Transposition is bound by loads and stores, so blocks of 4x4 serve every instruction set.
+#include "kernels/transpose.h"
+
 #include "kernels/entries.h"
 
 namespace primserve::PS_ISA {
@@ -37,5 +39,9 @@ void transpose(const float* src, int64_t src_stride, float* dst, int64_t dst_str
     }
   }
 }
+
+constexpr CopyKernels copy_kernels = {
+    .transpose = transpose,
+};
 
 }  // namespace primserve::PS_ISA

@@ -1,4 +1,6 @@
 // Walks through decision trees, one walk in each lane.
+#include "kernels/trees.h"
+
 #include "kernels/entries.h"
 
 namespace primserve::PS_ISA {
@@ -92,5 +94,9 @@ void walk_trees(const TreeWalks& given) {
   const TreeWalks walks = given;  // a copy, which no store can change
   for (int64_t first = 0; first < walks.count; first += kTreeWalkBatch) walk_batch(walks, first);
 }
+
+constexpr TreeKernels trees_kernels = {
+    .walk = walk_trees,
+};
 
 }  // namespace primserve::PS_ISA

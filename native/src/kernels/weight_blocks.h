@@ -2,6 +2,7 @@
 // a block. In a panel, the same word of all its columns lies together, so each lane is one output.
 #pragma once
 
+#include "kernels/gemm_blocks.h"
 #include "kernels/quantization.h"
 
 namespace primserve::PS_ISA {

@@ -1,4 +1,6 @@
 // Windows over single channels: depthwise convolution, pooling and resampling.
+#include "kernels/window.h"
+
 #include "kernels/math.h"
 #include "kernels/quantization.h"
 
@@ -92,5 +94,13 @@ void pool_winners(const WindowRun& run, float* winners) {
     store(winners + channel, winner, lanes);
   });
 }
+
+constexpr WindowKernels window_kernels = {
+    .depthwise = depthwise,
+    .weighted_taps = weighted_taps,
+    .pool_max = pool_max,
+    .pool_sum = pool_sum,
+    .pool_winners = pool_winners,
+};
 
 }  // namespace primserve::PS_ISA

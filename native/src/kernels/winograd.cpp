@@ -1,4 +1,6 @@
 // The transforms of Winograd's F(4x4, 3x3), on the points 0, +-a, +-b and infinity.
+#include "kernels/winograd.h"
+
 #include "kernels/epilogue.h"
 
 namespace primserve::PS_ISA {
@@ -155,5 +157,12 @@ void winograd_output(Planes in, const Output& out, int64_t width, int rows, int 
   });
   for (int y = 0; y < rows; ++y) apply_post_ops(out, y * width, cols, in.count);
 }
+
+constexpr WinogradKernels winograd_kernels = {
+    .input = winograd_input,
+    .is_safe = winograd_is_safe,
+    .weights = winograd_weights,
+    .output = winograd_output,
+};
 
 }  // namespace primserve::PS_ISA

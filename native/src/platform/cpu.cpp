@@ -14,12 +14,14 @@
 
 namespace primserve {
 
-using Install = void(Kernels&);
 // clang-format off
-namespace portable { Install install_portable; }
-namespace neon { Install install_neon, install_neon_dot_int8; }
-namespace avx2 { Install install_avx2, install_avx2_vnni_int8; }
-namespace avx512 { Install install_avx512, install_avx512_vnni_int8; }
+namespace portable::portable { extern const Kernels kernels; }
+namespace neon::neon { extern const Kernels kernels; }
+namespace neon::neon_dot { extern const Kernels kernels; }
+namespace avx2::avx2 { extern const Kernels kernels; }
+namespace avx2::avx2_vnni { extern const Kernels kernels; }
+namespace avx512::avx512 { extern const Kernels kernels; }
+namespace avx512::avx512_vnni { extern const Kernels kernels; }
 // clang-format on
 
 namespace {
@@ -54,44 +56,37 @@ unsigned cpu_features() {
 }
 
 #if defined(__x86_64__)
-#define ON_X86(install) install
+#define ON_X86(kernels) kernels
 #else
-#define ON_X86(install) nullptr
+#define ON_X86(kernels) nullptr
 #endif
 #if defined(__aarch64__)
-#define ON_ARM(install) install
+#define ON_ARM(kernels) kernels
 #else
-#define ON_ARM(install) nullptr
+#define ON_ARM(kernels) nullptr
 #endif
 
-// Each level installs its kernels over those before it: an instruction set all of them, and an
-// extension the few that it speeds up. One order for all architectures lets one setting of
-// PRIMSERVE_MAX_ISA serve a mixed fleet.
+// One order for all architectures lets one setting of PRIMSERVE_MAX_ISA serve a mixed fleet.
 constexpr struct Level {
   const char* name;
   unsigned needs;
-  Install* install;
+  const Kernels* kernels;
 } kLevels[] = {
-    {"portable", 0, portable::install_portable},
-    {"neon", kNeon, ON_ARM(neon::install_neon)},
-    {"neon_dot", kNeon | kNeonDot, ON_ARM(neon::install_neon_dot_int8)},
-    {"avx2", kAvx2, ON_X86(avx2::install_avx2)},
-    {"avx2_vnni", kAvx2 | kAvxVnni, ON_X86(avx2::install_avx2_vnni_int8)},
-    {"avx512", kAvx2 | kAvx512, ON_X86(avx512::install_avx512)},
-    {"avx512_vnni", kAvx2 | kAvx512 | kAvx512Vnni, ON_X86(avx512::install_avx512_vnni_int8)},
+    {"portable", 0, &portable::portable::kernels},
+    {"neon", kNeon, ON_ARM(&neon::neon::kernels)},
+    {"neon_dot", kNeon | kNeonDot, ON_ARM(&neon::neon_dot::kernels)},
+    {"avx2", kAvx2, ON_X86(&avx2::avx2::kernels)},
+    {"avx2_vnni", kAvx2 | kAvxVnni, ON_X86(&avx2::avx2_vnni::kernels)},
+    {"avx512", kAvx2 | kAvx512, ON_X86(&avx512::avx512::kernels)},
+    {"avx512_vnni", kAvx2 | kAvx512 | kAvx512Vnni, ON_X86(&avx512::avx512_vnni::kernels)},
 };
 
-std::vector<Kernels> install_kernels() {
+std::vector<Kernels> find_kernels() {
   const char* cap = std::getenv("PRIMSERVE_MAX_ISA");
   const unsigned features = cpu_features();
   std::vector<Kernels> tables;
-  Kernels table = {};
-  for (const auto& [name, needs, install] : kLevels) {
-    if ((features & needs) == needs) {
-      install(table);
-      table.isa = name;
-      tables.insert(tables.begin(), table);
-    }
+  for (const auto& [name, needs, kernels] : kLevels) {
+    if ((features & needs) == needs) tables.insert(tables.begin(), *kernels);
     if (cap && strcasecmp(cap, name) == 0) return tables;
   }
   require(!cap || !*cap, "PRIMSERVE_MAX_ISA is '", cap,
@@ -102,7 +97,7 @@ std::vector<Kernels> install_kernels() {
 }  // namespace
 
 const std::vector<Kernels>& usable_kernels() {
-  static const std::vector<Kernels> tables = install_kernels();
+  static const std::vector<Kernels> tables = find_kernels();
   return tables;
 }
 

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "gemm/matmul.h"
+#include "kernels/gemm.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 

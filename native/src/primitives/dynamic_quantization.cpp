@@ -1,3 +1,5 @@
+#include "kernels/convert.h"
+#include "kernels/reduce.h"
 #include "primitives/reference.h"
 #include "tensor/loop_nest.h"
 
@@ -58,8 +60,8 @@ Span span_of(const Kernels& kernels, const float* values, Range part) {
   for (int64_t at = part.begin; at < part.end; at += kChunkInL1) {
     float least, most;
     const Axes piece{std::min(kChunkInL1, part.end - at), 1, 1};
-    kernels.reduce(Fold::kMin, values + at, &least, piece);
-    kernels.reduce(Fold::kMax, values + at, &most, piece);
+    kernels.reduce->reduce(Fold::kMin, values + at, &least, piece);
+    kernels.reduce->reduce(Fold::kMax, values + at, &most, piece);
     span.include(least, most);
   }
   return span;
@@ -89,7 +91,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
       return how;
     };
     const auto quantize = [&](const Conversion& how, Range part) {
-      kernels.to_integers(how, src + part.begin, dst + part.begin, part.size());
+      kernels.convert->to_integers(how, src + part.begin, dst + part.begin, part.size());
     };
     if (count != 1) {
       return parallel_ranges(threads, count, length, [&](Range rows, int) {

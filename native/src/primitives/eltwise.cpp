@@ -1,3 +1,4 @@
+#include "kernels/elementwise.h"
 #include "primitives/layer.h"
 #include "tensor/copy.h"
 
@@ -61,7 +62,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
       for_each_chunk([&](const Offsets& at, int64_t count) {
         alignas(kAlignment) float wide[kChunkInL1];
         widen(src + at[0] * size, 1, wide, 1, count);
-        kernels.eltwise(step, wide, wide, count);
+        kernels.elementwise->eltwise(step, wide, wide, count);
         narrow(wide, 1, dst + at[0] * size, 1, count);
       });
     };
@@ -71,7 +72,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
       const float *saved = args.get(role), *dy = args.get(PS_ARG_DIFF_DST);
       float* dx = args.get(PS_ARG_DIFF_SRC);
       for_each_chunk([&](const Offsets& at, int64_t count) {
-        kernels.eltwise_backward(step, saved + at[1], dy + at[0], dx + at[0], count);
+        kernels.elementwise->eltwise_backward(step, saved + at[1], dy + at[0], dx + at[0], count);
       });
     };
   }
@@ -79,7 +80,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
     for_each_chunk([&](const Offsets& at, int64_t count) {
-      kernels.eltwise(step, src + at[0], dst + at[0], count);
+      kernels.elementwise->eltwise(step, src + at[0], dst + at[0], count);
     });
   };
 }

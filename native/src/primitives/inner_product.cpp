@@ -1,5 +1,6 @@
 #include "gemm/matmul.h"
 #include "gemm/sgemm.h"
+#include "kernels/gemm.h"
 #include "primitives/reference.h"
 #include "primitives/weighted.h"
 
@@ -70,7 +71,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
   if (!order) return {};
 
   // Packing pads the innermost axis of a filter to whole K groups.
-  const GemmKernel& kernel = kernels.*kind->kernel;
+  const GemmKernel& kernel = kind->kernel(kernels);
   const bool is_packed = resolve_packed(*kind, kernels, weights, *order, 0);
   if (!is_packed && !resolve_layout(weights, *order)) return {};
   const int64_t k = element_count(weights, 1), run = is_packed ? weights.dims[order->back()] : k;

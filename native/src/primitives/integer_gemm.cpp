@@ -1,5 +1,7 @@
 #include "primitives/integer_gemm.h"
 
+#include "kernels/gemm.h"
+
 namespace primserve {
 namespace {
 

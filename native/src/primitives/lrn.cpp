@@ -1,5 +1,7 @@
 #include <optional>
 
+#include "kernels/elementwise.h"
+#include "kernels/window.h"
 #include "primitives/layer.h"
 #include "tensor/loop_nest.h"
 #include "tensor/stencil.h"
@@ -86,10 +88,13 @@ class Lrn {
     const float* dy = args.get(PS_ARG_DIFF_DST);
     sum_windows(args, x, true, {base}, direct);
     for_each_chunk([&](int64_t at, int64_t count) {
-      kernels_->binary(ps_binary_div, {x + at, true}, {direct + at, true}, terms + at, count);
-      kernels_->eltwise(power, direct + at, direct + at, count);
-      kernels_->binary(ps_binary_mul, {direct + at, true}, {dy + at, true}, direct + at, count);
-      kernels_->binary(ps_binary_mul, {direct + at, true}, {terms + at, true}, terms + at, count);
+      kernels_->elementwise->binary(ps_binary_div, {x + at, true}, {direct + at, true}, terms + at,
+                                    count);
+      kernels_->elementwise->eltwise(power, direct + at, direct + at, count);
+      kernels_->elementwise->binary(ps_binary_mul, {direct + at, true}, {dy + at, true},
+                                    direct + at, count);
+      kernels_->elementwise->binary(ps_binary_mul, {direct + at, true}, {terms + at, true},
+                                    terms + at, count);
     });
     sum_windows(args, terms, false,
                 {unary(ps_eltwise_linear, float(-2 * op_.lrn_beta * weight(op_))),
@@ -117,7 +122,7 @@ class Lrn {
       float* terms = args.scratch(terms_);
       if (src != terms) {
         for_each_chunk([&](int64_t at, int64_t count) {
-          kernels_->eltwise(term, src + at, terms + at, count);
+          kernels_->elementwise->eltwise(term, src + at, terms + at, count);
         });
       }
       return within_->weighted_sum(*kernels_, args, terms, dst, &rest);
@@ -128,9 +133,9 @@ class Lrn {
       std::fill_n(row, channels_ + 2 * reach_, 0.f);
       for (int64_t tap = 0; tap <= 2 * reach_; ++tap) taps[tap] = {row + tap, nullptr};
       for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
-        kernels_->eltwise(term, src + pixel * channels_, row + reach_, channels_);
+        kernels_->elementwise->eltwise(term, src + pixel * channels_, row + reach_, channels_);
         const Output out{dst + pixel * channels_, channels_, &rest, pixel, 0};
-        kernels_->pool_sum({taps, 2 * reach_ + 1, 0, 1, channels_, out});
+        kernels_->window->pool_sum({taps, 2 * reach_ + 1, 0, 1, channels_, out});
       }
     });
   }

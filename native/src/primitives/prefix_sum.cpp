@@ -1,4 +1,5 @@
 // Running sums and running products.
+#include "kernels/reduce.h"
 #include "primitives/reference.h"
 #include "tensor/axis_layout.h"
 

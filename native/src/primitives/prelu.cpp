@@ -1,3 +1,4 @@
+#include "kernels/elementwise.h"
 #include "primitives/layer.h"
 #include "tensor/unbroadcast.h"
 
@@ -36,10 +37,11 @@ Runner vectorised_backward(Request& request, const Kernels& kernels) {
                 *dy = args.get(PS_ARG_DIFF_DST), zero = 0;
     float* dx = args.get(PS_ARG_DIFF_SRC);
     const auto piece = [&](int64_t at, int64_t slope, int64_t count, Unbroadcast::Buffers& spare) {
-      kernels.binary(ps_binary_min, {x + at, true}, {&zero, false}, spare[0], count);
-      kernels.binary(ps_binary_mul, {spare[0], true}, {dy + at, true}, spare[0], count);
+      kernels.elementwise->binary(ps_binary_min, {x + at, true}, {&zero, false}, spare[0], count);
+      kernels.elementwise->binary(ps_binary_mul, {spare[0], true}, {dy + at, true}, spare[0],
+                                  count);
       const PostOpArgs leaky{ps_eltwise_relu, 0, 0, 1, {slopes + slope, sums.varies()}, 0};
-      kernels.eltwise_backward(leaky, x + at, dy + at, dx + at, count);
+      kernels.elementwise->eltwise_backward(leaky, x + at, dy + at, dx + at, count);
       return Unbroadcast::Terms{spare[0]};
     };
     sums.run(args, {args.get(PS_ARG_DIFF_WEIGHTS)}, piece);
@@ -61,8 +63,8 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     const float *src = args.get(PS_ARG_SRC), *slopes = args.get(PS_ARG_WEIGHTS);
     float* dst = args.get(PS_ARG_DST);
     outer.for_each_chunk(threads, inner, kChunkInL1, 1, [&](const Offsets& at, int64_t count) {
-      kernels.binary(ps_eltwise_relu, {src + at[0], true}, {slopes + at[1], inner.strides[1] != 0},
-                     dst + at[0], count);
+      kernels.elementwise->binary(ps_eltwise_relu, {src + at[0], true},
+                                  {slopes + at[1], inner.strides[1] != 0}, dst + at[0], count);
     });
   };
 }

@@ -1,4 +1,5 @@
 #include "core/hoisted.h"
+#include "kernels/reduce.h"
 #include "primitives/reference.h"
 #include "tensor/axis_layout.h"
 
@@ -85,7 +86,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
     layout->for_each(threads, [&](int64_t from, int64_t to, Axes axes) {
-      kernels.reduce(fold, src + from, dst + to, axes);
+      kernels.reduce->reduce(fold, src + from, dst + to, axes);
     });
   };
 }

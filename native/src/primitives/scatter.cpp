@@ -1,3 +1,4 @@
+#include "kernels/elementwise.h"
 #include "primitives/indices.h"
 #include "primitives/reference.h"
 
@@ -60,7 +61,7 @@ void scatter_rows(const Op& op, const Kernels* kernels, const Args& args) {
       if (length == 1) {
         *y = binary_value(op.alg_kind, *y, *update);
       } else {
-        kernels->binary(op.alg_kind, {y, true}, {update, true}, y, length);
+        kernels->elementwise->binary(op.alg_kind, {y, true}, {update, true}, y, length);
       }
     }
   });

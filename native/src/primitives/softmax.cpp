@@ -1,3 +1,4 @@
+#include "kernels/reduce.h"
 #include "primitives/layer.h"
 #include "tensor/axis_layout.h"
 
@@ -34,7 +35,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
       const float *y = args.get(PS_ARG_DST), *dy = args.get(PS_ARG_DIFF_DST);
       float* dx = args.get(PS_ARG_DIFF_SRC);
       layout->for_each(threads, [&](int64_t at, int64_t, Axes axes) {
-        kernels.softmax_backward(alg, y + at, dy + at, dx + at, axes);
+        kernels.reduce->softmax_backward(alg, y + at, dy + at, dx + at, axes);
       });
     };
   }
@@ -42,7 +43,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     const float* src = args.get(PS_ARG_SRC);
     float* dst = args.get(PS_ARG_DST);
     layout->for_each(threads, [&](int64_t at, int64_t, Axes axes) {
-      kernels.softmax(alg, src + at, dst + at, axes);
+      kernels.reduce->softmax(alg, src + at, dst + at, axes);
     });
   };
 }

@@ -1,4 +1,5 @@
 #include "core/ordered_key.h"
+#include "kernels/trees.h"
 #include "platform/scratch.h"
 #include "primitives/reference.h"
 
@@ -77,7 +78,7 @@ class BlockWalker {
  public:
   BlockWalker(Request& request, const Kernels& kernels)
       : op_(request.op<Op>()),
-        walk_trees_(kernels.walk_trees),
+        walk_trees_(kernels.trees->walk),
         features_(op_.src_desc.dims[1]),
         targets_(op_.dst_desc.dims[1]) {
     const int64_t rows = op_.src_desc.dims[0];

@@ -1,5 +1,6 @@
 #include "primitives/weighted.h"
 
+#include "kernels/reduce.h"
 #include "primitives/reference.h"
 #include "tensor/layout.h"
 
@@ -41,11 +42,12 @@ Runner with_bias_gradient(Runner run, Request& request, const Kernels& kernels,
     parallel_ranges(threads, blocks, kPixels * channels, [&](Range part, int) {
       for (int64_t block = part.begin; block < part.end; ++block) {
         const Range rows = piece(pixels, kPixels, block);
-        kernels.reduce(Fold::kSum, args.get(PS_ARG_DIFF_DST) + rows.begin * *step,
-                       partial + block * channels, {rows.size(), *step, channels});
+        kernels.reduce->reduce(Fold::kSum, args.get(PS_ARG_DIFF_DST) + rows.begin * *step,
+                               partial + block * channels, {rows.size(), *step, channels});
       }
     });
-    kernels.reduce(Fold::kSum, partial, args.get(PS_ARG_DIFF_BIAS), {blocks, channels, channels});
+    kernels.reduce->reduce(Fold::kSum, partial, args.get(PS_ARG_DIFF_BIAS),
+                           {blocks, channels, channels});
   };
 }
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "kernels/kernels.h"
+#include "kernels/reduce.h"
 #include "platform/thread_pool.h"
 #include "tensor/descriptor.h"
 

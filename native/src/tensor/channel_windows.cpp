@@ -1,5 +1,7 @@
 #include "tensor/channel_windows.h"
 
+#include "kernels/window.h"
+
 namespace primserve {
 
 ChannelWindows::ChannelWindows(Request& request, const Window& window, int64_t channels)

@@ -1,6 +1,7 @@
 // Runs a window kernel over a channels-last tensor, in runs of pixels that share their taps.
 #pragma once
 
+#include "kernels/window.h"
 #include "platform/scratch.h"
 #include "tensor/window.h"
 

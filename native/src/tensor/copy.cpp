@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstring>
 
+#include "kernels/transpose.h"
 #include "tensor/int8_panels.h"
 #include "tensor/layout.h"
 
@@ -140,10 +141,10 @@ void Copy::run(int threads, const void* src, void* dst) const {
                      part.across.strides[0], cols);
           }
           for (int64_t row = 0; moves_words_ && row < rows; row += kTransposedSide) {
-            kernels_->transpose(reinterpret_cast<const float*>(from) + at[1] + row * src_step,
-                                src_step, reinterpret_cast<float*>(to) + at[0] + row,
-                                part.across.strides[0], std::min(kTransposedSide, rows - row),
-                                cols);
+            kernels_->copy->transpose(reinterpret_cast<const float*>(from) + at[1] + row * src_step,
+                                      src_step, reinterpret_cast<float*>(to) + at[0] + row,
+                                      part.across.strides[0], std::min(kTransposedSide, rows - row),
+                                      cols);
           }
         });
   }

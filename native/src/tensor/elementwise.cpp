@@ -1,6 +1,8 @@
 #include "tensor/elementwise.h"
 
 #include "core/hoisted.h"
+#include "kernels/convert.h"
+#include "kernels/elementwise.h"
 #include "tensor/copy.h"
 #include "tensor/quantization.h"
 
@@ -53,7 +55,8 @@ class Binary {
     const int64_t longest = in_int8 ? kChunkInL1 * sizeof(float) : kChunkInL1;
     outer_.for_each_chunk(threads_, inner_, longest, 1, [&](const Offsets& at, int64_t count) {
       if (!in_int8) return run_chunk(data, how, at, count);
-      kernels_->add_int8(how.data(), data[1] + at[1], data[2] + at[2], data[0] + at[0], count);
+      kernels_->convert->add_int8(how.data(), data[1] + at[1], data[2] + at[2], data[0] + at[0],
+                                  count);
     });
   }
 
@@ -82,7 +85,8 @@ class Binary {
   void combine(ps_alg_kind_t alg, Row a, Row b, Number* dst, int64_t count) const {
     if constexpr (kIsFloat) {
       if (has_vector_form(alg))
-        return kernels_->binary(alg, {a.data, a.varies}, {b.data, b.varies}, dst, count);
+        return kernels_->elementwise->binary(alg, {a.data, a.varies}, {b.data, b.varies}, dst,
+                                             count);
     }
     with_binary_function<Number>(alg, [=](auto function) {
       if (a.varies && b.varies) {
@@ -103,7 +107,7 @@ class Binary {
       for (int64_t i = 0; i < count; ++i)
         adjacent[i] = static_cast<const uint8_t*>(source)[i * step];
     }
-    kernels_->from_integers(how, step > 1 ? adjacent : source, buffer, step ? count : 1);
+    kernels_->convert->from_integers(how, step > 1 ? adjacent : source, buffer, step ? count : 1);
     return {buffer, step != 0};
   }
 
@@ -139,9 +143,9 @@ class Binary {
     if constexpr (kIsFloat) {
       for (const auto& [step, is_binary] : post_ops_) {
         is_binary ? combine(step.alg, {result, true}, read(buffers[0]), result, count)
-                  : kernels_->eltwise(step, result, result, count);
+                  : kernels_->elementwise->eltwise(step, result, result, count);
       }
-      if (tensors_[0].quantized) return kernels_->to_integers(how[0], result, dst, count);
+      if (tensors_[0].quantized) return kernels_->convert->to_integers(how[0], result, dst, count);
     }
     if (tensors_[0].converter) tensors_[0].converter(result, 1, dst, inner_.strides[0], count);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/primitive.h"
+#include "kernels/output.h"
 #include "tensor/descriptor.h"
 
 namespace primserve {

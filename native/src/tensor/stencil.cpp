@@ -1,5 +1,7 @@
 #include "tensor/stencil.h"
 
+#include "kernels/window.h"
+
 namespace primserve {
 
 AxisTaps transposed(const AxisTaps& taps, int64_t inputs) {
@@ -34,7 +36,7 @@ Stencil::Stencil(Request& request, std::vector<AxisTaps> axes, const Desc& src)
 void Stencil::weighted_sum(const Kernels& kernels, const Args& args, const float* src, float* dst,
                            const Epilogue* epilogue) const {
   run(args, src, {dst, channels_, epilogue, 0, 0},
-      [&](const WindowRun& pixel, int) { kernels.weighted_taps(pixel); });
+      [&](const WindowRun& pixel, int) { kernels.window->weighted_taps(pixel); });
 }
 
 }  // namespace primserve

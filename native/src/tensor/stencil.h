@@ -2,6 +2,7 @@
 // pooling.
 #pragma once
 
+#include "kernels/window.h"
 #include "platform/scratch.h"
 #include "platform/thread_pool.h"
 #include "tensor/descriptor.h"

@@ -1,5 +1,7 @@
 #include "tensor/unbroadcast.h"
 
+#include "kernels/elementwise.h"
+#include "kernels/reduce.h"
 #include "tensor/axis_layout.h"
 
 namespace primserve {
@@ -35,10 +37,11 @@ void Unbroadcast::sum_part(float* partials, const Offsets& origin, int64_t part,
     const Terms terms = body(origin[0] + at[0], origin[1], count, spare);
     for (int i = 0; i < sums_; ++i) {
       if (varies_) {
-        kernels_->binary(ps_binary_add, {totals[i], true}, {terms[i], true}, totals[i], count);
+        kernels_->elementwise->binary(ps_binary_add, {totals[i], true}, {terms[i], true}, totals[i],
+                                      count);
       } else {
         float sum;
-        kernels_->reduce(Fold::kSum, terms[i], &sum, {count, 1, 1});
+        kernels_->reduce->reduce(Fold::kSum, terms[i], &sum, {count, 1, 1});
         totals[i][0] += sum;
       }
     }
@@ -56,7 +59,8 @@ void Unbroadcast::run(const Args& args, const std::array<float*, kMaxSums>& resu
       sum_part(partials, kept_.at(item % kept), item / kept, body);
   });
   AxisLayout{sums_, splits_, results_}.for_each(threads_, [&](int64_t at, int64_t to, Axes axes) {
-    kernels_->reduce(Fold::kSum, partials + at, results[to / results_] + to % results_, axes);
+    kernels_->reduce->reduce(Fold::kSum, partials + at, results[to / results_] + to % results_,
+                             axes);
   });
 }
 

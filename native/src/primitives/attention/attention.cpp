@@ -5,6 +5,9 @@
 #include <cfloat>
 
 #include "gemm/gemm.h"
+#include "kernels/attention.h"
+#include "kernels/gemm.h"
+#include "kernels/transpose.h"
 #include "platform/scratch.h"
 #include "tensor/layout.h"
 
@@ -58,7 +61,7 @@ class OnlineAttention {
                   const Task& task, float* panels)
       : kernels_(kernels),
         op_(op),
-        nr_(kernels.gemm_f32.nr),
+        nr_(kernels.gemm->f32.nr),
         key_size_(op.keys_desc.dims[3]),
         value_size_(op.values_desc.dims[3]),
         shift_(op.keys_desc.dims[2] - op.queries_desc.dims[2]),
@@ -87,7 +90,7 @@ class OnlineAttention {
       const Range block = {std::max(first, aligned(seen.begin, nr_)),
                            std::min(first + kBlockKeys, seen.end)};
       pack(block);
-      const int mr = kernels_.gemm_f32.mr;
+      const int mr = kernels_.gemm->f32.mr;
       for (int64_t top = rows_.begin; top < rows_.end; top += mr)
         add_block({top, std::min(top + mr, rows_.end)}, block);
     }
@@ -104,9 +107,9 @@ class OnlineAttention {
 
   void pack(Range block) {
     for (int64_t first = block.begin; first < block.end; first += nr_) {
-      kernels_.transpose(keys_.row(first), keys_.stride,
-                         key_panels_ + (first - block.begin) * key_size_, nr_,
-                         std::min(nr_, block.end - first), key_size_);
+      kernels_.copy->transpose(keys_.row(first), keys_.stride,
+                               key_panels_ + (first - block.begin) * key_size_, nr_,
+                               std::min(nr_, block.end - first), key_size_);
     }
     for (int64_t key = block.begin; key < block.end; ++key) {
       float* row = value_panels_ + (key - block.begin) * nr_;
@@ -125,7 +128,7 @@ class OnlineAttention {
 
   void multiply(Range rows, const float* a, int64_t lda, TileArgs tile) const {
     tile.prefetch = uintptr_t(tile.b);
-    gemm_block(kernels_.gemm_f32, tile, a, lda * kFloatBytes, int(rows.size()));
+    gemm_block(kernels_.gemm->f32, tile, a, lda * kFloatBytes, int(rows.size()));
   }
 
   void compute_scores(Range rows, Range keys, Range block) {
@@ -167,7 +170,8 @@ class OnlineAttention {
     const int count = int(rows.size());
     float *peaks = peaks_ + (rows.begin - rows_.begin), *sums = sums_ + (rows.begin - rows_.begin);
     float factors[kMaxMr];
-    kernels_.online_softmax({scores_, kScoreStride, count, keys.size()}, peaks, sums, factors);
+    kernels_.attention->online_softmax({scores_, kScoreStride, count, keys.size()}, peaks, sums,
+                                       factors);
     for (int i = 0; op_.softmax_kind == ps_softmax_nan_as_zero && i < count; ++i) {
       if (!std::isnan(sums[i])) continue;
       std::fill_n(scores_ + i * kScoreStride, keys.size(), 0.f);
@@ -175,7 +179,8 @@ class OnlineAttention {
     }
     const bool continues = visible(rows, live_).begin < block.begin;
     if (continues)
-      kernels_.scale_rows({dst_.row(rows.begin), dst_.stride, count, value_size_}, factors);
+      kernels_.attention->scale_rows({dst_.row(rows.begin), dst_.stride, count, value_size_},
+                                     factors);
     multiply(rows, scores_, kScoreStride,
              {.kc = keys.size(),
               .b = value_panels_ + (keys.begin - block.begin) * nr_,
@@ -195,8 +200,8 @@ class OnlineAttention {
         sum = hides_nan && !(sum > 0) ? 0 : 1 / sum;
       }
     }
-    kernels_.scale_rows({dst_.row(rows_.begin), dst_.stride, int(rows_.size()), value_size_},
-                        sums_);
+    kernels_.attention->scale_rows(
+        {dst_.row(rows_.begin), dst_.stride, int(rows_.size()), value_size_}, sums_);
   }
 
   const Kernels& kernels_;
@@ -226,7 +231,7 @@ class Attention {
         threads_(
             threads_for(request.threads, element_count(op_.dst_desc) / 4 * op_.keys_desc.dims[2])),
         offsets_(request.reserve_scratch<int64_t>(2 * (sequences_ + 1))) {
-    const int mr = kernels.gemm_f32.mr, nr = kernels.gemm_f32.nr;
+    const int mr = kernels.gemm->f32.mr, nr = kernels.gemm->f32.nr;
     const int64_t parts = few_parts(threads_, element_count(op_.dst_desc, 0, 2), 1, queries_);
     task_tiles_ = std::clamp<int64_t>(ceil_div(queries_, parts * mr), 1, kMaxTaskRows / mr);
     panels_ = {request, threads_,
@@ -237,12 +242,12 @@ class Attention {
 
  private:
   int64_t parts_of(int64_t rows) const {
-    return ceil_div(rows, task_tiles_ * kernels_->gemm_f32.mr);
+    return ceil_div(rows, task_tiles_ * kernels_->gemm->f32.mr);
   }
 
   // Parts are whole tiles, so the tiles are the same on any number of threads.
   Range part_of(Range rows, int64_t index) const {
-    const int mr = kernels_->gemm_f32.mr;
+    const int mr = kernels_->gemm->f32.mr;
     const Range tiles = split(ceil_div(rows.size(), mr), parts_of(rows.size()), index);
     return {rows.begin + tiles.begin * mr, std::min(rows.end, rows.begin + tiles.end * mr)};
   }

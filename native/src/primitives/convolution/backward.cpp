@@ -1,5 +1,7 @@
 // The gradient of a convolution's weights, which is a sum over pixels.
 #include "gemm/sgemm.h"
+#include "kernels/reduce.h"
+#include "kernels/window.h"
 #include "primitives/convolution/convolution.h"
 
 namespace primserve {
@@ -127,16 +129,16 @@ Runner plan_depthwise_weights(Request& request, const Kernels& kernels) {
             if (const float* x = corners.find(src, pixel, tap))
               pairs[count++] = {x, diff_dst + (part.begin + pixel) * *pixel_stride};
           }
-          kernels.depthwise({pairs,
-                             count,
-                             0,
-                             1,
-                             channels,
-                             {sums.data + t * channels, channels, &epilogue, t, 0}});
+          kernels.window->depthwise({pairs,
+                                     count,
+                                     0,
+                                     1,
+                                     channels,
+                                     {sums.data + t * channels, channels, &epilogue, t, 0}});
         }
       }
     });
-    kernels.reduce(Fold::kSum, partial, args.get(PS_ARG_WEIGHTS), {splits, floats, floats});
+    kernels.reduce->reduce(Fold::kSum, partial, args.get(PS_ARG_WEIGHTS), {splits, floats, floats});
   };
 }
 

@@ -1,4 +1,6 @@
 // Depthwise convolution, on the window kernel.
+#include "kernels/convert.h"
+#include "kernels/window.h"
 #include "primitives/convolution/convolution.h"
 #include "tensor/channel_windows.h"
 #include "tensor/quantization.h"
@@ -29,11 +31,11 @@ Runner plan_depthwise(Request& request, const Kernels& kernels, bool is_int8) {
   return
       [=, &kernels, windows = ChannelWindows(request, conv.window, conv.groups)](const Args& args) {
         if (is_int8)
-          kernels.from_integers({ps_s8, 1, 0, false}, args.get<void>(PS_ARG_WEIGHTS),
-                                args.scratch(widened), count);
+          kernels.convert->from_integers({ps_s8, 1, 0, false}, args.get<void>(PS_ARG_WEIGHTS),
+                                         args.scratch(widened), count);
         const Epilogue bound = epilogue->bind(args);
         windows.run(args, is_int8 ? args.scratch(widened) : args.get(PS_ARG_WEIGHTS),
-                    epilogue->output(args, bound), kernels.depthwise);
+                    epilogue->output(args, bound), kernels.window->depthwise);
       };
 }
 

@@ -1,5 +1,6 @@
 // Direct convolution as an indirect GEMM: a row for each output pixel, whose taps are read in
 // place.
+#include "kernels/gemm.h"
 #include "platform/scratch.h"
 #include "primitives/convolution/convolution.h"
 
@@ -133,7 +134,7 @@ Runner plan_gemm_convolution(Request& request, const Kernels& kernels) {
     return conv.transposed ? plan_gemm_deconvolution(request, kernels, Convolution(op), *epilogue)
                            : Runner{};
   }
-  return DirectConvolution(request, kernels.*kind->kernel, conv, *epilogue, shape, joins_taps);
+  return DirectConvolution(request, kind->kernel(kernels), conv, *epilogue, shape, joins_taps);
 }
 
 }  // namespace primserve

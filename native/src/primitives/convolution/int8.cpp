@@ -1,5 +1,6 @@
 // int8 convolution. The kernel finds every K group of a window at a fixed offset from its corner,
 // so a source with padding is first copied to the scratchpad with that padding written out.
+#include "kernels/gemm_int8.h"
 #include "primitives/convolution/convolution.h"
 
 namespace primserve {
@@ -100,8 +101,8 @@ Runner plan_int8_convolution(Request& request, const Kernels& kernels) {
                           from(epilogue->output(args, bound), 0, group * conv.outputs),
                           a.k_groups()};
     };
-    if (lda) return gemm(kernels.gemm_int8, threads, shape, operands);
-    gemm(kernels.gemm_int8, threads, shape, operands,
+    if (lda) return gemm(kernels.int8->gemm, threads, shape, operands);
+    gemm(kernels.int8->gemm, threads, shape, operands,
          [&](const void* group, Range rows, Range, int, TileArgs& tile) {
            const auto& [d, h, w] = conv.window.axes;
            Pixel at = window.output_pixel(rows.begin);

@@ -1,5 +1,7 @@
 // Deconvolution with strides. Each pixel of src is multiplied by every tap, and each pixel of dst
 // then sums the products that land on it. The zeros between strides are never multiplied.
+#include "kernels/gemm.h"
+#include "kernels/window.h"
 #include "platform/scratch.h"
 #include "primitives/convolution/convolution.h"
 
@@ -155,7 +157,7 @@ Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const C
   if (double(most) * double(taps * channels) > 0x1p52) return {};
   const int64_t tap_stride = spaced(most * channels),
                 scratch = request.reserve_scratch(taps * tap_stride);
-  const int64_t tap_floats = conv.inputs * kernels.gemm_f32.nr,
+  const int64_t tap_floats = conv.inputs * kernels.gemm->f32.nr,
                 group_stride = stride(op.weights_desc, 0);
   return [=, &kernels, phases = Phases(request, conv, epilogue),
           threads = request.threads](const Args& args) {
@@ -170,7 +172,7 @@ Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const C
                             conv.inputs,
                             false,
                             taps * tap_floats * kFloatBytes};
-      gemm(kernels.gemm_f32, threads, shape, [&](int64_t batch) {
+      gemm(kernels.gemm->f32, threads, shape, [&](int64_t batch) {
         const int64_t group = batch / taps, tap = batch % taps;
         return GemmOperands{
             args.get(PS_ARG_SRC) + block.src.begin * *src_stride + group * conv.inputs,
@@ -178,7 +180,8 @@ Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const C
             args.get(PS_ARG_WEIGHTS) + group * group_stride + tap * tap_floats,
             {terms + tap * tap_stride + group * conv.outputs, channels, nullptr, 0, 0}};
       });
-      phases.run(args, block.dst, {terms, block.src.begin, channels, tap_stride}, kernels.pool_sum);
+      phases.run(args, block.dst, {terms, block.src.begin, channels, tap_stride},
+                 kernels.window->pool_sum);
     }
   };
 }
@@ -192,7 +195,7 @@ Runner plan_depthwise_deconvolution(Request& request, const Kernels& kernels,
   return [=, &kernels, phases = Phases(request, conv, epilogue)](const Args& args) {
     phases.run(args, {0, pixels},
                {args.get(PS_ARG_SRC), 0, *src_stride, 0, args.get(PS_ARG_WEIGHTS)},
-               kernels.depthwise);
+               kernels.window->depthwise);
   };
 }
 

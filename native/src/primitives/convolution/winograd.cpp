@@ -9,6 +9,9 @@
 // The transforms mix all 6x6 inputs of a tile, so an outlier, an infinity or a NaN would reach
 // outputs whose windows do not hold it. Such a tile is found from its own inputs, and computed
 // directly.
+#include "kernels/winograd.h"
+
+#include "kernels/gemm.h"
 #include "platform/scratch.h"
 #include "platform/topology.h"
 #include "primitives/convolution/convolution.h"
@@ -45,19 +48,19 @@ class Winograd {
         tiles_across_(ceil_div(width().output, kWinogradOutputs)),
         tiles_per_image_(tiles_across_ * ceil_div(height().output, kWinogradOutputs)),
         tiles_(conv.window.batch * tiles_per_image_),
-        panels_(ceil_div(conv.outputs, kernels.gemm_f32.nr)),
+        panels_(ceil_div(conv.outputs, kernels.gemm->f32.nr)),
         shares_weights_(conv.outputs < tiles_) {
-    const int64_t cols = kernels.gemm_f32.nr;
+    const int64_t cols = kernels.gemm->f32.nr;
     // A task's transformed inputs, and as many results, take half of L2.
     const int64_t task_floats = l2_bytes() / 4 / sizeof(float);
     if (shares_weights_) {
       kc_ = round_up(conv.inputs, kernels.lanes);
-      const int64_t row_tiles = ceil_div(tiles_, kernels.gemm_f32.mr);
-      const int64_t fitting = task_floats / (kWinogradPlanes * kc_ * kernels.gemm_f32.mr);
+      const int64_t row_tiles = ceil_div(tiles_, kernels.gemm->f32.mr);
+      const int64_t fitting = task_floats / (kWinogradPlanes * kc_ * kernels.gemm->f32.mr);
       // A single row tile would wait for the weights to come from L3.
       tasks_ =
           even_parts(threads_, 1, ceil_div(row_tiles, std::max<int64_t>(fitting, 2)), row_tiles);
-      tiles_per_task_ = ceil_div(row_tiles, tasks_) * kernels.gemm_f32.mr;
+      tiles_per_task_ = ceil_div(row_tiles, tasks_) * kernels.gemm->f32.mr;
       panels_at_once_ =
           std::clamp<int64_t>(task_floats / (kWinogradPlanes * tiles_per_task_ * cols), 1, panels_);
     } else {
@@ -132,7 +135,7 @@ class Winograd {
 
   const WindowAxis& height() const { return conv_.window.axes[1]; }
   const WindowAxis& width() const { return conv_.window.axes[2]; }
-  int64_t tap_floats() const { return conv_.inputs * kernels_->gemm_f32.nr; }
+  int64_t tap_floats() const { return conv_.inputs * kernels_->gemm->f32.nr; }
   int64_t panel_floats() const { return 9 * tap_floats(); }
 
   Tile tile_at(int64_t index) const {
@@ -167,18 +170,18 @@ class Winograd {
       float* chunk = out;
       for (int64_t first = 0; first < conv_.inputs;
            first += kc_, chunk += kWinogradPlanes * input_plane_) {
-        kernels_->winograd_input(pixels.data(), first,
-                                 {chunk, input_plane_, std::min(kc_, conv_.inputs - first)});
+        kernels_->winograd->input(pixels.data(), first,
+                                  {chunk, input_plane_, std::min(kc_, conv_.inputs - first)});
       }
       group.is_safe[index] =
-          kernels_->winograd_is_safe(pixels.data(), conv_.inputs, tile.rows, tile.cols);
+          kernels_->winograd->is_safe(pixels.data(), conv_.inputs, tile.rows, tile.cols);
     }
   }
 
   // A deconvolution reads its nine taps backwards.
   void transform_weights(const float* taps, int row, Planes out) const {
     const int64_t step = conv_.transposed ? -tap_floats() : tap_floats();
-    kernels_->winograd_weights(conv_.transposed ? taps - 8 * step : taps, step, row, out);
+    kernels_->winograd->weights(conv_.transposed ? taps - 8 * step : taps, step, row, out);
   }
 
   // To [planes][panels][inputs][nr].
@@ -191,7 +194,7 @@ class Winograd {
   }
 
   TileArgs plane_gemm(int64_t panels, int64_t k, bool accumulate) const {
-    const int64_t nr = kernels_->gemm_f32.nr;
+    const int64_t nr = kernels_->gemm->f32.nr;
     return {.kc = k,
             .panel_stride = tap_floats() * kFloatBytes,
             .cols = panels * nr,
@@ -201,7 +204,7 @@ class Winograd {
 
   void multiply_by_shared(const float* inputs, int64_t tiles, const float* weights, Range panels,
                           float* products) const {
-    const GemmKernel& kernel = kernels_->gemm_f32;
+    const GemmKernel& kernel = kernels_->gemm->f32;
     TileArgs gemm = plane_gemm(panels.size(), conv_.inputs, false);
     for (int plane = 0; plane < kWinogradPlanes; ++plane) {
       gemm.b = weights + plane * weights_plane_ + panels.begin * tap_floats();
@@ -215,7 +218,7 @@ class Winograd {
   // All tiles by one panel of filters, transformed a few channels and six planes at a time.
   void multiply_by_filters(const float* inputs, const float* panel, float* weights,
                            float* products) const {
-    const GemmKernel& kernel = kernels_->gemm_f32;
+    const GemmKernel& kernel = kernels_->gemm->f32;
     const int64_t nr = kernel.nr;
     for (int64_t first = 0; first < conv_.inputs; first += kc_) {
       TileArgs gemm = plane_gemm(1, std::min(kc_, conv_.inputs - first), first > 0);
@@ -236,7 +239,7 @@ class Winograd {
   }
 
   void write_outputs(float* products, Range tiles, Range panels, const Group& group) const {
-    const int64_t nr = kernels_->gemm_f32.nr, left = panels.begin * nr;
+    const int64_t nr = kernels_->gemm->f32.nr, left = panels.begin * nr;
     const int64_t channels = std::min(conv_.outputs, panels.end * nr) - left;
     for (int64_t index = tiles.begin; index < tiles.end;
          ++index, products += panels_at_once_ * nr) {
@@ -245,8 +248,8 @@ class Winograd {
           group.dst,
           (tile.first.n * height().output + tile.first.y) * width().output + tile.first.x, left);
       if (group.is_safe[index]) {
-        kernels_->winograd_output({products, product_plane_, channels}, out, width().output,
-                                  tile.rows, tile.cols);
+        kernels_->winograd->output({products, product_plane_, channels}, out, width().output,
+                                   tile.rows, tile.cols);
       } else {
         compute_directly(tile, inputs_of(group.src, tile),
                          group.filters + panels.begin * panel_floats(), channels, out);
@@ -256,7 +259,7 @@ class Winograd {
 
   void compute_directly(const Tile& tile, const TilePixels& pixels, const float* filters,
                         int64_t channels, const Output& out) const {
-    const GemmKernel& kernel = kernels_->gemm_f32;
+    const GemmKernel& kernel = kernels_->gemm->f32;
     const void* a[9 * kMaxMr];
     for (int y = 0; y < tile.rows; ++y) {
       for (int tap = 0; tap < 9; ++tap) {

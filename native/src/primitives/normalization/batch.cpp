@@ -1,3 +1,5 @@
+#include "kernels/elementwise.h"
+#include "kernels/reduce.h"
 #include "primitives/normalization/normalization.h"
 #include "tensor/axis_layout.h"
 #include "tensor/unbroadcast.h"
@@ -20,7 +22,7 @@ struct BatchNorm {
     const float count = float(outer * inner);
     if (inner == 1) {
       AxisLayout{1, outer, channels}.for_each(threads, [&](int64_t at, int64_t, Axes axes) {
-        kernels->reduce(fold, src + at, results + at, axes);
+        kernels->reduce->reduce(fold, src + at, results + at, axes);
         for (int64_t col = 0; col < axes.cols; ++col) results[at + col] /= count;
       });
       return;
@@ -30,7 +32,7 @@ struct BatchNorm {
         double total = 0;
         for (int64_t n = 0; n < outer; ++n) {
           float partial = results[c];
-          kernels->reduce(fold, src + (n * channels + c) * inner, &partial, {inner, 1, 1});
+          kernels->reduce->reduce(fold, src + (n * channels + c) * inner, &partial, {inner, 1, 1});
           total += partial;
         }
         results[c] = float(total / count);
@@ -69,13 +71,14 @@ struct BatchNorm {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         const int64_t c = across ? 0 : row % channels;
         float* result = dst + row * length;
-        kernels->standardize(src + row * length, {means + c, across}, 1, {factors + c, across},
-                             {shifts + c, across}, result, length);
+        kernels->elementwise->standardize(src + row * length, {means + c, across}, 1,
+                                          {factors + c, across}, {shifts + c, across}, result,
+                                          length);
         if (mask)
           std::transform(result, result + length, mask + row * length,
                          [](float y) { return y > 0; });
         if (n.flags & ps_fuse_bn_relu)
-          kernels->eltwise({ps_eltwise_relu, 0, 0, 1, {}, 0}, result, result, length);
+          kernels->elementwise->eltwise({ps_eltwise_relu, 0, 0, 1, {}, 0}, result, result, length);
       }
     });
   }
@@ -114,8 +117,8 @@ class BatchNormBackward {
     float *gains = args.scratch(scratch_), *slopes = gains + channels, *offsets = slopes + channels;
     const auto terms = [&](int64_t at, int64_t c, int64_t count, Unbroadcast::Buffers& spare) {
       const float* gradient = dy(at, count, spare[1]);
-      kernels_->standardize(x + at, {means + c, varies}, 1, {gradient, true}, kZeros, spare[0],
-                            count);
+      kernels_->elementwise->standardize(x + at, {means + c, varies}, 1, {gradient, true}, kZeros,
+                                         spare[0], count);
       return Unbroadcast::Terms{spare[0], gradient};
     };
     if (!given || n_.has_weight_gradients()) sums_.run(args, {slopes, offsets}, terms);
@@ -136,11 +139,12 @@ class BatchNormBackward {
       Unbroadcast::Buffers spare;
       const int64_t c = at[1];
       if (!given) {
-        kernels_->standardize(x + at[0], {means + c, varies}, 1, {slopes + c, varies},
-                              {offsets + c, varies}, spare[0], count);
+        kernels_->elementwise->standardize(x + at[0], {means + c, varies}, 1, {slopes + c, varies},
+                                           {offsets + c, varies}, spare[0], count);
       }
-      kernels_->standardize(dy(at[0], count, spare[1]), kZeros, 1, {gains + c, varies},
-                            given ? kZeros : Operand{spare[0], true}, dx + at[0], count);
+      kernels_->elementwise->standardize(dy(at[0], count, spare[1]), kZeros, 1, {gains + c, varies},
+                                         given ? kZeros : Operand{spare[0], true}, dx + at[0],
+                                         count);
     });
   }
 

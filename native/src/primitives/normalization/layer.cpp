@@ -1,5 +1,7 @@
 #include <optional>
 
+#include "kernels/elementwise.h"
+#include "kernels/reduce.h"
 #include "platform/scratch.h"
 #include "primitives/normalization/normalization.h"
 #include "tensor/unbroadcast.h"
@@ -40,14 +42,16 @@ class LayerNormBackward {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         const int64_t at = row * length_;
         // Each term has the row's factor from the start.
-        kernels_->standardize(dy + at, kZeros, factor(saved, row), scale, kZeros,
-                              given ? dx + at : scaled, length_);
+        kernels_->elementwise->standardize(dy + at, kZeros, factor(saved, row), scale, kZeros,
+                                           given ? dx + at : scaled, length_);
         if (given) continue;
         times_standard(saved, at, length_, scaled, spare);
         const float slope = -average(spare), offset = -average(scaled);
-        kernels_->standardize(saved.src + at, {saved.means + row, false}, factor(saved, row),
-                              {&slope, false}, {&offset, false}, spare, length_);
-        kernels_->binary(ps_binary_add, {scaled, true}, {spare, true}, dx + at, length_);
+        kernels_->elementwise->standardize(saved.src + at, {saved.means + row, false},
+                                           factor(saved, row), {&slope, false}, {&offset, false},
+                                           spare, length_);
+        kernels_->elementwise->binary(ps_binary_add, {scaled, true}, {spare, true}, dx + at,
+                                      length_);
       }
     });
   }
@@ -63,7 +67,7 @@ class LayerNormBackward {
 
   float average(const float* row) const {
     float sum;
-    kernels_->reduce(Fold::kSum, row, &sum, {length_, 1, 1});
+    kernels_->reduce->reduce(Fold::kSum, row, &sum, {length_, 1, 1});
     return sum / float(length_);
   }
 
@@ -72,8 +76,9 @@ class LayerNormBackward {
                       float* dst) const {
     for (int64_t i = 0; i < count; i += length_) {
       const int64_t row = (at + i) / length_;
-      kernels_->standardize(saved.src + at + i, {saved.means + row, false}, factor(saved, row),
-                            {piece + i, true}, kZeros, dst + i, std::min(count, length_));
+      kernels_->elementwise->standardize(saved.src + at + i, {saved.means + row, false},
+                                         factor(saved, row), {piece + i, true}, kZeros, dst + i,
+                                         std::min(count, length_));
     }
   }
 
@@ -120,9 +125,9 @@ Runner vectorised(Request& request, const Kernels& kernels) {
         if (!(n.flags & ps_use_global_stats)) {
           // The row stays in L1, so a second pass costs little.
           mean = 0;
-          if (centres) kernels.reduce(Fold::kSum, x, &mean, {length, 1, 1});
+          if (centres) kernels.reduce->reduce(Fold::kSum, x, &mean, {length, 1, 1});
           variance = mean /= float(length);
-          kernels.reduce(Fold::kSquaredDeviation, x, &variance, {length, 1, 1});
+          kernels.reduce->reduce(Fold::kSquaredDeviation, x, &variance, {length, 1, 1});
           variance /= float(length);
           if (needs_double(mean, variance + n.epsilon)) {
             const Moments exact(x, length, 1, 0, centres);
@@ -130,12 +135,12 @@ Runner vectorised(Request& request, const Kernels& kernels) {
             mean = float(exact.mean), variance = float(exact.variance);
             std::transform(x, x + length, y,
                            [&](double value) { return (value - exact.mean) * factor; });
-            kernels.standardize(y, kZeros, 1, scale, shift, y, length);
+            kernels.elementwise->standardize(y, kZeros, 1, scale, shift, y, length);
             continue;
           }
         }
-        kernels.standardize(x, {&mean, false}, 1 / std::sqrt(variance + n.epsilon), scale, shift, y,
-                            length);
+        kernels.elementwise->standardize(x, {&mean, false}, 1 / std::sqrt(variance + n.epsilon),
+                                         scale, shift, y, length);
       }
     });
   };

@@ -1,5 +1,7 @@
 #include "primitives/normalization/normalization.h"
 
+#include "kernels/output.h"
+
 namespace primserve {
 namespace {
 

@@ -1,6 +1,7 @@
 // What batch and layer normalisation have in common.
 #pragma once
 
+#include "kernels/output.h"
 #include "primitives/layer.h"
 
 namespace primserve {

@@ -1,6 +1,7 @@
 #include "primitives/pooling/pooling.h"
 
 #include "gemm/epilogue.h"
+#include "kernels/window.h"
 #include "tensor/channel_windows.h"
 #include "tensor/quantization.h"
 #include "tensor/stencil.h"
@@ -37,7 +38,7 @@ Runner find_winners(const Pooling& pooling, Request& request, const Kernels& ker
     Winner* workspace = args.get<Winner>(PS_ARG_WORKSPACE);
     const auto pixel = [&](const WindowRun& run, int thread) {
       float* numbers = scratch.of(args, thread);
-      kernels.pool_winners(run, numbers);
+      kernels.window->pool_winners(run, numbers);
       std::transform(numbers, numbers + channels, workspace + run.out.row * channels,
                      [](float number) { return Winner(int32_t(number)); });
     };
@@ -120,12 +121,12 @@ Runner Pooling::forward(Request& request, const Kernels& kernels) const {
   return [windows = ChannelWindows(request, window, src.dims[1]), window = window, alg = alg,
           dst_stride = dst_stride, &kernels](const Args& args) {
     const Output out{args.get(PS_ARG_DST), dst_stride, nullptr, 0, 0};
-    if (alg == ps_pooling_max) return windows.run(args, nullptr, out, kernels.pool_max);
+    if (alg == ps_pooling_max) return windows.run(args, nullptr, out, kernels.window->pool_max);
     const auto average = [&](WindowRun& run) {
       Epilogue divide = {};
       divide.scale = 1 / divisor(alg, window, run);
       run.out.epilogue = &divide;
-      kernels.pool_sum(run);
+      kernels.window->pool_sum(run);
     };
     windows.run(args, nullptr, out, average);
   };
@@ -162,14 +163,14 @@ Runner plan_int8_pooling(Request& request, const Kernels& kernels) {
           windows = ChannelWindows(request, window, op.src_desc.dims[1])](const Args& args) {
     const Epilogue bound = epilogue->bind(args);
     const Output out = epilogue->output(args, bound);
-    if (alg == ps_pooling_max) return windows.run(args, nullptr, out, kernels.pool_max);
+    if (alg == ps_pooling_max) return windows.run(args, nullptr, out, kernels.window->pool_max);
     windows.run(args, nullptr, out, [&](WindowRun& run) {
       // Unlike a multiplication by the reciprocal, a division keeps a half exact.
       const float cells = divisor(alg, window, run);
       Epilogue divide = bound;
       divide.post_ops[divide.post_op_count++] = {ps_binary_div, 0, 0, 1, {&cells, false}, 0};
       run.out.epilogue = &divide;
-      kernels.pool_sum(run);
+      kernels.window->pool_sum(run);
     });
   };
 }

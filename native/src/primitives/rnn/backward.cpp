@@ -1,4 +1,8 @@
 // Gradients go back through time in records that lie like those of the workspace.
+#include "kernels/elementwise.h"
+#include "kernels/gemm.h"
+#include "kernels/rnn.h"
+#include "kernels/transpose.h"
 #include "primitives/rnn/pass.h"
 
 namespace primserve {
@@ -9,10 +13,10 @@ class Backward : RnnPass {
   Backward(Request& request, const Kernels& kernels)
       : RnnPass(request, kernels),
         sums_(gates + (cell == ps_gru_linear_before_reset)),
-        panels_(ceil_div(channels, kernels.gemm_f32.nr)),
+        panels_(ceil_div(channels, kernels.gemm->f32.nr)),
         gradients_(request.reserve_scratch(layer_floats_)),
         transposed_(request.reserve_scratch(std::max(inputs, state_inputs) * padded(kChunkRows))),
-        packed_(request.reserve_scratch(sums_ * panels_ * kernels.gemm_f32.nr * kChunkRows)) {}
+        packed_(request.reserve_scratch(sums_ * panels_ * kernels.gemm->f32.nr * kChunkRows)) {}
 
   void operator()(const Args& args) const {
     if (batch == 0) return;
@@ -60,7 +64,8 @@ class Backward : RnnPass {
         // h's gradient is added to the one from the layer above. The gates are free to hold it
         // meanwhile.
         last.read(at, state - hidden, channels);
-        kernels_->binary(ps_binary_add, {state, true}, {state - hidden, true}, state, channels);
+        kernels_->elementwise->binary(ps_binary_add, {state, true}, {state - hidden, true}, state,
+                                      channels);
       }
     });
   }
@@ -70,8 +75,8 @@ class Backward : RnnPass {
     const auto run_cells = [&](bool reset_only) {
       parallel_ranges(threads_, directions * batch, record, [&](Range part, int) {
         for (int64_t i = part.begin; i < part.end; ++i) {
-          kernels_->cells_backward(cells(1, channels, reset_only), now.at(i / batch, i % batch),
-                                   d.at(i / batch, i % batch));
+          kernels_->rnn->cells_backward(cells(1, channels, reset_only),
+                                        now.at(i / batch, i % batch), d.at(i / batch, i % batch));
         }
       });
     };
@@ -95,7 +100,7 @@ class Backward : RnnPass {
   // Packs the gradients of the sums in some rows, and adds them to those of the bias.
   void pack(const float* from, int64_t rows, float* panels, float* bias,
             int64_t bias_stride) const {
-    const int64_t width = kernels_->gemm_f32.nr;
+    const int64_t width = kernels_->gemm->f32.nr;
     parallel_ranges(threads_, sums_ * panels_, rows * width, [&](Range part, int) {
       for (int64_t i = part.begin; i < part.end; ++i) {
         const int64_t g = i / panels_;
@@ -124,11 +129,12 @@ class Backward : RnnPass {
       for (int64_t top = 0; top < rows_; top += kChunkRows) {
         const int64_t rows = std::min(kChunkRows, rows_ - top);
         const Matrices panels = {args.scratch(packed_), 0, 0,
-                                 panels_ * kernels_->gemm_f32.nr * rows};
+                                 panels_ * kernels_->gemm->f32.nr * rows};
         pack(gradients.at(d, batch + top), rows, panels.data, bias.at(d), bias.gate);
         const auto add = [&](Range which, const Matrices& a, int64_t count, const Matrices& b,
                              const Matrices& out) {
-          kernels_->transpose(a.at(d, top), a.row, transposed.data, transposed.row, rows, count);
+          kernels_->copy->transpose(a.at(d, top), a.row, transposed.data, transposed.row, rows,
+                                    count);
           multiply(*kernels_, threads_, {{d, d + 1}, which, count, {0, channels}, rows, true},
                    transposed, b, out);
         };

@@ -1,3 +1,5 @@
+#include "kernels/gemm.h"
+#include "kernels/rnn.h"
 #include "primitives/rnn/pass.h"
 #include "primitives/rnn/rnn.h"
 #include "tensor/layout.h"
@@ -11,7 +13,7 @@ class Forward : RnnPass {
       : RnnPass(request, kernels),
         is_training_(op_.prop_kind == ps_forward_training),
         records_(request.reserve_scratch(is_training_ ? 0 : layer_floats_)),
-        panels_(ceil_div(channels, kernels.gemm_f32.nr)),
+        panels_(ceil_div(channels, kernels.gemm->f32.nr)),
         // Reading a weight costs about as much as using it for one more sample.
         step_threads_(threads_for_macs(
             threads_, double(directions * gates * channels * state_inputs) * double(batch + 1))),
@@ -59,7 +61,7 @@ class Forward : RnnPass {
       const Matrices h = all.from(step * batch).field(hidden), now = all.from((step + 1) * batch);
       for (int stage = cell != ps_vanilla_gru; stage < 2; ++stage) {
         parallel_for(step_threads_, directions * parts_, [&](int64_t task, int) {
-          const int64_t d = task / parts_, width = kernels_->gemm_f32.nr;
+          const int64_t d = task / parts_, width = kernels_->gemm->f32.nr;
           const Range part = split(panels_, parts_, task % parts_);
           const Range cols = {part.begin * width, std::min(channels, part.end * width)};
           // Every other step begins with the weights that the last one left in the cache.
@@ -78,7 +80,8 @@ class Forward : RnnPass {
           } else {
             add({0, gates}, h);
           }
-          kernels_->cells_forward(cells(batch, cols.size(), stage == 0), now.at(d) + cols.begin);
+          kernels_->rnn->cells_forward(cells(batch, cols.size(), stage == 0),
+                                       now.at(d) + cols.begin);
         });
       }
     }

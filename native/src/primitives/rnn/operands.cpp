@@ -1,6 +1,7 @@
 #include "primitives/rnn/operands.h"
 
 #include "gemm/gemm.h"
+#include "kernels/gemm.h"
 
 namespace primserve {
 namespace {
@@ -11,7 +12,7 @@ constexpr int kPrefetchBytes = 2048;
 Desc packed(const Kernels& kernels, const ps_rnn_desc_t& op, const Desc& weights,
             ps_data_type_t type) {
   const int cols = op.prop_kind == ps_backward ? 2 : 4, k = 6 - cols;
-  return dense_desc(shape(weights), type, {0, 1, 3, cols, k}, {cols, kernels.gemm_f32.nr});
+  return dense_desc(shape(weights), type, {0, 1, 3, cols, k}, {cols, kernels.gemm->f32.nr});
 }
 
 }  // namespace
@@ -24,7 +25,7 @@ Matrices layer_of(const Desc& desc, float* data, int64_t layer, int row_axis, in
 
 void multiply(const Kernels& kernels, int threads, const GateGemms& part, const Matrices& a,
               const Matrices& panels, const Matrices& out) {
-  const GemmKernel& kernel = kernels.gemm_f32;
+  const GemmKernel& kernel = kernels.gemm->f32;
   const int64_t gates = part.gates.size(), batch = part.directions.size() * gates,
                 left = part.cols.begin;
   Epilogue epilogue = {};
@@ -73,7 +74,7 @@ RnnWeights::RnnWeights(Request& request, const Kernels& kernels, int role, const
   if (desc.data_type != ps_s8) return;
   const std::vector<float>& scales = request.attr.rnn_weights_scales;
   for (int64_t g = 0, channels = desc.dims[4]; g < desc.dims[3]; ++g) {
-    for (int64_t o = 0; o < round_up(channels, kernels.gemm_f32.nr); ++o) {
+    for (int64_t o = 0; o < round_up(channels, kernels.gemm->f32.nr); ++o) {
       factors_.push_back(o < channels ? 1 / scales[(g * channels + o) % scales.size()] : 0);
     }
   }

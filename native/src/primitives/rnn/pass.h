@@ -1,6 +1,8 @@
 // What the forward and backward passes of a recurrent layer share.
 #pragma once
 
+#include "kernels/elementwise.h"
+#include "kernels/rnn.h"
 #include "platform/thread_pool.h"
 #include "primitives/rnn/operands.h"
 
@@ -82,7 +84,8 @@ class RnnPass : protected RnnShape {
         float sum[256];
         for (int64_t left = 0; left < count; left += std::size(sum)) {
           const int64_t size = std::min(count - left, std::ssize(sum));
-          kernels_->binary(ps_binary_add, {row(0) + left, true}, {row(1) + left, true}, sum, size);
+          kernels_->elementwise->binary(ps_binary_add, {row(0) + left, true}, {row(1) + left, true},
+                                        sum, size);
           tensor.write({t, n, left}, sum, size);
         }
       }

@@ -6,6 +6,7 @@
 // first channel in src, or negative for a tap outside the image, whose value is 0.
 #pragma once
 
+#include "kernels/window.h"
 #include "primitives/reference.h"
 #include "tensor/layout.h"
 
@@ -20,7 +21,7 @@ void sum_taps(const Kernels& kernels, const Sampler& sampler, int64_t n, int64_t
   float weights[kMostTaps];
   int count = 0;
   const auto flush = [&] {
-    kernels.weighted_taps({taps, count, 0, 1, channels, {dst, channels, nullptr, 0, 0}});
+    kernels.window->weighted_taps({taps, count, 0, 1, channels, {dst, channels, nullptr, 0, 0}});
   };
   const auto add = [&](const float* from, float weight) {
     weights[count] = weight;

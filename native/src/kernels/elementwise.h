@@ -1,0 +1,20 @@
+// Elementwise operations on rows of floats.
+#pragma once
+
+#include "kernels/output.h"
+
+namespace primserve {
+
+struct ElementwiseKernels {
+  void (*eltwise)(const PostOpArgs& op, const float* src, float* dst, int64_t count);
+  // `saved` is src or dst, as the algorithm says. With an operand it is a PReLU of those slopes.
+  void (*eltwise_backward)(const PostOpArgs& op, const float* saved, const float* diff_dst,
+                           float* diff_src, int64_t count);
+  // Also takes ps_eltwise_relu, whose slopes are then b.
+  void (*binary)(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count);
+  // dst = (src - mean) * factor * scale + shift
+  void (*standardize)(const float* src, Operand mean, float factor, Operand scale, Operand shift,
+                      float* dst, int64_t count);
+};
+
+}  // namespace primserve

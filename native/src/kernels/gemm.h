@@ -1,0 +1,75 @@
+// The GEMM micro-kernels, and the arguments of one tile.
+#pragma once
+
+#include "kernels/output.h"
+
+namespace primserve {
+
+// A sum of this many products of 255 and -128 still fits in 32 bits.
+constexpr int64_t kMaxInt8Depth = 65536;
+
+// The int8 kernel finds each 4-channel K group of a row at an offset from the row's start, which is
+// how a convolution reads its windows in place.
+struct KGroups {
+  const int32_t* offsets;
+  int64_t run;  // this many groups at a time are adjacent
+  // The groups outside [begin, end) are padding, and hold the zero point.
+  int64_t begin;
+  int64_t end;
+};
+
+// Blocks of quantised weights hold a multiple of this many. A whole block is one K group.
+constexpr int kBlockUnit = 16;
+// A block of the source in int8 takes this much more than its values.
+constexpr int kSourceHeaderBytes = 12;
+
+// One call of a GEMM micro-kernel: at most mr rows of C = A B. K consists of `taps` segments, which
+// is how a convolution reads its input in place.
+struct TileArgs {
+  const void** a = nullptr;  // [taps][mr]: where each segment of each row begins
+  int rows = 0;
+  int taps = 1;
+  int64_t kc = 0;            // the K groups in a segment
+  const void* b = nullptr;   // panels of [taps * kc][nr] K groups
+  int64_t panel_stride = 0;  // in bytes
+  int64_t cols = 0;
+  bool accumulate = false;  // continue the sums that the output holds
+  Output out = {};
+  // The weights that will be needed next. Each panel prefetches from this address plus its own
+  // offset, moving on by `prefetch_step` bytes for each K group.
+  uintptr_t prefetch = 0;
+  int64_t prefetch_step = 0;
+  KGroups k_groups = {};
+  ps_weight_blocks_t blocks = {};
+};
+
+// No micro-kernel has more rows. Tables of row pointers are sized by it.
+constexpr int kMaxMr = 8;
+
+// A micro-kernel, with all that the GEMM driver needs to know of its operands.
+struct GemmKernel {
+  int mr, nr;            // the rows and columns of its tile
+  int kr;                // the values in a K group
+  int a_bytes, b_bytes;  // of one K group, in a row of A and in a column of B
+  void (*run)(const TileArgs& args);
+  ps_weight_blocks_t blocks = {};  // of block-quantised weights
+};
+
+// One of the two strides is 1.
+struct Matrix {
+  const float* data;
+  int64_t row_stride;
+  int64_t col_stride;
+};
+
+struct GemmKernels {
+  GemmKernel f32;
+  GemmKernel bf16;  // f32 times bf16
+  // Does `rounds` of the tile's arithmetic without touching memory. Returns the operations done.
+  int64_t (*spin)(int64_t rounds);
+  // y = alpha A x + beta y. A zero beta leaves y unread.
+  void (*gemv)(Matrix a, int64_t rows, int64_t cols, const float* x, float alpha, float beta,
+               float* y);
+};
+
+}  // namespace primserve

@@ -1,0 +1,14 @@
+// The kernels that move data.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace primserve {
+
+struct CopyKernels {
+  // dst[c][r] = src[r][c], for any type of four bytes.
+  void (*transpose)(const float* src, int64_t src_stride, float* dst, int64_t dst_stride,
+                    int64_t rows, int64_t cols);
+};
+
+}  // namespace primserve
