@@ -47,6 +47,39 @@ def _classifier(channels: int) -> list[nn.Module]:
     return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)]
 
 
+def _excitation(channels: int, narrow: int, inner: Activation, last: Activation) -> list[nn.Module]:
+    squeeze = nn.AdaptiveAvgPool2d(1), nn.Conv2d(channels, narrow, 1), inner()
+    gate = nn.Sequential(*squeeze, nn.Conv2d(narrow, channels, 1), last())
+    return [Wired(lambda x, gate: gate(x) * x, gate)]
+
+
+def _bottleneck(
+    channels: tuple[int, int, int],
+    kernel: int,
+    stride: int,
+    activation: Activation,
+    excitation: list[nn.Module],
+) -> nn.Module:
+    inputs, hidden, outputs = channels
+    body = [_conv(inputs, hidden, 1, 1, activation)] * (hidden != inputs)
+    body += [_conv(hidden, hidden, kernel, stride, activation, hidden), *excitation]
+    body.append(_conv(hidden, outputs, activation=nn.Identity))
+    return _residual(*body) if stride == 1 and inputs == outputs else nn.Sequential(*body)
+
+
+def efficientnet_b0() -> nn.Module:
+    # The kernel, the output channels, the first stride, and the number of blocks.
+    stages = [(3, 16, 1, 1), (3, 24, 2, 2), (5, 40, 2, 2), (3, 80, 2, 3), (5, 112, 1, 3)]
+    layers, inputs = [_conv(3, 32, 3, 2, nn.SiLU)], 32
+    for kernel, outputs, first_stride, count in [*stages, (5, 192, 2, 4), (3, 320, 1, 1)]:
+        for stride in [first_stride] + [1] * (count - 1):
+            hidden = inputs * (6 if outputs > 16 else 1)
+            gate = _excitation(hidden, inputs // 4, nn.SiLU, nn.Sigmoid)
+            layers.append(_bottleneck((inputs, hidden, outputs), kernel, stride, nn.SiLU, gate))
+            inputs = outputs
+    return nn.Sequential(*layers, _conv(320, 1280, activation=nn.SiLU), *_classifier(1280))
+
+
 def mobilenet_v3() -> nn.Module:
     """The large one."""
     # The kernel, the hidden and output channels, the stride, and whether it has squeeze-and-excite.
@@ -59,15 +92,8 @@ def mobilenet_v3() -> nn.Module:
     layers, inputs = [_conv(3, 16, 3, 2, nn.Hardswish)], 16
     for kernel, hidden, outputs, stride, excites in blocks:
         activation = nn.ReLU if hidden <= 120 else nn.Hardswish
-        body = [_conv(inputs, hidden, 1, 1, activation)] * (hidden != inputs)
-        body.append(_conv(hidden, hidden, kernel, stride, activation, hidden))
-        if excites:
-            narrow = (hidden // 4 + 7) // 8 * 8
-            squeeze = nn.AdaptiveAvgPool2d(1), nn.Conv2d(hidden, narrow, 1), nn.ReLU()
-            gate = nn.Sequential(*squeeze, nn.Conv2d(narrow, hidden, 1), nn.Hardsigmoid())
-            body.append(Wired(lambda x, gate: gate(x) * x, gate))
-        body.append(_conv(hidden, outputs, activation=nn.Identity))
-        layers += [_residual(*body)] if stride == 1 and inputs == outputs else body
+        gate = _excitation(hidden, (hidden // 4 + 7) // 8 * 8, nn.ReLU, nn.Hardsigmoid) * excites
+        layers.append(_bottleneck((inputs, hidden, outputs), kernel, stride, activation, gate))
         inputs = outputs
     head = *_classifier(960)[:2], nn.Linear(960, 1280), nn.Hardswish(), nn.Linear(1280, 1000)
     return nn.Sequential(*layers, _conv(160, 960, activation=nn.Hardswish), *head)

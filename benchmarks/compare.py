@@ -66,6 +66,7 @@ GROUPS = {
         Case("lstm", (1,)),
         Case("deberta-v3", (1, 128)),
         Case("t5-encoder", (1, 128)),
+        Case("magika", (1,)),
     ],
 }
 CASES = {f"{case} ({group})": case for group, cases in GROUPS.items() for case in cases}

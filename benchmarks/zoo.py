@@ -211,13 +211,8 @@ _RECIPES: dict[str, Callable[[Path], None]] = {
     "ppocr-detector": _rapidocr("PP-OCRv6_det_small"),
     "ppocr-recogniser": _rapidocr("PP-OCRv6_rec_small"),
     "ppocr-orientation": _rapidocr("ch_ppocr_mobile_v2.0_cls_mobile"),
-    "efficientnet-b0": partial(
-        _untrained_image_classifier,
-        "efficientnet",
-        width_coefficient=1.0,
-        depth_coefficient=1.0,
-        hidden_dim=1280,
-    ),
+    "magika": partial(_from_wheel, "magika==0.6.2", "magika/models/standard_v3_3/model.onnx"),
+    "efficientnet-b0": partial(_own, "efficientnet_b0", (3, 224, 224)),
     "mobilenet-v3": partial(_own, "mobilenet_v3", (3, 224, 224)),
     "shufflenet-v2": partial(_own, "shufflenet_v2", (3, 224, 224)),
     "densenet-121": partial(_own, "densenet_121", (3, 224, 224)),
@@ -300,6 +295,8 @@ def sample_inputs(name: str, size: tuple[int, ...], padded: bool = False) -> dic
         shape = size + dims.static(tensor.shape[len(size) :])
         if tensor.dtype == "f32":
             inputs[tensor.name] = random.standard_normal(shape, np.float32)
+        elif tensor.name == "bytes":
+            inputs[tensor.name] = random.integers(0, 256, shape, np.int32)
         elif tensor.name == "attention_mask":
             lengths = np.linspace(8 if padded else shape[1], shape[1], shape[0]).round()
             inputs[tensor.name] = (np.arange(shape[1]) < lengths[:, None]).astype(np.int64)
