@@ -42,7 +42,7 @@ typedef enum {
   ps_s16 = 4,
   ps_s8 = 5,
   ps_u8 = 6,
-  ps_bf16 = 7, /* this and f16 are for storage; matmul and convolution take bf16 weights */
+  ps_bf16 = 7, /* this and f16 are for storage, and for weights. Only matmul takes f16 ones */
   ps_s64 = 16,
   ps_boolean = 17, /* one byte, 0 or 1 */
   ps_f16 = 18,
@@ -147,7 +147,8 @@ typedef enum {
   ps_tree_ensemble,
   ps_search_sorted,
   ps_pairwise_coupling,
-  ps_rotary_embedding
+  ps_rotary_embedding,
+  ps_embedding
 } ps_primitive_kind_t;
 
 typedef enum {
@@ -329,6 +330,7 @@ typedef enum {
   ps_query_search_sorted_d,
   ps_query_pairwise_coupling_d,
   ps_query_rotary_embedding_d,
+  ps_query_embedding_d,
   ps_query_some_pd = 128,
   ps_query_input_pd,
   ps_query_output_pd,
@@ -852,6 +854,19 @@ typedef struct {
   int int8_src;
 } ps_weight_blocks_t;
 
+/* The block types of GGUF files, as runs of 32-bit words. Q4_K and Q5_K have the file's bytes, and
+ * Q6_K those and two of padding. The others join two blocks of the file: both f16 scales, then the
+ * rest of each. In Q5_0's word of fifth bits, that of weight i is bit 8 (i mod 4) + i div 4. */
+typedef enum {
+  ps_ggml_none = 0,
+  ps_ggml_q4_0 = 2,
+  ps_ggml_q5_0 = 6,
+  ps_ggml_q8_0 = 8,
+  ps_ggml_q4_k = 12,
+  ps_ggml_q5_k = 13,
+  ps_ggml_q6_k = 14
+} ps_ggml_type_t;
+
 typedef struct {
   ps_primitive_kind_t primitive_kind;
   ps_memory_desc_t src_desc;
@@ -859,7 +874,9 @@ typedef struct {
   ps_memory_desc_t bias_desc;
   ps_memory_desc_t dst_desc;
   ps_data_type_t accum_data_type;
-  ps_weight_blocks_t blocks;
+  ps_weight_blocks_t blocks; /* unless there is a ggml_type */
+  ps_ggml_type_t ggml_type;
+  int gated;
 } ps_block_matmul_desc_t;
 
 /* As matmul in f32, but the weights are s32 [1, ..., words, N]: each column holds the words of its
@@ -870,6 +887,31 @@ ps_status_t ps_block_matmul_desc_init(ps_block_matmul_desc_t *matmul_desc,
                                       const ps_memory_desc_t *bias_desc,
                                       const ps_memory_desc_t *dst_desc,
                                       const ps_weight_blocks_t *blocks);
+
+/* The same for a type of GGUF, with src rounded to s8 in blocks of 32. If `gated`, there is no
+ * bias, a column has the words of two matrices in turn, and dst is swish(first) times second. */
+ps_status_t ps_ggml_matmul_desc_init(ps_block_matmul_desc_t *matmul_desc,
+                                     const ps_memory_desc_t *src_desc,
+                                     const ps_memory_desc_t *weights_desc,
+                                     const ps_memory_desc_t *bias_desc,
+                                     const ps_memory_desc_t *dst_desc, ps_ggml_type_t ggml_type,
+                                     int gated);
+
+typedef struct {
+  ps_primitive_kind_t primitive_kind;
+  ps_memory_desc_t indices_desc;
+  ps_memory_desc_t weights_desc;
+  ps_memory_desc_t dst_desc;
+  ps_ggml_type_t ggml_type;
+} ps_embedding_desc_t;
+
+/* indices [M], weights [K, N] -> f32 dst [M, K]: the columns of a matmul's weights, which may be in
+ * its packed layout. They are f32, bf16 or f16, or else [words, N] of a type of GGUF. The indices
+ * are PS_ARG_SRC, and are as for gather. */
+ps_status_t ps_embedding_desc_init(ps_embedding_desc_t *embedding_desc,
+                                   const ps_memory_desc_t *indices_desc,
+                                   const ps_memory_desc_t *weights_desc,
+                                   const ps_memory_desc_t *dst_desc, ps_ggml_type_t ggml_type);
 
 typedef struct {
   ps_primitive_kind_t primitive_kind;

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "core/attributes.h"
-#include "gemm/weights.h"
+#include "gemm/block_formats.h"
 #include "harness.h"
 
 namespace {
@@ -45,7 +45,7 @@ void compare_matmul(Shape batch, int m, int k, int n) {
 
 void compare_block_matmul(const Shape& batch, int m, int blocks, int size, int n) {
   const ps_weight_blocks_t format{pick<int>({2, 4, 8}), size, one_in(2), one_in(2)};
-  const int64_t words = words_per_block(format);
+  const int64_t words = blocks_of(format).words;
   Shape a = batch, b(batch.size(), 1), c = batch, per_column = b;
   a.insert(a.end(), {m, blocks * size});
   b.insert(b.end(), {blocks * words, n});

@@ -40,7 +40,7 @@ const char* ps_prim_kind2str(ps_primitive_kind_t kind) {
     NAME(convolution) NAME(deconvolution) NAME(eltwise) NAME(softmax) NAME(pooling) NAME(lrn)
     NAME(batch_normalization) NAME(inner_product) NAME(rnn) NAME(matmul) NAME(binary)
     NAME(reduction) NAME(layer_normalization) NAME(gather) NAME(attention) NAME(chain)
-    NAME(block_matmul)
+    NAME(block_matmul) NAME(embedding)
     NAME(prefix_product) NAME(nonzero) NAME(non_max_suppression) NAME(fft) NAME(grid_sample)
     NAME(roi_pooling)
     NAME(prefix_sum) NAME(prelu) NAME(resampling) NAME(top_k) NAME(scatter) NAME(dynamic_quantization)

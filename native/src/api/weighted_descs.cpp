@@ -195,3 +195,25 @@ ps_status_t ps_block_matmul_desc_init(ps_block_matmul_desc_t* matmul_desc, const
     init_op(matmul_desc, weighted_op(op, src_desc, weights_desc, bias_desc, dst_desc));
   });
 }
+
+ps_status_t ps_ggml_matmul_desc_init(ps_block_matmul_desc_t* matmul_desc, const Desc* src_desc,
+                                     const Desc* weights_desc, const Desc* bias_desc,
+                                     const Desc* dst_desc, ps_ggml_type_t ggml_type, int gated) {
+  return guard([&] {
+    require(ggml_type != ps_ggml_none, "expected a type of GGUF");
+    ps_block_matmul_desc_t op = {};
+    op.primitive_kind = ps_block_matmul;
+    op.ggml_type = ggml_type;
+    op.gated = gated;
+    init_op(matmul_desc, weighted_op(op, src_desc, weights_desc, bias_desc, dst_desc));
+  });
+}
+
+ps_status_t ps_embedding_desc_init(ps_embedding_desc_t* embedding_desc, const Desc* indices_desc,
+                                   const Desc* weights_desc, const Desc* dst_desc,
+                                   ps_ggml_type_t ggml_type) {
+  return guard([&] {
+    init_op(embedding_desc,
+            {ps_embedding, deref(indices_desc), deref(weights_desc), deref(dst_desc), ggml_type});
+  });
+}

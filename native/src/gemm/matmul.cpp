@@ -83,7 +83,7 @@ Runner plan_matmul(Request& request, const Kernels& kernels, const WeightKind& k
       present(live) && shape.batch == 1 ? row_stride(live, dst, cols) : std::nullopt;
   const int64_t live_scratch = request.reserve_scratch<Range>(live_stride ? shape.m : 0);
   const auto unpacks = [=](int64_t row_tiles) {
-    return kernel.blocks.size && !kernel.blocks.int8_src && row_tiles >= kRowTilesToUnpack;
+    return kernel.blocks.size && !kernel.blocks.source_block && row_tiles >= kRowTilesToUnpack;
   };
   const bool may_unpack = unpacks(ceil_div(shape.m, kernel.mr));
   const PerThread<> unpacked(

@@ -54,6 +54,7 @@ std::optional<StagedOperand> int8_blocks(const WeightKind& kind, Request& reques
 constexpr WeightKind kKinds[] = {
     {ps_f32, false, [](const Kernels& in) { return in.gemm->f32; }, in_panels, f32_rows},
     {ps_bf16, false, [](const Kernels& in) { return in.gemm->bf16; }, in_panels, f32_rows},
+    {ps_f16, false, [](const Kernels& in) { return in.gemm->f16; }, in_panels, f32_rows},
     {ps_s8, true, [](const Kernels& in) { return in.int8->gemm; }, in_int8_panels, u8_rows},
 };
 
@@ -67,8 +68,8 @@ const WeightKind* WeightKind::of(const Desc& src, const Desc& weights) {
              : nullptr;
 }
 
-WeightKind WeightKind::of(const ps_weight_blocks_t& blocks) {
-  return blocks.int8_src
+WeightKind WeightKind::of(const WeightBlocks& blocks) {
+  return blocks.source_block
              ? WeightKind{ps_s32,
                           false,
                           [](const Kernels& in) { return in.int8_blocks->gemm; },
@@ -84,8 +85,9 @@ GemmKernel WeightKind::kernel_in(const Kernels& kernels) const {
   if (!blocks.size) return found;
   found.blocks = blocks;
   found.kr = blocks.size;
-  found.a_bytes = blocks.int8_src ? kSourceHeaderBytes + blocks.size : blocks.size * sizeof(float);
-  found.b_bytes = int(words_per_block(blocks) * sizeof(int32_t));
+  found.a_bytes =
+      blocks.source_block ? kSourceHeaderBytes + blocks.size : blocks.size * sizeof(float);
+  found.b_bytes = int(words_per_group(blocks) * sizeof(int32_t));
   return found;
 }
 

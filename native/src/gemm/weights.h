@@ -25,7 +25,7 @@ struct StagedOperand {
 struct WeightKind {
   // NULL if no micro-kernel multiplies these two.
   static const WeightKind* of(const Desc& src, const Desc& weights);
-  static WeightKind of(const ps_weight_blocks_t& blocks);
+  static WeightKind of(const WeightBlocks& blocks);
 
   GemmKernel kernel_in(const Kernels& kernels) const;
 
@@ -38,12 +38,11 @@ struct WeightKind {
   // K groups.
   std::optional<StagedOperand> (*prepare_a)(const WeightKind&, Request&, const Kernels&,
                                             const Desc& src, int64_t run);
-  ps_weight_blocks_t blocks = {};
+  WeightBlocks blocks = {};
 };
 
-inline int64_t words_per_block(const ps_weight_blocks_t& blocks) {
-  return (blocks.has_offsets ? 2 : 1) + int64_t{blocks.size} * blocks.bits / 32;
-}
+// The words of one K group in a column of B.
+inline int words_per_group(const WeightBlocks& blocks) { return blocks.words * (1 + blocks.gated); }
 
 // Gives weights of format `any` their packed layout. Returns whether they now have it.
 bool resolve_packed(const WeightKind& kind, const Kernels& kernels, Desc& weights,

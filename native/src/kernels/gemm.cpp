@@ -6,6 +6,14 @@
 namespace primserve::PS_ISA {
 namespace {
 
+// A weight in f16. One in bf16 is a plain uint16_t.
+enum class Half : uint16_t {};
+
+using PS_ISA::load;
+PS_INLINE Vec load(const Half* source) {
+  return load_float16(reinterpret_cast<const uint16_t*>(source));
+}
+
 // Vectors beyond those of one panel come from the next panels.
 template <class Weight, int Rows, int Vectors>
 PS_INLINE void tile(const TileArgs& args, int64_t left, int last_lanes) {
@@ -100,13 +108,9 @@ int64_t spin(int64_t rounds) {
   return rounds * kMr * kNr * 2;
 }
 
-void gemm_f32(const TileArgs& args) {
-  dispatch<float>(args);
-  apply_post_ops(args.out, 0, args.rows, args.cols);
-}
-
-void gemm_bf16(const TileArgs& args) {
-  dispatch<uint16_t>(args);
+template <class Weight>
+void gemm(const TileArgs& args) {
+  dispatch<Weight>(args);
   apply_post_ops(args.out, 0, args.rows, args.cols);
 }
 
@@ -115,8 +119,9 @@ void gemv(Matrix a, int64_t rows, int64_t cols, const float* x, float alpha, flo
 static_assert(kMr <= kMaxMr && kInt8Mr <= kMr);
 
 constexpr GemmKernels gemm_kernels = {
-    .f32 = {kMr, kNr, 1, sizeof(float), sizeof(float), gemm_f32},
-    .bf16 = {kMr, kNr, 1, sizeof(float), sizeof(uint16_t), gemm_bf16},
+    .f32 = {kMr, kNr, 1, sizeof(float), sizeof(float), gemm<float>},
+    .bf16 = {kMr, kNr, 1, sizeof(float), sizeof(uint16_t), gemm<uint16_t>},
+    .f16 = {kMr, kNr, 1, sizeof(float), sizeof(Half), gemm<Half>},
     .spin = spin,
     .gemv = gemv,
 };

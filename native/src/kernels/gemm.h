@@ -18,10 +18,19 @@ struct KGroups {
   int64_t end;
 };
 
-// Blocks of quantised weights hold a multiple of this many. A whole block is one K group.
-constexpr int kBlockUnit = 16;
-// A block of the source in int8 takes this much more than its values.
-constexpr int kSourceHeaderBytes = 12;
+// Block-quantised weights, of either kind that primserve.h describes. A block is one K group.
+struct WeightBlocks {
+  ps_ggml_type_t ggml_type;
+  int bits;
+  int size;   // the weights of a block
+  int words;  // and its words
+  int zero;   // the code of 0
+  bool has_offsets;
+  // With an int8 source: how many of its values share a scale, and how many are summed as integers.
+  int source_block;
+  int step;
+  bool gated = false;
+};
 
 // One call of a GEMM micro-kernel: at most mr rows of C = A B. K consists of `taps` segments, which
 // is how a convolution reads its input in place.
@@ -40,7 +49,7 @@ struct TileArgs {
   uintptr_t prefetch = 0;
   int64_t prefetch_step = 0;
   KGroups k_groups = {};
-  ps_weight_blocks_t blocks = {};
+  WeightBlocks blocks = {};
 };
 
 // No micro-kernel has more rows. Tables of row pointers are sized by it.
@@ -52,7 +61,7 @@ struct GemmKernel {
   int kr;                // the values in a K group
   int a_bytes, b_bytes;  // of one K group, in a row of A and in a column of B
   void (*run)(const TileArgs& args);
-  ps_weight_blocks_t blocks = {};  // of block-quantised weights
+  WeightBlocks blocks = {};  // of block-quantised weights
 };
 
 // One of the two strides is 1.
@@ -65,6 +74,7 @@ struct Matrix {
 struct GemmKernels {
   GemmKernel f32;
   GemmKernel bf16;  // f32 times bf16
+  GemmKernel f16;
   // Does `rounds` of the tile's arithmetic without touching memory. Returns the operations done.
   int64_t (*spin)(int64_t rounds);
   // y = alpha A x + beta y. A zero beta leaves y unread.

@@ -6,6 +6,11 @@
 
 namespace primserve {
 
+// A block holds a multiple of this many weights.
+constexpr int kBlockUnit = 16;
+// A step of the source in int8 takes this much more than its values.
+constexpr int kSourceHeaderBytes = 12;
+
 struct BlockKernels {
   GemmKernel gemm;
   // Dequantises the B of a tile into dense panels for the f32 micro-kernel.
@@ -15,7 +20,7 @@ struct BlockKernels {
 struct Int8BlockKernels {
   GemmKernel gemm;
   // Makes `count` blocks of its A.
-  void (*quantize)(const ps_weight_blocks_t& blocks, const float* src, int64_t count, char* dst);
+  void (*quantize)(const WeightBlocks& blocks, const float* src, int64_t count, char* dst);
 };
 
 }  // namespace primserve

@@ -147,7 +147,7 @@ PS_INLINE Vec round_block(const float* src, int size, float inverse, char* dst) 
 }
 
 // Takes a block for each lane at a time, since one block alone is a long chain of latencies.
-void quantize_blocks(const ps_weight_blocks_t& blocks, const float* src, int64_t count, char* dst) {
+void quantize_blocks(const WeightBlocks& blocks, const float* src, int64_t count, char* dst) {
   const int size = blocks.size, centre = kDotOffset - (1 << (blocks.bits - 1));
   const int64_t bytes = kSourceHeaderBytes + size;
   for_each_vector(count, [&](int64_t first, int lanes) {

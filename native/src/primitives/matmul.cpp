@@ -90,7 +90,7 @@ const Registration kFamily({
     .data_types =
         [] {
           std::vector<ps_data_type_t> types = kWeightedTypes;
-          types.insert(types.end(), {ps_f64, ps_s64, ps_u64});
+          types.insert(types.end(), {ps_f16, ps_f64, ps_s64, ps_u64});
           return types;
         }(),
     .attributes = kScalesAndPostOps | kQuantization | kLiveRows,
