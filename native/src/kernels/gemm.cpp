@@ -4,15 +4,15 @@
 #include "kernels/epilogue.h"
 
 namespace primserve::PS_ISA {
-namespace {
 
 // A weight in f16. One in bf16 is a plain uint16_t.
 enum class Half : uint16_t {};
 
-using PS_ISA::load;
 PS_INLINE Vec load(const Half* source) {
   return load_float16(reinterpret_cast<const uint16_t*>(source));
 }
+
+namespace {
 
 // Vectors beyond those of one panel come from the next panels.
 template <class Weight, int Rows, int Vectors>
