@@ -15,7 +15,7 @@ class DirectConvolution {
   // With `joins_taps`, a whole row of the window counts as one tap.
   DirectConvolution(Request& request, const GemmKernel& kernel, const Convolution& conv,
                     const EpiloguePlan& epilogue, const GemmShape& shape, bool joins_taps)
-      : kernel_(&kernel),
+      : kernel_(kernel),
         threads_(request.threads),
         conv_(conv),
         epilogue_(epilogue),
@@ -41,8 +41,8 @@ class DirectConvolution {
                           plus_bytes(args.get<void>(PS_ARG_WEIGHTS), group * group_bytes_),
                           from(epilogue_.output(args, bound), 0, group * conv_.outputs)};
     };
-    if (lda_) return gemm(*kernel_, threads_, shape_, operands);
-    gemm(*kernel_, threads_, shape_, operands,
+    if (lda_) return gemm(kernel_, threads_, shape_, operands);
+    gemm(kernel_, threads_, shape_, operands,
          [&](const void* src, Range rows, Range taps, int thread, TileArgs& tile) {
            locate(static_cast<const float*>(src), rows, taps, edges_.of(args, thread), tile.a);
          });
@@ -56,7 +56,7 @@ class DirectConvolution {
   void locate(const float* src, Range rows, Range taps, float* edge, const void** pointers) const {
     const Window& window = conv_.window;
     const WindowAxis& w = window.axes[2];
-    const int mr = kernel_->mr;
+    const int mr = kernel_.mr;
     Pixel at = window.output_pixel(rows.begin);
     if (is_interior(0, at.z) && is_interior(1, at.y) && is_interior(2, at.x) &&
         is_interior(2, at.x + rows.size() - 1)) {
@@ -95,7 +95,7 @@ class DirectConvolution {
     }
   }
 
-  const GemmKernel* kernel_;
+  GemmKernel kernel_;
   int threads_;
   Convolution conv_;
   EpiloguePlan epilogue_;
