@@ -122,6 +122,14 @@ def _apply(settings: dict[str, Any], tokenizer: Tokenizer) -> None:
     prefix_space = settings.get("add_prefix_space")
     if prefix_space is not None and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
         tokenizer.pre_tokenizer.add_prefix_space = prefix_space
+    is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if is_llama and getattr(tokenizer.model, "byte_fallback", False):
+        # Older files put a space after every special token, which only `legacy` asks for.
+        scheme = (
+            "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
+        )
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     for id_, token in sorted(settings["added_tokens_decoder"].items(), key=lambda t: int(t[0])):

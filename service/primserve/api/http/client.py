@@ -86,15 +86,25 @@ class Client(Watch):
         """Returns once the server has passed a long reply on."""
         self.until_gone, size = None, reply.size
         reply.headers.append((b"content-length", b"%d" % size))
-        start = {"type": "http.response.start", "status": 200, "headers": reply.headers}
         if size < NOTABLE_BYTES:
-            await send(start)
+            await send({"type": "http.response.start", "status": 200, "headers": reply.headers})
             await send({"type": "http.response.body", "body": b"".join(reply.parts)})
             return
-        self.held, self.is_reading, self.deadline = size, True, float("inf")
-        await self.wait(send(start))
+        self.held = size
+        await self.start_reply(send, reply.headers)
         for piece in map(bytes, reply.pieces()):
-            await self.wait(send({"type": "http.response.body", "body": piece, "more_body": True}))
-            self.moved(len(piece))
+            await self.write(send, piece)
             await asyncio.sleep(0)  # `send` waits only for a reader that is slower than we are
-        await self.wait(send({"type": "http.response.body"}))
+        await self.write(send, b"", is_last=True)
+
+    async def start_reply(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        """For a reply that comes in pieces, which the client must keep on reading."""
+        self.is_reading, self.deadline = True, float("inf")
+        await self.wait(send({"type": "http.response.start", "status": 200, "headers": headers}))
+
+    async def write(self, send: Send, piece: bytes, is_last: bool = False) -> None:
+        if is_last:
+            self.until_gone = None  # the end of a reply looks like a client that has left
+        message = {"type": "http.response.body", "body": piece, "more_body": not is_last}
+        await self.wait(send(message))
+        self.moved(len(piece))

@@ -40,10 +40,11 @@ class RequestMiddleware:
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
         path = own_path(scope)
-        request_id, sent_status = choose_request_id(headers.get("x-request-id")), 0
+        request_id = choose_request_id(headers.get("x-request-id"))
+        sent_status, has_ended = 0, False
 
         def send_with_id(message: Message) -> Awaitable[None]:
-            nonlocal sent_status
+            nonlocal sent_status, has_ended
             if message["type"] == "http.response.start":
                 sent_status = message["status"]
                 if self._adds_id:
@@ -53,6 +54,8 @@ class RequestMiddleware:
                     ]
                 if service.settings.access_log and not response:
                     log_request(request_id, f"{scope['method']} {path}", sent_status, started)
+            else:
+                has_ended = not message.get("more_body")
             return send(message)
 
         response = None
@@ -84,5 +87,5 @@ class RequestMiddleware:
         if not sent_status:
             await response(scope, receive, send_with_id)
         # It is too late for a status. Any server then closes the connection, but ours at once.
-        elif abort := scope.get("state", {}).get("abort"):
+        elif not has_ended and (abort := scope.get("state", {}).get("abort")):
             abort()

@@ -7,7 +7,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import orjson
 from fastapi import Request, Response
@@ -24,6 +24,8 @@ from primserve.serving.errors import status_of
 from primserve.serving.served import ServedModel
 from primserve.tasks.requests import Embeddings, Labels, Scores, TaskRequest, Token
 from primserve.tensors.json_writer import write_whole
+
+_Body = TypeVar("_Body")
 
 # The holder of the queue's bytes while a request has no model yet. No model can have this name.
 _NO_MODEL = ""
@@ -98,7 +100,7 @@ def _reply_size(result: Embeddings | Scores | Labels | list[list[Token]]) -> int
     return _ENTRY_BYTES * sum(map(len, result.results if isinstance(result, Labels) else result))
 
 
-def _encode(document: object, charge: Charge) -> Reply:
+def encode_json(document: object, charge: Charge) -> Reply:
     """An iterator in the document is written item by item, so other threads get their turns."""
     items: Iterator[object] = iter(())
 
@@ -119,9 +121,13 @@ def _encode(document: object, charge: Charge) -> Reply:
     return Reply([text.getvalue()], [(b"content-type", b"application/json")])
 
 
-async def _read_request(
-    service: Service, client: Client, headers: Headers, decode: Decoder, charge: Charge
-) -> tuple[Call, float]:
+async def read_request(
+    service: Service,
+    client: Client,
+    headers: Headers,
+    decode: Callable[[bytes, Charge], _Body],
+    charge: Charge,
+) -> tuple[_Body, float]:
     """Also gives the seconds that decoding took."""
     with _arriving(service.core) as hold:
         check_announced_size(headers, service.settings.max_body_size, "max-body-size")
@@ -138,7 +144,7 @@ async def _read_request(
 async def _perform(
     service: Service, client: Client, headers: Headers, decode: Decoder, charge: Charge
 ) -> Reply:
-    call, decoding = await _read_request(service, client, headers, decode, charge)
+    call, decoding = await read_request(service, client, headers, decode, charge)
     task = call.task()
     served = service.core.find_for(type(task), call.model)
     with service.core.begin(served.name, "") as inference:
@@ -149,7 +155,7 @@ async def _perform(
         started = perf_counter()
 
         def encode(charge: Charge) -> Reply:
-            return _encode(call.reply(inference.served, result), charge)
+            return encode_json(call.reply(inference.served, result), charge)
 
         reply = await service.convert(size + _reply_size(result), charge, encode)
         reply = await service.compress(reply, headers, charge)

@@ -21,7 +21,7 @@ _MOST_VALUES, _MOST_CONTAINERS = 500_000, 100_000
 # A value's Python object, and its places in the parser's tape and in the validated copy.
 _VALUE_BYTES = 128
 # No route has this many fields.
-_MOST_KEYS = 32
+_MOST_KEYS = 48
 
 # A long body is searched in pieces of this size, so that other threads get their turns.
 _PIECE = 256 * 1024
