@@ -2,6 +2,8 @@
 
 import torch
 
+from primserve.graph.ops.ggml import GGML_TYPES
+from tests.graph.ggml_blocks import random_blocks
 from tests.graph.oracles import Case, oracle
 
 
@@ -17,6 +19,19 @@ def _dequantize_blocks(name, dice):
     y = ((codes[..., :block_size] - zero) * scales[..., None]).flatten(-2)[..., :size]
     attrs = {"bits": bits, "block_size": block_size, "size": size}
     return Case([packed.byte(), scales, *zeros], attrs, [y])
+
+
+@oracle("DequantizeGgml")
+def _dequantize_ggml(name, dice):
+    kind = dice.pick(*GGML_TYPES)
+    data, y = random_blocks(dice.random, kind, *dice.shape(1, 3))
+    return Case([torch.tensor(data)], {"type": kind}, [torch.tensor(y)], first_fixed=0)
+
+
+@oracle("WidenWeights")
+def _widen_weights(name, dice):
+    x = dice.tensor(dice.shape(1, 3))
+    return Case([x], {}, [x.float()], first_fixed=0)
 
 
 @oracle("BatchGather")

@@ -56,7 +56,7 @@ def test_op(tmp_path, name):
         dtype = {0: "bf16", 1: "f16"}.get(seed % 8, "f32")
         case = ORACLES[name](Dice([zlib.crc32(name.encode()), seed], dtype))
         inputs, outputs = arrays(case, dtype), [f"y{index}" for index in range(len(case.outputs))]
-        free = list(inputs)[: 1 if seed % 3 == 0 else case.first_fixed]
+        free = list(inputs)[: 1 if seed % 3 == 0 and case.first_fixed != 0 else case.first_fixed]
         types = {key: (dtype_name(inputs[key].dtype), list(inputs[key].shape)) for key in free}
         if seed % 2 and free and types["x0"][1]:
             types["x0"][1][0] = "n"

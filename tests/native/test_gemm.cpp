@@ -43,9 +43,34 @@ void compare_matmul(Shape batch, int m, int k, int n) {
   compare(&op, with_flags(), attr.get());
 }
 
+const std::vector<ps_ggml_type_t> kGgmlTypes = {ps_ggml_q4_0, ps_ggml_q4_1, ps_ggml_q5_0,
+                                                ps_ggml_q5_1, ps_ggml_q8_0, ps_ggml_q4_k,
+                                                ps_ggml_q5_k, ps_ggml_q6_k};
+
+// The words of [words, n] in order. The extreme codes are those that could overflow 16 bits.
+std::function<double()> random_words(const WeightBlocks& format, int n, bool is_extreme) {
+  return [=, position = int64_t{}]() mutable -> int32_t {
+    const int64_t word = position++ / n / (1 + format.gated) % format.words;
+    const auto factor = [](int divisor) { return pick_real(-1, 1) / float(divisor); };
+    if (!format.ggml_type && word <= format.has_offsets)
+      return std::bit_cast<int32_t>(factor(word ? 8 : 1 << format.bits));
+    if (format.ggml_type && word == (format.ggml_type == ps_ggml_q6_k ? 52 : 0)) {
+      // Those of the K types are often denormal.
+      const int divisor = (format.size == 256 ? 64 : 1) << format.bits;
+      return int32_t(uint32_t{Float16(factor(divisor)).bits} << 16 | Float16(factor(divisor)).bits);
+    }
+    if (is_extreme) return format.ggml_type == ps_ggml_q8_0 ? 0x7f7f7f7f : -1;
+    return pick(-32768, 32767) * 65536 + pick(0, 65535);
+  };
+}
+
+// Blocks of a `size` of 0 are of a type of GGUF.
 void compare_block_matmul(const Shape& batch, int m, int blocks, int size, int n) {
-  const ps_weight_blocks_t format{pick<int>({2, 4, 8}), size, one_in(2), one_in(2)};
-  const int64_t words = blocks_of(format).words;
+  const ps_weight_blocks_t plain{pick<int>({2, 4, 8}), size, one_in(2), one_in(2)};
+  WeightBlocks format = size ? blocks_of(plain) : blocks_of(pick(kGgmlTypes));
+  format.gated = !size && one_in(3);
+  const int64_t words = format.words * (1 + format.gated);
+  size = format.size;
   Shape a = batch, b(batch.size(), 1), c = batch, per_column = b;
   a.insert(a.end(), {m, blocks * size});
   b.insert(b.end(), {blocks * words, n});
@@ -58,16 +83,13 @@ void compare_block_matmul(const Shape& batch, int m, int blocks, int size, int n
              weights = one_in(4) ? row_major_desc(b, ps_s32) : named_desc(b, ps_s32, ps_any),
              dst = one_in(3) ? with_gaps(c, ps_f32, order) : any_layout(c);
   ps_block_matmul_desc_t op;
-  OK(ps_block_matmul_desc_init(&op, &src, &weights, one_in(3) ? nullptr : &bias, &dst, &format));
+  const Desc* maybe_bias = format.gated || one_in(3) ? nullptr : &bias;
+  OK(format.ggml_type ? ps_ggml_matmul_desc_init(&op, &src, &weights, maybe_bias, &dst,
+                                                 format.ggml_type, format.gated)
+                      : ps_block_matmul_desc_init(&op, &src, &weights, maybe_bias, &dst, &plain));
   Comparison how = with_flags();
-  // The extreme codes and values are those that could overflow 16 bits.
   const bool is_extreme = one_in(4);
-  how.values[PS_ARG_WEIGHTS] = [=, position = int64_t{}]() mutable {
-    const int64_t word = position++ / n % words;
-    if (word > format.has_offsets)
-      return is_extreme ? -1 : pick(-32768, 32767) * 65536 + pick(0, 65535);
-    return std::bit_cast<int32_t>(pick_real(-1, 1) / float(word ? 8 : 1 << format.bits));
-  };
+  how.values[PS_ARG_WEIGHTS] = random_words(format, n, is_extreme);
   if (is_extreme) how.values[PS_ARG_SRC] = [] { return one_in(8) ? -1 : 1; };
   compare(&op, how, attr.get());
 }
@@ -76,13 +98,37 @@ void compare_block_matmul(const Shape& batch, int m, int blocks, int size, int n
 
 TEST(block_matmul, 120) {
   compare_block_matmul(Shape(pick(0, 1), 2), one_in(3) ? 1 : pick_size(22), pick(1, 3),
-                       16 * pick(1, 3), pick_size(one_in(3) ? 140 : 40));
+                       16 * pick(1, 4), pick_size(one_in(3) ? 140 : 40));
+}
+
+TEST(ggml_matmul, 60) {
+  const bool is_tall = one_in(5);
+  compare_block_matmul(Shape(pick(0, 1), 2), is_tall ? pick(30, 40) : pick_size(9), pick(1, 2), 0,
+                       pick_size(is_tall ? 9 : 40));
+}
+
+TEST(embedding, 40) {
+  const ps_ggml_type_t type = one_in(3) ? ps_ggml_none : pick(kGgmlTypes);
+  const WeightBlocks format = type ? blocks_of(type) : WeightBlocks{};
+  const int count = pick(1, 3), n = pick(1, 40), m = pick_size(5);
+  const Desc indices = row_major_desc({m}, one_in(2) ? ps_s32 : ps_s64),
+             weights = dense_desc({count * (type ? format.words : 7), n},
+                                  type ? ps_s32 : pick<ps_data_type_t>({ps_f32, ps_bf16, ps_f16}),
+                                  {1, 0}, one_in(2) ? Block{1, 16} : Block{}),
+             dst = any_layout({m, count * (type ? format.size : 7)});
+  ps_embedding_desc_t op;
+  OK(ps_embedding_desc_init(&op, &indices, &weights, &dst, type));
+  Comparison how;
+  how.values[PS_ARG_SRC] = [=] { return pick(-n, n - 1); };
+  if (type) how.values[PS_ARG_WEIGHTS] = random_words(format, n, false);
+  compare(&op, how);
 }
 
 TEST(block_matmul_of_several_blocks, 4) {
   compare_block_matmul({}, pick(17, 20), pick(100, 110), 32, pick(1, 3));
   compare_block_matmul({}, 1, pick(1000, 1100), 32, pick(1, 3));
   compare_block_matmul({}, pick(17, 20), 1, 4096, 2);
+  compare_block_matmul({}, 1, pick(700, 800), 0, 2);
 }
 
 TEST(block_matmul_refuses_what_does_not_fit, 1) {

@@ -264,7 +264,7 @@ TEST(bf16_weights, 20) {
   const int batch = pick(1, 2), rows = pick(1, 14), k = pick<int>({1, 33, 4000}),
             cols = pick(1, 70);
   const Desc src = row_major_desc({batch, rows, k}), dst = row_major_desc({batch, rows, cols});
-  const Desc weights = open_layout({batch, k, cols}, ps_bf16);
+  const Desc weights = open_layout({batch, k, cols}, one_in(2) ? ps_bf16 : ps_f16);
   ps_matmul_desc_t op;
   OK(ps_matmul_desc_init(&op, &src, &weights, nullptr, &dst));
   compare(&op, kSums);

@@ -18,6 +18,7 @@ constexpr int kLargestBlock = 1 << 24;
 // The type, bits, size, words, zero, offsets, the source's block, and the step.
 constexpr WeightBlocks kGgmlTypes[] = {
     {ps_ggml_q4_0, 4, 64, 9, 8, false, 32, 32},    {ps_ggml_q5_0, 5, 64, 11, 16, false, 32, 32},
+    {ps_ggml_q4_1, 4, 32, 5, 0, true, 32, 32},     {ps_ggml_q5_1, 5, 32, 6, 0, true, 32, 32},
     {ps_ggml_q8_0, 8, 64, 17, 128, false, 32, 32}, {ps_ggml_q4_k, 4, 256, 36, 0, true, 32, 32},
     {ps_ggml_q5_k, 5, 256, 44, 0, true, 32, 32},   {ps_ggml_q6_k, 6, 256, 53, 32, false, 32, 16},
 };
@@ -38,18 +39,17 @@ void dequantize_plain(const WeightBlocks& blocks, const uint32_t* words, float* 
   }
 }
 
-// Q4_0, Q5_0 and Q8_0.
-void dequantize_pair(const WeightBlocks& blocks, const uint8_t* bytes, float* weights) {
-  for (int half = 0; half < 2; ++half, weights += 32) {
-    const float scale = half_at(bytes + 2 * half);
-    const uint8_t *rest = bytes + 4 + half * 4 * blocks.bits, *low = rest + 4 * (blocks.bits - 4);
+// Two parts of 32 weights with a scale each, or one with a scale and an offset.
+void dequantize_simple(const WeightBlocks& blocks, const uint8_t* bytes, float* weights) {
+  const float offset = blocks.has_offsets ? half_at(bytes + 2) : -0.f;
+  for (int part = 0; part < blocks.size / 32; ++part) {
+    const float scale = half_at(bytes + 2 * part);
+    const uint8_t *rest = bytes + 4 + part * 4 * blocks.bits, *low = rest + 4 * (blocks.bits - 4);
     for (int i = 0; i < 32; ++i) {
-      if (blocks.bits == 8) {
-        weights[i] = scale * float(int8_t(rest[i]));
-      } else {
-        const int fifth = blocks.bits == 5 ? rest[i % 4] >> i / 4 & 1 : 0;
-        weights[i] = scale * float((low[i % 16] >> i / 16 * 4 & 15) + 16 * fifth - blocks.zero);
-      }
+      const int fifth = blocks.bits == 5 ? rest[i % 4] >> i / 4 & 1 : 0;
+      const int code =
+          blocks.bits == 8 ? rest[i] ^ 128 : (low[i % 16] >> i / 16 * 4 & 15) + 16 * fifth;
+      *weights++ = scale * float(code - blocks.zero) + offset;
     }
   }
 }
@@ -112,7 +112,7 @@ void dequantize_block(const WeightBlocks& blocks, const uint32_t* words, float* 
   const auto* bytes = reinterpret_cast<const uint8_t*>(words);
   if (!blocks.ggml_type) return dequantize_plain(blocks, words, weights);
   if (blocks.ggml_type == ps_ggml_q6_k) return dequantize_q6_k(bytes, weights);
-  (blocks.has_offsets ? dequantize_with_minimums : dequantize_pair)(blocks, bytes, weights);
+  (blocks.size == 256 ? dequantize_with_minimums : dequantize_simple)(blocks, bytes, weights);
 }
 
 }  // namespace primserve

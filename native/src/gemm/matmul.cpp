@@ -19,9 +19,9 @@ std::span<const Range> live_tiles(const uint8_t* flags, int64_t step, int64_t ro
   Range* next = storage;
   for (int64_t begin = 0; begin < rows; ++begin) {
     if (!flags[begin * step]) continue;
-    // A gap shorter than a tile is cheaper to compute than to go around.
+    // A gap of a few rows is cheaper to compute than to go around.
     int64_t last = begin;
-    for (int64_t row = begin; row < rows && row - last <= mr; ++row) {
+    for (int64_t row = begin; row < rows && row - last <= std::min(mr, kMaxMr); ++row) {
       if (flags[row * step]) last = row;
     }
     const int64_t length = last + 1 - begin, count = ceil_div(length, mr);
@@ -67,7 +67,7 @@ Runner plan_matmul(Request& request, const Kernels& kernels, const WeightKind& k
       dst.dims[cols],
       1,
       ceil_div((kind.blocks.size ? op.src_desc.dims[cols] : weights.dims[rows]), kernel.kr),
-      epilogue->needs_whole_k(),
+      epilogue->needs_whole_k() || kind.blocks.gated,
       stride(b->desc, cols) * b_size};
   int64_t lda = stride(a->desc, rows);
   // With one set of weights, the batch is one tall GEMM.

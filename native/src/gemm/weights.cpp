@@ -31,24 +31,29 @@ std::optional<StagedOperand> u8_rows(const WeightKind&, Request& request, const 
   return a;
 }
 
+// What so many values of a source take once they are rounded to int8.
+int64_t int8_bytes(const WeightBlocks& blocks, int64_t values) {
+  return values / blocks.step * (kSourceHeaderBytes + blocks.step);
+}
+
 std::optional<StagedOperand> int8_blocks(const WeightKind& kind, Request& request,
-                                         const Kernels& kernels, const Desc& src, int64_t run) {
+                                         const Kernels& kernels, const Desc& src, int64_t) {
+  const WeightBlocks blocks = kind.blocks;
   const auto rows = stage(request, kernels, PS_ARG_SRC, src, row_major_desc(shape(src)));
-  const int64_t count = element_count(src) / run, bytes = kSourceHeaderBytes + run;
+  const int64_t count = element_count(src), size = blocks.source_block;
   Shape sizes = shape(src);
-  sizes.back() = sizes.back() / run * bytes;
+  sizes.back() = int8_bytes(blocks, sizes.back());
   if (!rows || sizes.back() > INT32_MAX) return {};
-  const int64_t at = request.reserve_scratch<char>(count * bytes);
-  return StagedOperand{
-      row_major_desc(sizes, ps_u8),
-      [=, &kernels, blocks = kind.blocks, threads = request.threads](const Args& args) {
-        const float* values = static_cast<const float*>(rows->read(args));
-        parallel_ranges(threads, count, run, [&](Range part, int) {
-          kernels.int8_blocks->quantize(blocks, values + part.begin * run, part.size(),
-                                        args.scratch<char>(at) + part.begin * bytes);
-        });
-        return args.scratch<void>(at);
-      }};
+  const int64_t at = request.reserve_scratch<char>(int8_bytes(blocks, count));
+  const auto read = [=, &kernels, threads = request.threads](const Args& args) {
+    const float* values = static_cast<const float*>(rows->read(args));
+    parallel_ranges(threads, count / size, size, [&](Range part, int) {
+      kernels.int8_blocks->quantize(blocks, values + part.begin * size, part.size() * size,
+                                    args.scratch<char>(at) + int8_bytes(blocks, part.begin * size));
+    });
+    return args.scratch<void>(at);
+  };
+  return StagedOperand{row_major_desc(sizes, ps_u8), read};
 }
 
 constexpr WeightKind kKinds[] = {
@@ -69,15 +74,10 @@ const WeightKind* WeightKind::of(const Desc& src, const Desc& weights) {
 }
 
 WeightKind WeightKind::of(const WeightBlocks& blocks) {
-  return blocks.source_block
-             ? WeightKind{ps_s32,
-                          false,
-                          [](const Kernels& in) { return in.int8_blocks->gemm; },
-                          in_panels,
-                          int8_blocks,
-                          blocks}
-             : WeightKind{ps_s32,    false,    [](const Kernels& in) { return in.blocks->gemm; },
-                          in_panels, f32_rows, blocks};
+  const auto of_f32 = [](const Kernels& in) { return in.blocks->gemm; };
+  const auto of_int8 = [](const Kernels& in) { return in.int8_blocks->gemm; };
+  return blocks.source_block ? WeightKind{ps_s32, false, of_int8, in_panels, int8_blocks, blocks}
+                             : WeightKind{ps_s32, false, of_f32, in_panels, f32_rows, blocks};
 }
 
 GemmKernel WeightKind::kernel_in(const Kernels& kernels) const {
@@ -85,15 +85,15 @@ GemmKernel WeightKind::kernel_in(const Kernels& kernels) const {
   if (!blocks.size) return found;
   found.blocks = blocks;
   found.kr = blocks.size;
-  found.a_bytes =
-      blocks.source_block ? kSourceHeaderBytes + blocks.size : blocks.size * sizeof(float);
+  found.nr /= 1 + blocks.gated;
+  found.a_bytes = int(blocks.source_block ? int8_bytes(blocks, blocks.size) : blocks.size * 4);
   found.b_bytes = int(words_per_group(blocks) * sizeof(int32_t));
   return found;
 }
 
 bool resolve_packed(const WeightKind& kind, const Kernels& kernels, Desc& weights,
                     const Order& order, int n_axis) {
-  Desc packed = kind.pack_b(weights, order, n_axis, kind.kernel(kernels).nr);
+  Desc packed = kind.pack_b(weights, order, n_axis, kind.kernel_in(kernels).nr);
   if (weights.format == ps_any) weights = packed;
   packed.layout_desc.blocking.offset_padding = blocking(weights).offset_padding;
   return same_layout(weights, packed);

@@ -55,7 +55,7 @@ template <int kBits, int Rows, int Vectors>
 }  // namespace
 
 void gemm_blocks(const TileArgs& args) {
-  with_bits(args, [&]<int kBits>(Int<kBits>) {
+  with_bits(args.blocks, [&]<int kBits>(Int<kBits>) {
     // One row needs four accumulators to hide the latency of an FMA.
     constexpr int kWide = 4 * kLanes;
     int64_t left = 0;
@@ -68,7 +68,7 @@ void gemm_blocks(const TileArgs& args) {
 }
 
 void unpack_blocks(const TileArgs& args, float* panels) {
-  with_bits(args, [&]<int kBits>(Int<kBits>) {
+  with_bits(args.blocks, [&]<int kBits>(Int<kBits>) {
     for (int64_t left = 0; left < args.cols; left += kNr) {
       float* const panel = panels + left * args.kc * args.blocks.size;
       dequantize_panels<kBits, kTileVectors>(args, left, [=](int64_t k, const Vec* weights) {

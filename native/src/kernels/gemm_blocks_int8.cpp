@@ -1,18 +1,26 @@
 // int8 times block-quantised weights, and the quantisation of the source by the same blocks. It is
 // compiled again for each extension with a dot product. The codes are its unsigned operand.
-#include "kernels/gemm_blocks.h"
-#include "kernels/weight_blocks.h"
+//
+// The weights stand still: one step of a panel is decoded into registers, and all the tile's rows
+// pass it, with their f32 sums in L1. So decoding costs little from a few rows on, B is read once,
+// and a row's arithmetic is the same in any tile.
+#include "kernels/block_decoders.h"
+#include "kernels/math.h"
 
 namespace primserve::PS_ISA {
 namespace {
 
-// The K groups that one turn of the loop takes.
-constexpr int kGroups = kBlockUnit / 4;
+// Decoding a step takes as long as one or two rows do.
+constexpr int kTileRows = 32;
+// So many rows at a time give the eight chains that hide the latency of a dot product.
+constexpr int kRowsAtOnce = 4;
 
-// Where three words lie before the s8 values of a block of the source: its f32 scale; the s32 that
+// Where three words lie before the s8 values of a step of the source: its f32 scale; the s32 that
 // begins a dot product, and so centres the codes; and the f32 sum, which an offset multiplies.
 constexpr int kScale = 0, kCompensation = 4, kSum = 8;
 static_assert(kSum + 4 == kSourceHeaderBytes);
+
+using PanelRow = Vec[kTileVectors];
 
 template <class T>
 PS_INLINE T read(const void* source) {
@@ -26,96 +34,166 @@ PS_INLINE void write(void* destination, T value) {
   __builtin_memcpy(destination, &value, sizeof value);
 }
 
-// Without VNNI, products are added in 16 bits. That holds kGroups pairs if the codes are nibbles.
-// `V` is always Ints: as a parameter, it lets other instruction sets lack the functions for that.
-template <int kBits, class V>
-PS_INLINE V dot_groups(V sums, const V (&codes)[kGroups], const V (&values)[kGroups]) {
-  if constexpr (!kDotSaturates) {
-    PS_UNROLL for (int g = 0; g < kGroups; ++g) sums = dot(sums, codes[g], values[g]);
-    return sums;
-  } else if constexpr (kBits <= 4) {
-    auto pairs = dot_pairs(codes[0], values[0]);
-    PS_UNROLL for (int g = 1; g < kGroups; ++g) pairs += dot_pairs(codes[g], values[g]);
-    return sums + add_pairs(pairs);
-  } else {
-    V low[kGroups], high[kGroups];
-    PS_UNROLL for (int g = 0; g < kGroups; ++g) {
-      low[g] = codes[g] & 0x0f0f0f0f, high[g] = codes[g] >> 4 & 0x0f0f0f0f;
-    }
-    return dot_groups<4>(sums, low, values) + dot_groups<4>(V{}, high, values) * 16;
+PS_INLINE Ints splat_word(const char* source) { return read<int32_t>(source) + Ints{}; }
+
+template <int Rows, class Body>
+PS_INLINE void for_each_sum(Body body) {
+  PS_UNROLL for (int row = 0; row < Rows; ++row) {
+    PS_UNROLL for (int v = 0; v < kTileVectors; ++v) body(row, v);
   }
 }
 
-template <int kBits, int Rows>
-[[gnu::noinline]] void tile(const TileArgs& args, int64_t left) {
-  using Reader = BlockReader<kBits, kTileVectors>;
-  auto sums = start_sums<Rows, kTileVectors>(args, left);
-  Reader reader(args, left);
-  const char* a[Rows];
-  PS_UNROLL for (int row = 0; row < Rows; ++row) a[row] = static_cast<const char*>(args.a[row]);
-  const int64_t block_bytes = kSourceHeaderBytes + args.blocks.size, end = args.kc * block_bytes;
-  const bool has_offsets = args.blocks.has_offsets;
-  for (int64_t block = 0; block < end; block += block_bytes) {
-    Vec scales[kTileVectors], words[kTileVectors];
-    reader.read(scales);
-    if (has_offsets) {
-      reader.read(words);
-      sums.each([&](Vec& x, int row, int col, int) {
-        x = fma(splat(read<float>(a[row] + block + kSum)), words[col / kLanes], x);
+// One step of a panel, decoded. `V` is always Ints: as a parameter, it lets instruction sets with a
+// dot product lack the functions that stand in for one.
+template <class Decoder, class V = Ints>
+struct Step {
+  static constexpr int kGroups = Decoder::kGroups, kSourceBytes = kSourceHeaderBytes + 4 * kGroups;
+  // Without VNNI, products are added in 16 bits. Whole bytes would not fit, so they go as nibbles.
+  static constexpr int kPlanes = kDotSaturates && Decoder::kBits == 8 ? 2 : 1;
+  static constexpr int kFitting = INT16_MAX / (2 * 127 * ((1 << Decoder::kBits / kPlanes) - 1));
+  static constexpr int kGroupsIn16Bits = kFitting < kGroups ? kFitting : kGroups;
+
+  PS_INLINE void decode(int v, const Decoder& decoder, int step) {
+    scales[v] = decoder.scale(step);
+    offsets[v] = decoder.offset(step);
+    PS_UNROLL for (int g = 0; g < kGroups; ++g) {
+      const Bits whole = decoder.codes(step, g);
+      PS_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+        codes[plane][g][v] = V(kPlanes == 1 ? whole : byte_fields(whole, 4 * plane, 4));
+      }
+    }
+  }
+
+  template <int Rows>
+  PS_INLINE void add_dots(const char* const (&a)[Rows], V (&dots)[Rows][kTileVectors]) const {
+    const auto values = [&](int row, int g) {
+      return V(splat_word(a[row] + kSourceHeaderBytes + 4 * g));
+    };
+    if constexpr (!kDotSaturates) {
+      PS_UNROLL for (int g = 0; g < kGroups; ++g) {
+        for_each_sum<Rows>([&](int row, int v) {
+          dots[row][v] = dot(dots[row][v], codes[0][g][v], values(row, g));
+        });
+      }
+    } else {
+      PS_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+        PS_UNROLL for (int first = 0; first < kGroups; first += kGroupsIn16Bits) {
+          decltype(dot_pairs(V{}, V{})) pairs[Rows][kTileVectors] = {};
+          PS_UNROLL for (int g = first; g < first + kGroupsIn16Bits; ++g) {
+            for_each_sum<Rows>([&](int row, int v) {
+              pairs[row][v] += dot_pairs(codes[plane][g][v], values(row, g));
+            });
+          }
+          for_each_sum<Rows>(
+              [&](int row, int v) { dots[row][v] += add_pairs(pairs[row][v]) * (plane ? 16 : 1); });
+        }
+      }
+    }
+  }
+
+  // The rows' steps lie `at` bytes into them.
+  template <int Rows>
+  PS_INLINE void multiply(const void* const* rows, int64_t at, bool has_offsets,
+                          PanelRow* sums) const {
+    const char* a[Rows];
+    PS_UNROLL for (int row = 0; row < Rows; ++row) a[row] =
+        static_cast<const char*>(rows[row]) + at;
+    V dots[Rows][kTileVectors];
+    for_each_sum<Rows>([&](int row, int v) { dots[row][v] = splat_word(a[row] + kCompensation); });
+    add_dots(a, dots);
+    for_each_sum<Rows>([&](int row, int v) {
+      Vec x = sums[row][v];
+      if (has_offsets) x = fma(splat(read<float>(a[row] + kSum)), offsets[v], x);
+      sums[row][v] =
+          fma(as_floats(Bits(dots[row][v])) * scales[v], splat(read<float>(a[row] + kScale)), x);
+    });
+  }
+
+  V codes[kPlanes][kGroups][kTileVectors];
+  PanelRow scales, offsets;
+};
+
+template <class Decoder, int... Vectors>
+[[gnu::noinline]] void add_panel(const TileArgs& args, const float* words, PanelRow* sums) {
+  if constexpr (sizeof...(Vectors) < kTileVectors) {
+    add_panel<Decoder, Vectors..., sizeof...(Vectors)>(args, words, sums);
+  } else {
+    const WeightBlocks blocks = args.blocks;
+    const void* const* const a = args.a;
+    const int rows = args.rows, steps = Decoder::steps(blocks);
+    const int64_t block_words = blocks.words * kNr, step_bytes = block_words * 4 / steps;
+    // Enough for a step's codes and its share of the scales.
+    constexpr int kLines = ((Decoder::kGroups * Decoder::kBits / 8 + 1) * kNr * 4 + 63) / 64;
+    uintptr_t ahead = uintptr_t(words) + kPrefetchDistance;
+    int64_t at = 0;
+    for (const float* end = words + args.kc * block_words; words < end; words += block_words) {
+      const Decoder decoders[] = {{{words + Vectors * kLanes}, blocks}...};
+      for (int index = 0; index < steps; ++index, at += Step<Decoder>::kSourceBytes) {
+        PS_UNROLL for (int line = 0; line < kLines; ++line)
+            __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line));
+        ahead += step_bytes;
+        Step<Decoder> step;
+        (step.decode(Vectors, decoders[Vectors], index), ...);
+        int row = 0;
+        for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
+          step.template multiply<kRowsAtOnce>(a + row, at, Decoder::has_offsets(blocks),
+                                              sums + row);
+        for (; row < rows; ++row)
+          step.template multiply<1>(a + row, at, Decoder::has_offsets(blocks), sums + row);
+      }
+    }
+  }
+}
+
+// Writes the first `cols` columns of a panel, at column `left` of the output.
+template <int Vectors>
+PS_INLINE void finish_panel(const TileArgs& args, const PanelRow* sums, int64_t left,
+                            int64_t cols) {
+  const Output out = args.out;
+  for (int row = 0; row < args.rows; ++row) {
+    const auto result = [&](int v) {
+      const Vec x = sums[row][v];
+      return Vectors == kTileVectors ? x : x * logistic(x) * sums[row][v + Vectors];
+    };
+    if (cols >= Vectors * kLanes) {
+      Accumulators<1, Vectors> whole{kLanes};
+      whole.each([&](Vec& x, int, int col, int) { x = result(col / kLanes); });
+      whole.finish(out, row, left);
+    } else {
+      for_each_vector(cols, [&](int64_t col, int lanes) {
+        Accumulators<1, 1> part{lanes};
+        part.values[0][0] = result(int(col / kLanes));
+        part.finish(out, row, left + col);
       });
     }
-    Bits dots[Rows][kTileVectors];
-    sums.each([&](Vec&, int row, int col, int) {
-      dots[row][col / kLanes] = Bits(read<int32_t>(a[row] + block + kCompensation) + Ints{});
-    });
-    int64_t at = block + kSourceHeaderBytes;
-    do {
-      Ints codes[kTileVectors][kGroups];
-      PS_UNROLL for (int g = 0; g < kGroups; ++g) {
-        const int field = g % Reader::kGroupsPerWord;
-        if (field == 0) reader.read(words);
-        PS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          codes[v][g] = Ints(Bits(words[v]) >> field * kBits & Reader::kLargestCode * 0x01010101u);
-        }
-      }
-      PS_UNROLL for (int row = 0; row < Rows; ++row) {
-        Ints values[kGroups];
-        PS_UNROLL for (int g = 0; g < kGroups; ++g) {
-          values[g] = read<int32_t>(a[row] + at + 4 * g) + Ints{};
-        }
-        PS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          dots[row][v] = Bits(dot_groups<kBits>(Ints(dots[row][v]), codes[v], values));
-        }
-      }
-    } while ((at += kBlockUnit) < block + block_bytes);
-    sums.each([&](Vec& x, int row, int col, int) {
-      const int v = col / kLanes;
-      x = fma(__builtin_convertvector(Ints(dots[row][v]), Vec) * scales[v],
-              splat(read<float>(a[row] + block + kScale)), x);
-    });
   }
-  sums.finish(args.out, 0, left);
 }
 
+// A gated panel has half as many columns: the gate's are its first vectors, and the others' its
+// last.
 void gemm_blocks_int8(const TileArgs& args) {
-  with_bits(args, [&]<int kBits>(Int<kBits>) {
-    with_rows<kInt8Mr>(args, [&]<int Rows>(Int<Rows>) { run_panels(args, 0, tile<kBits, Rows>); });
-  });
+  const auto add = with_decoder(args.blocks, []<class Decoder>() { return &add_panel<Decoder>; });
+  const int width = args.blocks.gated ? kNr / 2 : kNr;
+  const char* panel = static_cast<const char*>(args.b);
+  for (int64_t left = 0; left < args.cols; left += width, panel += args.panel_stride) {
+    const int64_t cols = args.cols - left < width ? args.cols - left : width;
+    PanelRow sums[kTileRows];
+    for (int row = 0; row < args.rows; ++row) {
+      Accumulators<1, kTileVectors>{kLanes}.prefetch(args.out, row, left);
+      for (Vec& x : sums[row]) x = Vec{};
+      if (args.accumulate)
+        __builtin_memcpy(sums[row], args.out.data + row * args.out.stride + left, cols * 4);
+    }
+    add(args, reinterpret_cast<const float*>(panel), sums);
+    args.blocks.gated ? finish_panel<kTileVectors / 2>(args, sums, left, cols)
+                      : finish_panel<kTileVectors>(args, sums, left, cols);
+  }
+  apply_post_ops(args.out, 0, args.rows, args.cols);
 }
 
 // Compared as integers, NaN is the largest magnitude. It then spoils the row's results as it
 // should.
 PS_INLINE Vec larger_magnitude(Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); }
-
-// Every other lane of a and then of b, from lane kFirst. A loop would not become one shuffle.
-template <int kFirst, int... Lanes>
-PS_INLINE Vec every_other(Vec a, Vec b) {
-  if constexpr (sizeof...(Lanes) < kLanes) {
-    return every_other<kFirst, Lanes..., kFirst + 2 * sizeof...(Lanes)>(a, b);
-  } else {
-    return Vec{(Lanes < kLanes ? a : b)[Lanes % kLanes]...};
-  }
-}
 
 // Lane i of the result combines all lanes of vectors[i].
 template <class Combine>
@@ -129,56 +207,78 @@ PS_INLINE Vec reduce_each(Vec (&vectors)[kLanes], Combine combine) {
   return vectors[0];
 }
 
-// Writes one block's s8 values. Returns partial sums of them.
-PS_INLINE Vec round_block(const float* src, int size, float inverse, char* dst) {
+template <int kStep>
+PS_INLINE Vec partial_peaks(const float* src, int size) {
+  Vec peak = {};
+  for (const float* end = src + size; src < end; src += kStep) {
+    PS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
+      peak = larger_magnitude(peak, Vec(Ints(load(src + at)) & INT32_MAX));
+    }
+  }
+  return peak;
+}
+
+// Writes one step's s8 values. Returns partial sums of them.
+template <int kStep>
+PS_INLINE Vec round_step(const float* src, float inverse, char* dst) {
   // Adding this and taking it away again rounds to nearest even.
   constexpr float kRounder = 0x1.8p23f;
+  constexpr int kAtOnce = kStep < 4 * kLanes ? kStep : 4 * kLanes;
   Vec total = {};
-  for (int at = 0; at < size; at += kBlockUnit) {
+  PS_UNROLL for (int at = 0; at < kStep; at += kAtOnce) {
     Vec parts[4] = {};
-    PS_UNROLL for (int v = 0; v < kBlockUnit / kLanes; ++v) {
+    PS_UNROLL for (int v = 0; v < kAtOnce / kLanes; ++v) {
       parts[v] = nan_as_zero(load(src + at + v * kLanes) * inverse) + kRounder - kRounder;
       total += parts[v];
     }
     const Ints bytes = to_bytes(parts[0], parts[1], parts[2], parts[3], 128) ^ int32_t(0x80808080);
-    __builtin_memcpy(dst + at, &bytes, kBlockUnit);
+    __builtin_memcpy(dst + at, &bytes, kAtOnce);
   }
   return total;
 }
 
-// Takes a block for each lane at a time, since one block alone is a long chain of latencies.
-void quantize_blocks(const WeightBlocks& blocks, const float* src, int64_t count, char* dst) {
-  const int size = blocks.size, centre = kDotOffset - (1 << (blocks.bits - 1));
-  const int64_t bytes = kSourceHeaderBytes + size;
+// Takes a step for each lane at a time, since one step alone is a long chain of latencies.
+template <int kStep>
+void quantize_steps(int block, int centre, const float* src, int64_t count, char* dst) {
+  constexpr int kBytes = kSourceHeaderBytes + kStep;
+  const float* next_block = src;
+  Vec peak = {};
   for_each_vector(count, [&](int64_t first, int lanes) {
-    const float* const values = src + first * size;
-    char* const out = dst + first * bytes;
+    const float* const values = src + first * kStep;
+    char* const out = dst + first * kBytes;
     Vec partial[kLanes];
     for (int i = 0; i < kLanes; ++i) {
-      Vec peak = {};
-      for (int at = 0; i < lanes && at < size; at += kLanes)
-        peak = larger_magnitude(peak, Vec(Ints(load(values + i * size + at)) & INT32_MAX));
+      if (i < lanes && values + i * kStep == next_block) {
+        peak = partial_peaks<kStep>(next_block, block);
+        next_block += block;
+      }
       partial[i] = peak;
     }
     const Vec peaks = reduce_each(partial, larger_magnitude), scales = peaks / 127.f;
     const Vec inverses = scales >= __FLT_MIN__ ? 127.f / peaks : Vec{};
     for (int i = 0; i < lanes; ++i) {
       partial[i] =
-          round_block(values + i * size, size, inverses[i], out + i * bytes + kSourceHeaderBytes);
+          round_step<kStep>(values + i * kStep, inverses[i], out + i * kBytes + kSourceHeaderBytes);
     }
-    const Vec sums = reduce_each(partial, [](Vec a, Vec b) { return a + b; });
+    const Vec sums = reduce_each(partial, [](Vec a, Vec b) { return a + b; }), real = scales * sums;
+    const Vec compensations = sums * float(centre);
     for (int i = 0; i < lanes; ++i) {
-      write(out + i * bytes + kScale, scales[i]);
-      write(out + i * bytes + kCompensation, centre * int32_t(sums[i]));
-      write(out + i * bytes + kSum, scales[i] * sums[i]);
+      write(out + i * kBytes + kScale, scales[i]);
+      write(out + i * kBytes + kCompensation, int32_t(compensations[i]));
+      write(out + i * kBytes + kSum, real[i]);
     }
   });
+}
+
+void quantize_blocks(const WeightBlocks& blocks, const float* src, int64_t count, char* dst) {
+  const auto quantize = blocks.step == 32 ? quantize_steps<32> : quantize_steps<16>;
+  quantize(blocks.source_block, kDotOffset - blocks.zero, src, count / blocks.step, dst);
 }
 
 }  // namespace
 
 constexpr Int8BlockKernels PS_LEVEL::int8_blocks_kernels = {
-    .gemm = {kInt8Mr, kNr, 0, 0, 0, gemm_blocks_int8},
+    .gemm = {kTileRows, kNr, 0, 0, 0, gemm_blocks_int8},
     .quantize = quantize_blocks,
 };
 

@@ -41,9 +41,9 @@ struct Int {
 };
 
 template <class Body>
-PS_INLINE void with_bits(const TileArgs& args, Body body) {
-  const int bits = args.blocks.bits;
-  bits == 4 ? body(Int<4>{}) : bits == 8 ? body(Int<8>{}) : body(Int<2>{});
+PS_INLINE auto with_bits(const WeightBlocks& blocks, Body body) {
+  const int bits = blocks.bits;
+  return bits == 4 ? body(Int<4>{}) : bits == 8 ? body(Int<8>{}) : body(Int<2>{});
 }
 
 template <int Rows, class Body>

@@ -50,7 +50,7 @@ template <bool kIsInt8>
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   const WeightBlocks blocks = format_of(op);
-  if (bool(blocks.source_block) != kIsInt8 || blocks.ggml_type) return {};
+  if (bool(blocks.source_block) != kIsInt8) return {};
   resolve_row_major({&op.src_desc, &op.bias_desc, &op.dst_desc});
   const WeightKind kind = WeightKind::of(blocks);
   const int cols = op.dst_desc.ndims - 1;

@@ -55,6 +55,13 @@ def _stages(calls: list[Call]) -> list[Call]:
     return [stage for call in calls for stage in call.stages or [call]]
 
 
+def _weight_type(call: Call) -> str:
+    if ggml_type := call.parameters.get("ggml_type"):
+        return f"s{str(ggml_type)[1]}"
+    bits = call.parameters.get("bits")
+    return f"s{bits}" if bits else call.arguments["weights"].dtype
+
+
 class Program:
     """After `bind` it keeps no reference to the graph, so the model's file can be closed."""
 
@@ -72,11 +79,7 @@ class Program:
 
         # The data types of the weights of the matmuls and convolutions, such as s4 for blocks.
         self.weight_types = {
-            f"s{call.parameters['bits']}"
-            if "bits" in call.parameters
-            else call.arguments["weights"].dtype
-            for call in _stages(calls)
-            if "weights" in call.arguments
+            _weight_type(call) for call in _stages(calls) if "weights" in call.arguments
         }
 
         specs: dict[PrimitiveSpec, PrimitiveSpec] = {}

@@ -13,6 +13,7 @@ from primserve.graph.ops.cast import BitCast, TypeCast, refuse_small_types, wide
 from primserve.graph.ops.host import HostOp
 from primserve.graph.ops.layout import Reorder
 from primserve.graph.ops.markers import End, Wildcard, WildcardError
+from primserve.graph.ops.stored_weights import WidenWeights
 from primserve.graph.tensor import Tensor, apply, apply_all
 from primserve.native import FLOATS
 
@@ -53,7 +54,7 @@ def _results(statement: Statement, inputs: list[Tensor]) -> list[Tensor]:
     if not isinstance(op, HostOp | Reorder):
         check_plain(*inputs)
     floats = next((each.dtype for each in inputs if each.dtype in FLOATS), "f32")
-    if isinstance(op, TypeCast | BitCast | HostOp):
+    if isinstance(op, TypeCast | BitCast | WidenWeights | HostOp):
         floats = "f32"
     else:
         refuse_small_types(*(each.dtype for each in inputs))

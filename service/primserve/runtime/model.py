@@ -114,8 +114,8 @@ class Model:
                 self._only_stage = self._plans[work], reads
         self.threads = engine.threads
         lower = [
-            name
-            for dtype, name in (("s8", "int8"), ("s4", "int4"), ("s2", "int2"), ("bf16", "bf16"))
+            dtype.replace("s", "int")
+            for dtype in ("s8", "s6", "s5", "s4", "s2", "bf16", "f16")
             if any(dtype in each.weight_types for each in self._plans)
         ]
         # "f32"; or what some of the matmuls use instead, such as "int4" or "int8+bf16".

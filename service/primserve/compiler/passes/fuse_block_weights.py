@@ -1,56 +1,65 @@
-"""Lets matmuls and gathers read block-quantised weights as they are stored."""
+"""Lets matmuls and gathers read block-quantised and 16-bit weights as they are stored."""
 
 from collections import Counter
 from dataclasses import replace
 from functools import cache
 
+from primserve.compiler.passes.patterns import matches
 from primserve.graph.graph import Graph
-from primserve.graph.ops.block_quantization import BlockMatMul, DequantizeBlocks, stored_blocks
+from primserve.graph.op import Op
+from primserve.graph.ops.binary import Multiply
+from primserve.graph.ops.eltwise import Swish
 from primserve.graph.ops.fused import OnLiveRows, unwrapped
-from primserve.graph.ops.indexing import Gather, Pad
+from primserve.graph.ops.ggml import GgmlMatMul
+from primserve.graph.ops.indexing import Gather
 from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.matmul import MatMul
-from primserve.graph.tensor import Tensor, apply, constant
+from primserve.graph.ops.stored_weights import StoredWeights, stored_weights
+from primserve.graph.tensor import Tensor
+
+_SWIGLU = (Multiply, (Swish, (GgmlMatMul, "x", "gate")), (GgmlMatMul, "x", "up"))
 
 
-def _in_whole_blocks(x: Tensor, blocks: Tensor, padded_size: int) -> Tensor:
-    """x with zeros wherever the library's blocks go beyond the weights."""
-    assert isinstance(blocks.op, DequantizeBlocks)
-    size, count, zero = blocks.op.block_size, blocks.inputs[1].shape[-1], constant(0, "f32")
-    x = apply(Pad(-1, 0, count * size - blocks.op.size), x, zero)
-    if size == padded_size:
-        return x
-    each_block = apply(
-        Pad(-1, 0, padded_size - size), reshape(x, (*x.shape[:-1], count, size)), zero
-    )
-    return reshape(each_block, (*x.shape[:-1], count * padded_size))
-
-
-def _gathered(tensor: Tensor) -> Tensor | None:
-    """Dequantises only the entries that a Gather picks."""
-    op = tensor.op
-    if not isinstance(op, Gather):
-        return None
-    table, indices = tensor.inputs
-    if not isinstance(table.op, DequantizeBlocks) or op.axis == table.rank - 1:
-        return None
-    return apply(table.op, *(apply(op, each, indices) for each in table.inputs))
+def _gated(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+    """SwiGLU as one matmul, which saves a parallel region and a pass over its largest tensor."""
+    for found in matches(tensor, _SWIGLU):
+        activation, up = sorted(tensor.inputs, key=lambda each: isinstance(each.op, GgmlMatMul))
+        (gate,), op = activation.inputs, up.op
+        assert isinstance(op, GgmlMatMul)
+        is_private = all(uses[t] == 1 for t in (activation, gate, up, found["gate"], found["up"]))
+        if is_private and gate.op == op and not op.gated and gate.shape == up.shape:
+            return op.gate(found["x"], found["gate"], found["up"])
+    return None
 
 
 def fuse_block_weights(graph: Graph) -> None:
     # Layers that share their weights must share the packed copy too.
-    words_of = cache(BlockMatMul.words)
+    @cache
+    def matmul_by(stored: Tensor) -> tuple[Op, Tensor]:
+        assert isinstance(stored.op, StoredWeights)
+        return stored.op.matmul(stored)
+
+    def gathered(tensor: Tensor) -> Tensor | None:
+        table, indices = tensor.inputs
+        assert isinstance(tensor.op, Gather)
+        if not isinstance(table.op, StoredWeights) or tensor.op.axis == table.rank - 1:
+            return None
+        return table.op.gathered(table, tensor.op, indices, lambda: matmul_by(table)[1])
 
     def rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+        if isinstance(tensor.op, Gather):
+            return gathered(tensor)
         if not isinstance(unwrapped(tensor.op), MatMul):
-            return _gathered(tensor)
-        x, weights, *rest = tensor.inputs
-        if not (blocks := stored_blocks(weights)):
             return None
-        op = BlockMatMul.of(blocks)
-        x = reshape(x, (*x.shape[:-1], weights.shape[0]))
-        inputs = (_in_whole_blocks(x, blocks, op.block_size), words_of(op, blocks), *rest)
+        x, weights, *rest = tensor.inputs
+        if not (stored := stored_weights(weights)):
+            return None
+        assert isinstance(stored.op, StoredWeights)
+        op, packed = matmul_by(stored)
+        x = stored.op.padded(reshape(x, (*x.shape[:-1], weights.shape[0])), stored)
+        inputs = (x, packed, *rest)
         is_wrapped = isinstance(tensor.op, OnLiveRows)
         return replace(tensor, op=OnLiveRows(op) if is_wrapped else op, inputs=inputs)
 
     graph.rewrite(rule)
+    graph.rewrite(_gated)

@@ -9,27 +9,27 @@ import numpy as np
 from primserve.compiler.passes.arrange_quantization import has_unit_scales
 from primserve.graph import dims
 from primserve.graph.graph import Graph, name_results
-from primserve.graph.ops.block_quantization import stored_blocks
 from primserve.graph.ops.indexing import Slice
 from primserve.graph.ops.layout import Broadcast, Concat, transpose
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.quantization import DEQUANTIZER
+from primserve.graph.ops.stored_weights import stored_weights
 from primserve.graph.tensor import Tensor, apply, constant
 
 
 def _stored(weights: Tensor) -> tuple[Tensor, ...]:
     """Returns quantised weights with their parameters, if they can merge, or else the weights."""
-    if blocks := stored_blocks(weights):
-        return blocks.inputs
+    if stored := stored_weights(weights):
+        return stored.inputs
     is_scaled = weights.op == DEQUANTIZER and len(weights.inputs) == 2
     return weights.inputs if is_scaled and weights.inputs[1].shape[:1] in ((), (1,)) else (weights,)
 
 
 def _side_by_side(all_weights: list[Tensor]) -> Tensor:
     values, *scales = zip(*map(_stored, all_weights), strict=True)
-    if blocks := stored_blocks(all_weights[0]):
+    if stored := stored_weights(all_weights[0]):
         return transpose(
-            apply(blocks.op, *(apply(Concat(0), *e) for e in (values, *scales))), (1, 0)
+            apply(stored.op, *(apply(Concat(0), *e) for e in (values, *scales))), (1, 0)
         )
     joined = apply(Concat(1), *values)
     if not scales:
@@ -62,17 +62,16 @@ def merge_matmuls(graph: Graph) -> None:
     for tensor in tensors:
         if isinstance(tensor.op, MatMul) and tensor not in post_op_targets:
             x, weights, *bias = tensor.inputs
-            values, *scales = _stored(weights)
+            stored, (values, *scales) = stored_weights(weights), _stored(weights)
             # Skip weights that layers share, because each merge would store another copy.
             if (
                 weights.rank == 2
-                and uses[weights] == uses[values] == 1
+                and uses[weights] == uses[stored or weights] == uses[values] == 1
                 and all(each.is_constant for each in (values, *scales, *bias))
                 and not has_unit_scales(tensor)
             ):
-                blocks = stored_blocks(weights)
                 types = tuple(each.dtype for each in (values, *scales))
-                siblings[x, types, blocks and blocks.op].append(tensor)
+                siblings[x, types, stored and stored.op].append(tensor)
     groups = {layer: layers for layers in siblings.values() if len(layers) > 1 for layer in layers}
     parts: dict[Tensor, Tensor] = {}
 

@@ -11,6 +11,7 @@ from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.fused import unwrapped
 from primserve.graph.ops.indexing import Gather
 from primserve.graph.ops.matmul import MatMul
+from primserve.graph.ops.stored_weights import Embedding
 from primserve.graph.tensor import SMALL, Tensor, apply
 
 
@@ -27,7 +28,9 @@ def narrow_weights(graph: Graph) -> None:
         if isinstance(op, Gather) and _are_weights(table := tensor.inputs[0]):
             is_large = dims.estimate(table.size) > SMALL
             return widened(apply(op, narrowed(table), tensor.inputs[1])) if is_large else None
-        if not isinstance(op, MatMul | Convolution) or not _are_weights(tensor.inputs[1]):
+        if not isinstance(op, MatMul | Convolution | Embedding) or not _are_weights(
+            tensor.inputs[1]
+        ):
             return None
         x, weights, *rest = tensor.inputs
         if isinstance(op, Convolution) and not op.reads_bf16(weights):

@@ -13,6 +13,7 @@ from primserve.graph.ops import (  # noqa: F401
     convolution_gradients,
     eltwise,
     fourier,
+    ggml,
     host,
     indexing,
     layout,
@@ -33,6 +34,7 @@ from primserve.graph.ops import (  # noqa: F401
     selection,
     sequence,
     softmax,
+    stored_weights,
     strings,
     tokens,
 )

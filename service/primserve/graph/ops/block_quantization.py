@@ -1,7 +1,8 @@
 """Weights of 2, 4 or 8 bits, with a scale for each block of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -11,13 +12,14 @@ from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.binary import Multiply, Subtract
 from primserve.graph.ops.cast import TypeCast
-from primserve.graph.ops.indexing import Gather, Slice
-from primserve.graph.ops.layout import StaticTranspose, reshape
+from primserve.graph.ops.indexing import Gather, Pad, Slice
+from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.quantization import as_f32
+from primserve.graph.ops.stored_weights import StoredWeights
 from primserve.graph.tensor import Tensor, apply, check_dtype, constant, deferred_constant
 from primserve.graph.view import View
 from primserve.ledger import ledger
-from primserve.native import Array, MemoryDesc, operations
+from primserve.native import Array, MemoryDesc, Primitive, operations
 
 # The library's blocks hold a multiple of this many weights.
 _BLOCK_UNIT = 16
@@ -63,7 +65,7 @@ def unpacked(packed: Tensor, bits: int, size: dims.Dim) -> Tensor:
 
 @register
 @dataclass(frozen=True)
-class DequantizeBlocks(Op):
+class DequantizeBlocks(StoredWeights):
     """Of (codes, scales, zero points): (code - zero point) scale, for `size` values in blocks
 
     The u8 codes are [..., blocks, bytes], and a byte holds its first code in its lowest bits. The
@@ -94,6 +96,29 @@ class DequantizeBlocks(Op):
     def follow(self, result: Tensor, axis: int) -> InputAxes | None:
         return None if axis == result.rank - 1 else [axis] * len(result.inputs)
 
+    @property
+    def _padded_size(self) -> int:
+        return -(-self.block_size // _BLOCK_UNIT) * _BLOCK_UNIT
+
+    def matmul(self, stored: Tensor) -> tuple[Op, Tensor]:
+        has_offsets = any((each.value != 2 ** (self.bits - 1)).any() for each in stored.inputs[2:])
+        op = BlockMatMul(self.bits, self._padded_size, has_offsets, self.int8_activations)
+        return op, op.words(stored)
+
+    def padded(self, x: Tensor, stored: Tensor) -> Tensor:
+        size, count, zero = self.block_size, stored.inputs[1].shape[-1], constant(0, "f32")
+        x = apply(Pad(-1, 0, count * size - self.size), x, zero)
+        if size == self._padded_size:
+            return x
+        blocks = reshape(x, (*x.shape[:-1], count, size))
+        blocks = apply(Pad(-1, 0, self._padded_size - size), blocks, zero)
+        return reshape(blocks, (*x.shape[:-1], count * self._padded_size))
+
+    def gathered(
+        self, table: Tensor, gather: Gather, indices: Tensor, weights: Callable[[], Tensor]
+    ) -> Tensor:
+        return apply(self, *(apply(gather, each, indices) for each in table.inputs))
+
     def lower(self, to: Lowering, result: Tensor) -> View:
         """Runs as plain arithmetic, which on constants is done at load."""
         codes, scales, *zeros = result.inputs
@@ -105,35 +130,61 @@ class DequantizeBlocks(Op):
         return to.in_other_ops(result, apply(Slice(-1, 0, self.size), rows))
 
 
-def stored_blocks(weights: Tensor) -> Tensor | None:
-    """The DequantizeBlocks behind a matmul's weights, if it is constant and runs along K."""
-    if weights.op != StaticTranspose((1, 0)):
-        return None
-    (source,) = weights.inputs
-    is_stored = all(each.is_constant for each in source.inputs)
-    return source if isinstance(source.op, DequantizeBlocks) and is_stored else None
+@dataclass(frozen=True)
+class MatMulByWords(Op):
+    """Of (x, words, bias): the library's matmul by blocks. Only the compiler makes it.
+
+    The fields of a subclass are the parameters of its `operation`.
+    """
+
+    operation: ClassVar[Callable[..., Primitive]]
+
+    def __str__(self) -> str:
+        return "MatMul"
+
+    def post_op_axis(self, result: Tensor) -> int:
+        return result.rank - 1
+
+    def layout(self, to: Lowering, words: Tensor, length: int, rank: int) -> MemoryDesc:
+        """Queries the packed layout with one row, since it does not depend on M."""
+        leading, (depth, columns) = (1,) * (rank - 2), dims.static(words.shape)
+        one_row = type(self).operation(
+            to.engine,
+            src=MemoryDesc.named("f32", (*leading, 1, length)),
+            weights=MemoryDesc.named("s32", (*leading, depth, columns)),
+            dst=MemoryDesc.named("f32", (*leading, 1, columns)),
+            **vars(self),
+        )
+        return one_row.argument("weights")
+
+    @property
+    def matrices(self) -> int:
+        """How many the words hold."""
+        return 1
+
+    def lower(self, to: Lowering, result: Tensor) -> View:
+        x, words, *bias = result.inputs
+        (length,) = dims.static(x.shape[-1:])
+        return to.call(
+            result,
+            type(self).operation,
+            flops=2 * result.size * length * self.matrices,
+            src=to.view(x),
+            weights=to.packed(words, self.layout(to, words, length, result.rank)),
+            bias=to.dense(bias[0]).with_rank(result.rank) if bias else None,
+            dst=to.empty(result),
+            **vars(self),
+        )
 
 
 @dataclass(frozen=True)
-class BlockMatMul(Op):
-    """Of (x, words, bias): the library's matmul by blocks. Only the compiler makes it."""
-
+class BlockMatMul(MatMulByWords):
     bits: int
     block_size: int
     has_offsets: bool
     int8_src: bool
 
-    def __str__(self) -> str:
-        return "MatMul"
-
-    @classmethod
-    def of(cls, blocks: Tensor) -> "BlockMatMul":
-        """The op for some `stored_blocks`. Its blocks may be longer, and are then padded."""
-        op, zeros = blocks.op, blocks.inputs[2:]
-        assert isinstance(op, DequantizeBlocks)
-        has_offsets = any((each.value != 2 ** (op.bits - 1)).any() for each in zeros)
-        size = -(-op.block_size // _BLOCK_UNIT) * _BLOCK_UNIT
-        return cls(op.bits, size, has_offsets, op.int8_activations)
+    operation = operations.block_matmul
 
     def words(self, blocks: Tensor) -> Tensor:
         """The weights as `ps_weight_blocks_t` describes them: s32 [words, N]."""
@@ -161,27 +212,3 @@ class BlockMatMul(Op):
         codes = unpack_codes(np.pad(packed, [(0, 0), (0, 0), (0, missing)]), self.bits)
         # A word holds its codes in fours, so that a shift and a mask give four neighbours as bytes.
         words[..., 1 + self.has_offsets :] = pack_codes(codes.view("<u4"), self.bits)
-
-    def post_op_axis(self, result: Tensor) -> int:
-        return result.rank - 1
-
-    def lower(self, to: Lowering, result: Tensor) -> View:
-        x, words, *bias = result.inputs
-        leading, (depth, columns) = (1,) * (result.rank - 2), dims.static(words.shape)
-        one_row = operations.block_matmul(
-            to.engine,
-            src=MemoryDesc.named("f32", (*leading, 1, *dims.static(x.shape[-1:]))),
-            weights=MemoryDesc.named("s32", (*leading, depth, columns)),
-            dst=MemoryDesc.named("f32", (*leading, 1, columns)),
-            **vars(self),
-        )
-        return to.call(
-            result,
-            operations.block_matmul,
-            flops=2 * result.size * x.shape[-1],
-            src=to.view(x),
-            weights=to.packed(words, one_row.argument("weights")),
-            bias=to.dense(bias[0]).with_rank(result.rank) if bias else None,
-            dst=to.empty(result),
-            **vars(self),
-        )

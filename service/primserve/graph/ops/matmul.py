@@ -69,7 +69,7 @@ class MatMul(Op):
         rank = result.rank
         if b.is_constant:
             shape = (1,) * (rank - b.rank) + dims.static(b.shape)
-            weights = to.packed(b, _packed_layout(to, a.dtype, b.dtype, shape))
+            weights = to.packed(b, packed_layout(to, a.dtype, b.dtype, shape))
         else:
             weights = to.view(b).with_rank(rank)
         return to.call(
@@ -83,7 +83,7 @@ class MatMul(Op):
         )
 
 
-def _packed_layout(to: Lowering, src: str, weights: str, shape: tuple[int, ...]) -> MemoryDesc:
+def packed_layout(to: Lowering, src: str, weights: str, shape: tuple[int, ...]) -> MemoryDesc:
     """Queries the packed layout with one row, since it does not depend on M."""
     *batch, k, n = shape
     primitive = operations.matmul(

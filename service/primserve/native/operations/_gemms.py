@@ -20,6 +20,8 @@ __all__ = [
     "deconvolution",
     "deconvolution_backward_data",
     "deconvolution_backward_weights",
+    "embedding",
+    "ggml_matmul",
     "inner_product",
     "inner_product_backward_data",
     "inner_product_backward_weights",
@@ -230,6 +232,43 @@ def block_matmul(
     init = lib.ps_block_matmul_desc_init
     desc = describe("block_matmul", init, src, weights, bias, dst, blocks)
     return Primitive.best(engine, desc, post_ops, live_rows)
+
+
+def _ggml_type(name: str) -> int:
+    return {"Q4_1": 3, "Q5_1": 7}.get(name) or constant(f"ggml_{name.lower()}")
+
+
+def ggml_matmul(
+    engine: Engine,
+    *,
+    src: MemoryDesc,
+    weights: MemoryDesc,
+    dst: MemoryDesc,
+    bias: MemoryDesc | None = None,
+    ggml_type: str,
+    gated: bool = False,
+    post_ops: PostOps = (),
+    live_rows: MemoryDesc | None = None,
+) -> Primitive:
+    """The weights are the s32 words that `ps_ggml_type_t` describes, for a type such as "Q4_K"."""
+    init = lib.ps_ggml_matmul_desc_init
+    desc = describe("block_matmul", init, src, weights, bias, dst, _ggml_type(ggml_type), gated)
+    return Primitive.best(engine, desc, post_ops, live_rows)
+
+
+def embedding(
+    engine: Engine,
+    *,
+    src: MemoryDesc,
+    weights: MemoryDesc,
+    dst: MemoryDesc,
+    ggml_type: str = "none",
+) -> Primitive:
+    """The columns of a matmul's weights that `src` names, in f32."""
+    init = lib.ps_embedding_desc_init
+    return Primitive.best(
+        engine, describe("embedding", init, src, weights, dst, _ggml_type(ggml_type))
+    )
 
 
 def attention(
