@@ -57,6 +57,7 @@ def test_op(tmp_path, name):
         case = ORACLES[name](Dice([zlib.crc32(name.encode()), seed], dtype))
         inputs, outputs = arrays(case, dtype), [f"y{index}" for index in range(len(case.outputs))]
         free = list(inputs)[: 1 if seed % 3 == 0 and case.first_fixed != 0 else case.first_fixed]
+        free += [f"x{index}" for index in REGISTRY[name].written_inputs]
         types = {key: (dtype_name(inputs[key].dtype), list(inputs[key].shape)) for key in free}
         if seed % 2 and free and types["x0"][1]:
             types["x0"][1][0] = "n"

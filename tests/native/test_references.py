@@ -287,6 +287,16 @@ def test_attention_in_windows_with_grouped_heads_and_a_relative_bias(window, que
     check_reference(operations.attention, expected, **options, **tensors)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_embedding(interleaved):
+    x, cos, sin = normal(2, 3, 4, 10), normal(2, 4, 3), normal(2, 4, 3, seed=1)
+    expected = onnx_oracle(
+        "RotaryEmbedding", x, cos, sin, interleaved=int(interleaved), rotary_embedding_dim=6
+    )
+    angles = {"src_1": cos[:, None], "src_2": sin[:, None]}
+    check_reference(operations.rotary_embedding, expected, src=x, interleaved=interleaved, **angles)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "axes"), [("across_channels", (1,)), ("within_channel", (2, 3))]
 )

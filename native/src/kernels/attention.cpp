@@ -1,52 +1,344 @@
-// The online softmax, which sees a row of scores one block of keys at a time.
+// Attention of a tile of queries to a block of keys: two products with a softmax between them.
 #include "kernels/attention.h"
 
 #include "kernels/entries.h"
 #include "kernels/math.h"
 
 namespace primserve::PS_ISA {
+namespace {
 
-// Each pass covers all rows, so that the reductions of one row overlap with the work of the next.
-void online_softmax(RowBlock scores, float* peaks, float* sums, float* factors) {
-  // This maximum may drop a NaN, which reaches the sum all the same.
-  const auto larger = [](Vec a, Vec b) { return max(b, a); };
-  for (int row = 0; row < scores.count; ++row) {
-    const float* x = scores.data + row * scores.stride;
-    Vec peak = splat(peaks[row]);
-    for_each_vector(scores.cols, [&](int64_t at, int lanes) {
-      peak = larger(peak, keep_first(lanes, load(x + at, lanes), -kInfinity));
+// The bits of a binary16.
+using Half = uint16_t;
+
+constexpr float kLowest = -__FLT_MAX__;
+constexpr float kLargestHalf = 65504;
+
+// An odd number of cache lines, so that the rows fall in different sets of the cache.
+using Scores = float[kTileQueries][kBlockKeys + 16];
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int whole_vectors(int count) { return count / kLanes * kLanes; }
+
+PS_INLINE Vec read(const float* source) { return load(source); }
+PS_INLINE Vec read(const Half* source) { return load_float16(source); }
+
+PS_INLINE void write(float* dst, Vec x, int lanes = kLanes) { store(dst, x, lanes); }
+
+// An infinity in the cache would turn every later token into NaN, so large values saturate.
+PS_INLINE void write(Half* dst, Vec x, int lanes = kLanes) {
+  Half part[kLanes];
+  store_float16(lanes == kLanes ? dst : part, clamp(x, -kLargestHalf, kLargestHalf));
+  if (lanes < kLanes) __builtin_memcpy(dst, part, lanes * sizeof(Half));
+}
+
+// Writes four channels of a vector's worth of keys. The last of `count` keys stands in for others.
+template <class T>
+PS_INLINE void write_transposed(const float* keys, int64_t stride, int count, T* dst) {
+  Ints rows[4];
+  PS_UNROLL for (int i = 0; i < 4; ++i) {
+    rows[i] = join_quads([&](int quad) {
+      Quad channels;
+      __builtin_memcpy(&channels, keys + least(4 * quad + i, count - 1) * stride, sizeof channels);
+      return channels;
     });
-    const float raised = across_lanes(peak, larger)[0];
-    factors[row] = raised == peaks[row] ? 1 : bounded_exp(splat(peaks[row] - raised))[0];
-    peaks[row] = raised;
   }
-  for (int row = 0; row < scores.count; ++row) {
-    float* x = scores.data + row * scores.stride;
-    const Vec peak = splat(peaks[row]);
-    Vec sum = {};
-    for_each_vector(scores.cols, [&](int64_t at, int lanes) {
-      const Vec weight = keep_first(lanes, bounded_exp(load(x + at, lanes) - peak), 0);
-      store(x + at, weight, lanes);
-      sum += weight;
+  const Ints a = zip_low(rows[0], rows[2]), b = zip_low(rows[1], rows[3]);
+  const Ints c = zip_high(rows[0], rows[2]), d = zip_high(rows[1], rows[3]);
+  const Ints columns[] = {zip_low(a, b), zip_high(a, b), zip_low(c, d), zip_high(c, d)};
+  PS_UNROLL for (int i = 0; i < 4; ++i) write(dst + i * kPageTokens, Vec(columns[i]));
+}
+
+template <class T>
+void write_tokens(PageFormat format, Tokens tokens, T* page, int slot) {
+  for (int i = 0; i < tokens.count; ++i) {
+    const float* src = tokens.values + i * tokens.value_stride;
+    T* dst = page + (slot + i) * format.value_size;
+    for_each_vector(format.value_size,
+                    [=](int64_t at, int lanes) { write(dst + at, load(src + at, lanes), lanes); });
+  }
+  const int64_t size = format.key_size;
+  for (int i = 0; i < tokens.count;) {
+    const float* src = tokens.keys + i * tokens.key_stride;
+    T* dst = page + kPageTokens * format.value_size + slot + i;
+    if ((slot + i) % kLanes == 0 && size >= 4) {
+      for (int64_t next = 0; next < size; next += 4) {
+        const int64_t at = next + 4 <= size ? next : size - 4;
+        write_transposed(src + at, tokens.key_stride, tokens.count - i, dst + at * kPageTokens);
+      }
+      i += kLanes;
+      continue;
+    }
+    for_each_vector(size, [=](int64_t at, int lanes) {
+      T converted[kLanes];
+      write(converted, load(src + at, lanes));
+      for (int lane = 0; lane < lanes; ++lane) dst[(at + lane) * kPageTokens] = converted[lane];
     });
-    sums[row] = sums[row] * factors[row] + across_lanes(sum, [](Vec a, Vec b) { return a + b; })[0];
+    ++i;
   }
 }
 
-void scale_rows(RowBlock rows, const float* factors) {
-  for (int row = 0; row < rows.count; ++row) {
-    if (factors[row] == 1) continue;
-    float* x = rows.data + row * rows.stride;
-    const Vec factor = splat(factors[row]);
-    for_each_vector(rows.cols, [=](int64_t at, int lanes) {
-      store(x + at, load(x + at, lanes) * factor, lanes);
+// The accumulators of either product. Each is a sum in the order of K, whatever the tile's shape.
+template <class T, int Rows, int Vectors>
+struct Tile {
+  // Adds a(row) times the vector at b(v). The fewer of the two stay in registers.
+  template <class A, class B>
+  PS_INLINE void add(A a, B b) {
+    Vec held[least(Rows, Vectors)];
+    if constexpr (Rows < Vectors) {
+      PS_UNROLL for (int row = 0; row < Rows; ++row) held[row] = splat(a(row));
+      PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Vec x = read(b(v));
+        PS_UNROLL for (int row = 0; row < Rows; ++row) {
+          sums[row][v] = fma(held[row], x, sums[row][v]);
+        }
+      }
+    } else {
+      PS_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = read(b(v));
+      PS_UNROLL for (int row = 0; row < Rows; ++row) {
+        const Vec x = splat(a(row));
+        PS_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(x, held[v], sums[row][v]);
+      }
+    }
+  }
+
+  // Starts to fetch the cache lines that lie `distance` bytes after the vectors.
+  template <class B>
+  PS_INLINE static void prefetch(B b, uintptr_t distance) {
+    constexpr int kVectorsPerLine = 64 / sizeof(T) / kLanes;
+    PS_UNROLL for (int v = 0; v < Vectors; v += kVectorsPerLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(b(v)) + distance), 0, 2);
+    }
+  }
+
+  Vec sums[Rows][Vectors] = {};
+};
+
+constexpr int tile_vectors(int rows) {
+  return 4 * rows + least(rows, 4) < kVectorRegisters ? 4 : 2;
+}
+
+// Scores whole vectors of keys from `key` on. Those past the block's end may be anything.
+template <class T, int Rows, int Vectors = tile_vectors(Rows)>
+[[gnu::noinline]] void score(const AttentionSettings& settings, const KeyBlock& block,
+                             const QueryTile& tile, Scores& scores, int key) {
+  const int64_t size = settings.format.key_size, values = kPageTokens * settings.format.value_size;
+  const bool prefetches = block.next_pages;
+  for (; key + (Vectors - 1) * kLanes < tile.end; key += Vectors * kLanes) {
+    const T* keys[Vectors];
+    PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+      const unsigned at = key + v * kLanes;
+      keys[v] = static_cast<const T*>(block.pages[at / kPageTokens]) + values + at % kPageTokens;
+    }
+    Tile<T, Rows, Vectors> products;
+    for (int64_t k = 0; k < size; ++k) {
+      const auto b = [&](int v) { return keys[v] + k * kPageTokens; };
+      if (prefetches) products.prefetch(b, -(values * sizeof(T)));
+      products.add([&](int row) { return tile.queries[row][k]; }, b);
+    }
+    const Vec scale = splat(settings.scale);
+    PS_UNROLL for (int row = 0; row < Rows; ++row) {
+      PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+        store(scores[row] + key + v * kLanes, products.sums[row][v] * scale);
+      }
+    }
+  }
+  if constexpr (Vectors > 1) {
+    if (key < tile.end) score<T, Rows, Vectors / 2>(settings, block, tile, scores, key);
+  }
+}
+
+// Adds the biases, and gives -infinity to the keys that a row does not see.
+void mask(const AttentionSettings& settings, const KeyBlock& block, const QueryTile& tile,
+          Scores& scores) {
+  const int first = whole_vectors(tile.begin), end = tile.end;
+  const Vec threshold = splat(settings.mask_threshold);
+  for (int row = 0; row < tile.rows; ++row) {
+    float* const x = scores[row];
+    if (const float* const biases = tile.biases[row]) {
+      for_each_vector(end - first, [=](int64_t at, int lanes) {
+        const Vec bias = load(biases + first + at, lanes);
+        store(x + first + at, bias <= threshold ? bias : load(x + first + at) + bias);
+      });
+    }
+    for (int at = first; at < tile.begins[row]; at += kLanes) {
+      const Ints is_early = keep_first(tile.begins[row] - at, Vec{}, 1) == 0.f;
+      store(x + at, is_early ? splat(-kInfinity) : load(x + at));
+    }
+    for (int at = whole_vectors(tile.ends[row]); at < end; at += kLanes) {
+      store(x + at, keep_first(tile.ends[row] - at, load(x + at), -kInfinity));
+    }
+    for (int key = tile.begin; block.live && key < end; ++key) {
+      if (!block.live[key]) x[key] = -kInfinity;
+    }
+  }
+}
+
+// Turns the scores into e^(score - peak). A key always falls in the same lane, and one that is
+// masked adds 0, so a row's sum does not depend on how many keys the other rows see.
+template <int Rows>
+[[gnu::noinline]] void exponentiate(const QueryTile& tile, Scores& scores, float* peaks,
+                                    float* sums) {
+  const int first = whole_vectors(tile.begin), end = tile.end;
+  Vec peak[Rows], sum[Rows] = {};
+  PS_UNROLL for (int row = 0; row < Rows; ++row) peak[row] = splat(kLowest);
+  // This maximum drops a NaN, which reaches the sum all the same.
+  for (int at = first; at < end; at += kLanes) {
+    PS_UNROLL for (int row = 0; row < Rows; ++row) peak[row] =
+        max(load(scores[row] + at), peak[row]);
+  }
+  PS_UNROLL for (int row = 0; row < Rows; ++row) {
+    peak[row] = across_lanes(peak[row], [](Vec a, Vec b) { return max(a, b); });
+    peaks[row] = peak[row][0];
+  }
+  for (int at = first; at < end; at += kLanes) {
+    PS_UNROLL for (int row = 0; row < Rows; ++row) {
+      const Vec weight = softmax_exp(load(scores[row] + at) - peak[row]);
+      store(scores[row] + at, weight);
+      sum[row] += weight;
+    }
+  }
+  PS_UNROLL for (int row = 0; row < Rows; ++row) {
+    sums[row] = across_lanes(sum[row], [](Vec a, Vec b) { return a + b; })[0];
+  }
+}
+
+// Merges the state that a block gave into each row's own.
+class Merger {
+ public:
+  // Updates the peaks and the sums.
+  PS_INLINE Merger(int rows, bool hides_nan, const float* block_peaks, const float* block_sums,
+                   float* peaks, float* sums) {
+    for_each_vector(rows, [&](int64_t at, int lanes) {
+      const Vec before = load(peaks + at, lanes), added = load(block_peaks + at, lanes);
+      const Vec peak = max(before, added);
+      const auto factor = [=](Vec x) { return x == peak ? splat(1) : softmax_exp(x - peak); };
+      const Vec old = factor(before), fresh = factor(added);
+      const Vec sum = load(sums + at, lanes) * old + load(block_sums + at, lanes) * fresh;
+      store(peaks + at, peak, lanes);
+      store(sums + at, sum, lanes);
+      store(old_ + at, old);
+      store(fresh_ + at, fresh);
+      store(inverse_ + at, hides_nan ? (sum > 0.f ? 1.f / sum : Vec{}) : 1.f / sum);
+    });
+  }
+
+  // Updates a vector of the weighted values. Adding 0 at the end gives every zero the same sign,
+  // which blocks and keys that the row does not see may have changed.
+  PS_INLINE void merge(int row, Vec x, float* dst, int lanes, bool continues, bool finishes) const {
+    if (continues) x = fma(x, splat(fresh_[row]), load(dst, lanes) * old_[row]);
+    store(dst, finishes ? fma(x, splat(inverse_[row]), Vec{}) : x, lanes);
+  }
+
+ private:
+  static constexpr int kRoom = whole_vectors(kTileQueries + kLanes - 1);
+  float old_[kRoom], fresh_[kRoom], inverse_[kRoom];
+};
+
+// Weighs the values' channels from `col` on.
+template <class T, int Rows, int Vectors = tile_vectors(Rows)>
+[[gnu::noinline]] void weigh(const AttentionSettings& settings, const KeyBlock& block,
+                             const QueryTile& tile, const Scores& weights, const Merger& merger,
+                             int64_t col) {
+  const int64_t size = settings.format.value_size;
+  const bool prefetches = block.next_pages, continues = tile.continues, finishes = tile.finishes;
+  for (; col + (Vectors - 1) * kLanes < size; col += Vectors * kLanes) {
+    Tile<T, Rows, Vectors> products;
+    for (int64_t key = tile.begin; key < tile.end;) {
+      const int64_t index = key / kPageTokens, end = least((index + 1) * kPageTokens, tile.end);
+      const T* const page = static_cast<const T*>(block.pages[index]);
+      const uintptr_t ahead = prefetches ? uintptr_t(block.next_pages[index]) - uintptr_t(page) +
+                                               kPageTokens * size * sizeof(T)
+                                         : 0;
+      for (const T* values = page + key % kPageTokens * size + col; key < end;
+           ++key, values += size) {
+        const auto b = [&](int v) { return values + v * kLanes; };
+        if (prefetches) products.prefetch(b, ahead);
+        products.add([&](int row) { return weights[row][key]; }, b);
+      }
+    }
+    const int64_t left = size - col - (Vectors - 1) * kLanes;
+    const int last_lanes = left < kLanes ? int(left) : kLanes;
+    PS_UNROLL for (int row = 0; row < Rows; ++row) {
+      float* const dst = tile.dst[row] + col;
+      PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+        merger.merge(row, products.sums[row][v], dst + v * kLanes,
+                     v + 1 < Vectors ? kLanes : last_lanes, continues, finishes);
+      }
+    }
+  }
+  if constexpr (Vectors > 1) {
+    if (col < size) weigh<T, Rows, Vectors / 2>(settings, block, tile, weights, merger, col);
+  }
+}
+
+template <int Rows = kTileQueries>
+void attend(const AttentionSettings& settings, const KeyBlock& block, const QueryTile& tile) {
+  if constexpr (Rows > 1) {
+    if (tile.rows < Rows) return attend<Rows - 1>(settings, block, tile);
+  }
+  const bool is_half = settings.format.type == ps_f16;
+  alignas(64) Scores scores;
+  float peaks[Rows], sums[Rows];
+  (is_half ? score<Half, Rows> : score<float, Rows>)(settings, block, tile, scores,
+                                                     whole_vectors(tile.begin));
+  mask(settings, block, tile, scores);
+  exponentiate<Rows>(tile, scores, peaks, sums);
+  for (int row = 0; settings.hides_nan && row < Rows; ++row) {
+    if (sums[row] != sums[row]) __builtin_memset(scores[row], 0, sizeof scores[row]);
+  }
+  const Merger merger(Rows, settings.hides_nan, peaks, sums, tile.peaks, tile.sums);
+  (is_half ? weigh<Half, Rows> : weigh<float, Rows>)(settings, block, tile, scores, merger, 0);
+}
+
+void merge_blocks(const AttentionSettings& settings, const BlockStates& blocks, float* dst) {
+  float peak = kLowest, sum = 0;
+  for (int64_t block = 0; block < blocks.count; ++block) {
+    const int64_t first = block * blocks.stride;
+    const Merger merger(1, settings.hides_nan, blocks.peaks + first, blocks.sums + first, &peak,
+                        &sum);
+    for_each_vector(settings.format.value_size, [&](int64_t at, int lanes) {
+      merger.merge(0, load(blocks.values + first + at, lanes), dst + at, lanes, block > 0,
+                   block + 1 == blocks.count);
     });
   }
 }
+
+void write_page(const PageFormat& format, const Tokens& tokens, void* page, int slot) {
+  format.type == ps_f16 ? write_tokens(format, tokens, static_cast<Half*>(page), slot)
+                        : write_tokens(format, tokens, static_cast<float*>(page), slot);
+}
+
+// The products are rounded before they are added, as in the frameworks that train the models.
+void rotate(const Rotation& rotation, const float* src, float* dst) {
+  const int64_t pairs = rotation.pairs;
+  if (!rotation.interleaved) {
+    return for_each_vector(pairs, [=](int64_t at, int lanes) {
+      const Vec cos = load(rotation.cos + at, lanes), sin = load(rotation.sin + at, lanes);
+      const Vec x = load(src + at, lanes), y = load(src + pairs + at, lanes);
+      store(dst + at, x * cos - y * sin, lanes);
+      store(dst + pairs + at, y * cos + x * sin, lanes);
+    });
+  }
+  for_each_vector(2 * pairs, [=](int64_t at, int lanes) {
+    const Vec x = load(src + at, lanes);
+    const Vec cos = load(rotation.cos + at / 2, lanes / 2);
+    const Vec sin = load(rotation.sin + at / 2, lanes / 2);
+    Vec partners = {}, cosines = {}, sines = {}, signs = {};
+    PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) partners[lane] = x[lane ^ 1];
+    PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) cosines[lane] = cos[lane / 2];
+    PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) sines[lane] = sin[lane / 2];
+    PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane % 2 ? 1 : -1;
+    store(dst + at, x * cosines + partners * (sines * signs), lanes);
+  });
+}
+
+}  // namespace
 
 constexpr AttentionKernels attention_kernels = {
-    .online_softmax = online_softmax,
-    .scale_rows = scale_rows,
+    .write_page = write_page,
+    .attend = attend<>,
+    .merge_blocks = merge_blocks,
+    .rotate = rotate,
 };
 
 }  // namespace primserve::PS_ISA

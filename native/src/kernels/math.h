@@ -78,6 +78,18 @@ PS_INLINE Vec bounded_exp(Vec x) {
   return fma(e.excess, scale, scale);
 }
 
+// As bounded_exp in two thirds of the time, for x up to 0. The relative error is 2e-7 plus 1.4e-8
+// times |x|, so it grows only where a softmax's weights no longer count.
+PS_INLINE Vec softmax_exp(Vec x) {
+  // The sum's low bits are the exponent of 2^n, for the integer n nearest to x / ln 2.
+  const Vec near = max(splat(-88.f), x), log2_e = splat(1.44269504f);
+  const Vec magic = splat(0x1.8p23f + 127), shifted = fma(near, log2_e, magic);
+  const Vec r = fma(near, log2_e, magic - shifted);
+  // Our minimax fit of 2^r on [-1/2, 1/2].
+  return Vec(Bits(shifted) << 23) * polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f,
+                                               0.00967151299f, 0.00132647296f);
+}
+
 PS_INLINE Vec exp(Vec x) {
   // Two factors, since 2^128 is not a float.
   const Exponential e(clamp(x, -100.f, 100.f));

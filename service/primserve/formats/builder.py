@@ -58,7 +58,7 @@ def _results(statement: Statement, inputs: list[Tensor]) -> list[Tensor]:
         floats = "f32"
     else:
         refuse_small_types(*(each.dtype for each in inputs))
-        inputs = [*map(widened, inputs)]
+        inputs = [x if i in op.written_inputs else widened(x) for i, x in enumerate(inputs)]
     results = apply_all(op, *inputs)
     if wanted > len(results):
         results += op.optional_results(*inputs)

@@ -51,6 +51,8 @@ class Op:
     takes_strings: ClassVar[bool] = False
     # How many of the results are bf16 or f16 if the data is. Statistics and the like stay f32.
     data_results: ClassVar[int] = 1
+    # The inputs that it writes in place. Each must be an input of the model.
+    written_inputs: ClassVar[tuple[int, ...]] = ()
     # The attribute that holds the result's shape, if the inputs do not tell it.
     shape_attribute: ClassVar[str] = ""
 

@@ -1,6 +1,7 @@
-// What attention's reference and its fast path share.
+// What attention's reference and its fast paths share.
 #pragma once
 
+#include "core/function_ref.h"
 #include "primitives/selection.h"
 
 namespace primserve {
@@ -8,6 +9,21 @@ namespace primserve {
 // Writes where each packed sequence begins, and where the last one ends. That is two offsets more
 // than there are lengths, since the rows left over are one more sequence. Throws unless they fit.
 void sequence_offsets(const ps_attention_desc_t& op, const Args& args, int64_t* offsets);
+
+// One sequence of paged attention.
+struct PagedSequence {
+  // Where its new tokens go.
+  Range written() const { return {past, past + tokens.size()}; }
+
+  Range tokens;  // its rows
+  int64_t past;
+  Range keys;  // those that any of its queries sees
+  const int32_t* pages;
+};
+
+// Visits the sequences in order. Throws at one whose lengths or pages do not fit.
+void for_each_paged_sequence(const ps_attention_desc_t& op, const Args& args,
+                             FunctionRef<void(const PagedSequence&)> visit);
 
 // The keys, among `keys`, in the windows of the queries whose own keys are `positions`.
 inline Range window_of(const ps_attention_desc_t& op, Range positions, Range keys) {
@@ -23,5 +39,7 @@ inline int64_t relative_index(const ps_attention_desc_t& op, int64_t distance) {
 }
 
 Runner plan_attention(Request& request, const Kernels& kernels);
+Runner plan_paged_attention(Request& request, const Kernels& kernels);
+Runner attention_reference(const ps_attention_desc_t& op);
 
 }  // namespace primserve

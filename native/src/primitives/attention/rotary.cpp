@@ -1,4 +1,5 @@
 // Rotary position embedding.
+#include "kernels/attention.h"
 #include "primitives/reference.h"
 #include "tensor/layout.h"
 #include "tensor/loop_nest.h"
@@ -43,6 +44,30 @@ const Op& resolved_op(Request& request) {
   return op;
 }
 
+Runner vectorised(Request& request, const Kernels& kernels) {
+  const Op& op = resolved_op(request);
+  const int last = op.src_desc.ndims - 1;
+  std::vector<Desc> rows;
+  for (const Desc& desc : {op.dst_desc, op.src_desc, op.angles_desc}) {
+    if (!is_contiguous(desc, last)) return {};
+    rows.push_back(collapsed(desc, last));
+  }
+  return [nest = LoopNest::over(rows), rotate = kernels.attention->rotate,
+          size = op.src_desc.dims[last], pairs = op.angles_desc.dims[last],
+          interleaved = op.interleaved != 0, threads = request.threads](const Args& args) {
+    const float *src = args.get(PS_ARG_SRC), *cos = args.get(PS_ARG_SRC_1),
+                *sin = args.get(PS_ARG_SRC_2);
+    float* dst = args.get(PS_ARG_DST);
+    parallel_ranges(threads, nest.size(), size, [&](Range part, int) {
+      nest.walk(part, [&](const Offsets& at) {
+        const float* x = src + at[1];
+        rotate({cos + at[2], sin + at[2], pairs, interleaved}, x, dst + at[0]);
+        std::copy(x + 2 * pairs, x + size, dst + at[0] + 2 * pairs);
+      });
+    });
+  };
+}
+
 Runner reference(Request& request, const Kernels&) {
   return [op = resolved_op(request), threads = request.threads](const Args& args) {
     const Tensor src(args, PS_ARG_SRC, op.src_desc), dst(args, PS_ARG_DST, op.dst_desc);
@@ -67,11 +92,12 @@ const Registration kFamily({
     .kind = ps_rotary_embedding,
     .op_query = ps_query_rotary_embedding_d,
     .op_size = sizeof(Op),
+    .reorderable = descs<Op, &Op::src_desc, &Op::angles_desc, &Op::dst_desc>,
     .data_types = {ps_f32},
     .check = check_op,
     .arguments = arguments,
     .describe = describe,
-    .implementations = {},
+    .implementations = {{"simd", vectorised}},
     .reference = reference,
 });
 

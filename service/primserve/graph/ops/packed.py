@@ -11,8 +11,18 @@ from primserve.graph.view import View
 from primserve.native import operations
 
 
-def _heads_first(view: View) -> View:
+def heads_first(view: View) -> View:
     return view.transposed((1, 0, 2)).with_rank(4)
+
+
+def attention_type(check: Checks, queries: Tensor, keys: Tensor, values: Tensor) -> TensorType:
+    """Checks that three tensors [tokens, heads, size] suit each other, and gives the result's."""
+    heads, groups = dims.static((queries.shape[1], keys.shape[1]))
+    check.that(groups and heads % groups == 0, f"{groups} key heads do not divide {heads}")
+    tokens = queries.shape[0]
+    check.same_shape(keys, TensorType("f32", (tokens, groups, queries.shape[2])))
+    check.same_shape(values, TensorType("f32", (tokens, groups, values.shape[2])))
+    return TensorType("f32", (tokens, heads, values.shape[2]))
 
 
 @register
@@ -38,17 +48,14 @@ class PackedAttention(Op):
         check_dtype("s32", lengths)
         ranks = [each.rank for each in inputs]
         check.that(ranks == [3, 3, 3, 1, 2][: len(ranks)], f"unsuitable ranks in {list(inputs)}")
-        heads, groups = dims.static((queries.shape[1], keys.shape[1]))
-        check.that(groups and heads % groups == 0, f"{groups} key heads do not divide {heads}")
-        tokens = queries.shape[0]
-        check.same_shape(keys, TensorType("f32", (tokens, groups, queries.shape[2])))
-        check.same_shape(values, TensorType("f32", (tokens, groups, values.shape[2])))
+        result = attention_type(check, queries, keys, values)
+        heads = result.shape[1]
         for each in bias:
             rows, entries = dims.static(each.shape)
             check.that(rows == heads and entries % 2, f"expected [{heads}, 2 R + 1], got {each}")
         for side in (self.window_left, self.window_right):
             check.that(-1 <= side < 2**31, f"a window cannot have a side of {side}")
-        return TensorType("f32", (tokens, heads, values.shape[2]))
+        return result
 
     def lower(self, to: Lowering, result: Tensor) -> View:
         queries, keys, values, lengths, *bias = result.inputs
@@ -64,11 +71,11 @@ class PackedAttention(Op):
             scale=self.scale,
             softmax="softmax_accurate",
             window=(self.window_left, self.window_right),
-            queries=_heads_first(to.contiguous(queries, 2)),
-            keys=_heads_first(to.contiguous(keys, 2)),
-            values=_heads_first(to.contiguous(values, 2)),
+            queries=heads_first(to.contiguous(queries, 2)),
+            keys=heads_first(to.contiguous(keys, 2)),
+            values=heads_first(to.contiguous(values, 2)),
             lengths=to.dense(lengths),
-            bias=_heads_first(to.dense(bias[0]).with_rank(3)) if bias else None,
-            dst=_heads_first(dst),
+            bias=heads_first(to.dense(bias[0]).with_rank(3)) if bias else None,
+            dst=heads_first(dst),
         )
         return dst

@@ -26,6 +26,7 @@ __all__ = [
     "inner_product_backward_data",
     "inner_product_backward_weights",
     "matmul",
+    "rotary_embedding",
 ]
 
 
@@ -283,6 +284,9 @@ def attention(
     live_rows: MemoryDesc | None = None,
     lengths: MemoryDesc | None = None,
     bias: MemoryDesc | None = None,
+    past_lengths: MemoryDesc | None = None,
+    page_tables: MemoryDesc | None = None,
+    kv_cache: MemoryDesc | None = None,
     scale: float,
     softmax: str,
     mask_threshold: float | None = None,
@@ -294,11 +298,31 @@ def attention(
     if mask_threshold is not None:
         desc.mask_threshold = mask_threshold
     desc.window_left, desc.window_right = window
-    if lengths is not None:
-        desc.lengths_desc = lengths.pointer[0]
-    if bias is not None:
-        desc.relative_bias_desc = bias.pointer[0]
+    optional = {
+        "lengths_desc": lengths,
+        "relative_bias_desc": bias,
+        "past_lengths_desc": past_lengths,
+        "page_tables_desc": page_tables,
+        "kv_cache_desc": kv_cache,
+    }
+    for field, tensor in optional.items():
+        if tensor is not None:
+            setattr(desc, field, tensor.pointer[0])
     return Primitive.best(engine, desc, live_rows=live_rows)
+
+
+def rotary_embedding(
+    engine: Engine,
+    *,
+    src: MemoryDesc,
+    src_1: MemoryDesc,
+    src_2: MemoryDesc,
+    dst: MemoryDesc,
+    interleaved: bool,
+) -> Primitive:
+    """`src_1` holds the cosines, and `src_2` the sines in the same layout."""
+    init = lib.ps_rotary_embedding_desc_init
+    return Primitive.best(engine, describe("rotary_embedding", init, src, src_1, dst, interleaved))
 
 
 def chain(engine: Engine, *, stages: Sequence[Primitive]) -> Primitive:
