@@ -89,7 +89,7 @@ void compare_convolution(int groups, int inputs, int outputs, ps_data_type_t wei
   filters.insert(filters.end(), w.kernel, w.kernel + rank - 2);
   if (groups == 1) filters.erase(filters.begin());
   const auto src_type = is_bytes ? byte_type() : ps_f32;
-  const auto dst_type = !is_bytes ? ps_f32 : inputs * outputs == 1 ? byte_type() : result_type();
+  const auto dst_type = is_bytes ? result_type() : ps_f32;
   const Desc src =
       one_in(3) ? with_gaps(w.from, src_type, channels_last(rank)) : open_layout(w.from, src_type);
   const Desc weights = open_layout(filters, weights_type), dst = open_layout(w.to, dst_type);
@@ -103,6 +103,38 @@ void compare_convolution(int groups, int inputs, int outputs, ps_data_type_t wei
   q.how.expected = expected;
   compare(&op, q.how, &q.attr);
 }
+
+// A 2-D convolution of int8, with everything that is not given left to chance.
+struct Int8Convolution {
+  void compare_with_reference(const char* expected) const {
+    Shape to = {from[0], outputs};
+    for (int i = 0; i < 2; ++i) {
+      const int64_t span = (kernel[i] - 1) * (dilates[i] + 1) + 1;
+      to.push_back((from[2 + i] + 2 * pads[i] - span) / strides[i] + 1);
+    }
+    const Desc src =
+        one_in(3) ? with_gaps(from, byte_type(), order) : dense_desc(from, byte_type(), order);
+    const Desc weights = open_layout(is_depthwise ? Shape{outputs, 1, 1, kernel[0], kernel[1]}
+                                                  : Shape{outputs, from[1], kernel[0], kernel[1]},
+                                     ps_s8);
+    const Desc bias = random_bias({outputs}), dst = open_layout(to, result_type());
+    ps_convolution_desc_t op;
+    OK(ps_dilated_convolution_forward_desc_init(&op, ps_forward_inference, algorithm, &src,
+                                                &weights, &bias, &dst, strides, dilates, pads,
+                                                nullptr, ps_padding_zero));
+    Quantizing q{to};
+    q.add_all(src.data_type, dst.data_type, -1, 1);
+    q.how.expected = expected;
+    compare(&op, q.how, &q.attr);
+  }
+
+  Shape from;
+  int64_t outputs;
+  ps_dims_t kernel, pads = {}, strides = {1, 1}, dilates = {};
+  Order order = channels_last(4);
+  bool is_depthwise = false;
+  ps_alg_kind_t algorithm = ps_convolution_direct;
+};
 
 }  // namespace
 
@@ -133,6 +165,28 @@ TEST(int8_sums_never_saturate, 4) {
                     .expected = "int8"});
     }
   }
+}
+
+// Without VNNI, the few K groups that lie far from the zero point are corrected one by one.
+TEST(int8_sums_with_outliers, 30) {
+  const int k = pick<int>({16, 100, 4100}), zero = pick<int>({0, 70, 128, 255});
+  const Desc src = row_major_desc({9, k}, ps_u8), weights = open_layout({k, 36}, ps_s8),
+             dst = row_major_desc({9, 36}, ps_s32), zero_point = row_major_desc({1, 1}, ps_u8);
+  ps_matmul_desc_t op;
+  OK(ps_matmul_desc_init(&op, &src, &weights, nullptr, &dst));
+  ps_primitive_attr attr;
+  OK(ps_primitive_attr_set_quantization(&attr, PS_ARG_SRC, nullptr, &zero_point));
+  const int rarity = pick<int>({1, 300});
+  const auto input = [=] {
+    return one_in(40) ? pick(0, 255) : std::clamp(zero + pick(-50, 50), 0, 255);
+  };
+  const auto weight = [=] { return one_in(rarity) ? pick(-128, 127) : pick(-64, 64); };
+  compare(&op,
+          {.values = {{PS_ARG_SRC, input},
+                      {PS_ARG_WEIGHTS, weight},
+                      {PS_ARG_ZERO_POINTS + PS_ARG_SRC, [=] { return zero; }}},
+           .expected = "int8"},
+          &attr);
 }
 
 TEST(int8_sums_beyond_32_bits, 2) {
@@ -174,6 +228,67 @@ TEST(int8_convolution_with_padding_out_of_proportion, 1) {
 
 TEST(int8_depthwise_convolution, 20) {
   compare_convolution(pick<int>({3, 40, 260}), 1, 1, ps_s8, "depthwise_int8");
+}
+
+TEST(int8_depthwise_convolution_of_wide_images_and_windows, 16) {
+  const int channels = pick<int>({4, 19, 48}), height = pick<int>({1, 3, 5, 7});
+  Int8Convolution{.from = {1, channels, height + pick(0, 3), pick<int>({14, 50, 270})},
+                  .outputs = channels,
+                  .kernel = {height, pick<int>({3, 5, 7})},
+                  .pads = {pick(0, 2), pick(0, 4)},
+                  .strides = {pick(1, 2), pick(1, 3)},
+                  .dilates = {0, one_in(4)},
+                  .is_depthwise = true}
+      .compare_with_reference("depthwise_int8");
+}
+
+TEST(int8_convolution_of_planes, 24) {
+  const int width = pick<int>({3, 4, 7});
+  Int8Convolution{.from = {pick(1, 2), pick(1, 3), pick(5, 9), pick(7, 24)},
+                  .outputs = pick<int>({8, 40}),
+                  .kernel = {pick(1, 3), width},
+                  .pads = {pick(0, 1), one_in(2) ? width / 2 : 0},
+                  .strides = {pick(1, 2), pick(1, 4)},
+                  .dilates = {one_in(4), 0},
+                  .order = row_major(4)}
+      .compare_with_reference("int8");
+}
+
+TEST(int8_convolution_in_tall_strips, 8) {
+  Int8Convolution{.from = {1, pick<int>({8, 12}), pick(30, 40), pick(30, 40)},
+                  .outputs = pick<int>({16, 24, 40}),
+                  .kernel = {1, 1},
+                  .strides = {1, pick(1, 2)}}
+      .compare_with_reference("int8");
+}
+
+TEST(int8_winograd, 24) {
+  const int inputs = pick<int>({3, 20, 64, 140});
+  Int8Convolution{
+      .from = {pick(1, 2), inputs, pick(3, 6), inputs == 3 ? pick(130, 140) : pick(3, 10)},
+      .outputs = pick<int>({5, 36}),
+      .kernel = {3, 3},
+      .pads = {pick(0, 2), pick(0, 2)},
+      .algorithm = ps_convolution_winograd}
+      .compare_with_reference("int8_winograd");
+}
+
+// Alike everywhere, the extremes give the largest sums. Mixed, they give the largest transforms.
+TEST(int8_winograd_is_exact_at_the_extremes, 1) {
+  const Desc src = open_layout({1, 260, 6, 6}, ps_u8), weights = open_layout({2, 260, 3, 3}, ps_s8),
+             dst = open_layout({1, 2, 4, 4}, ps_s32);
+  const ps_dims_t strides = {1, 1}, pads = {};
+  ps_convolution_desc_t op;
+  OK(ps_convolution_forward_desc_init(&op, ps_forward_inference, ps_convolution_winograd, &src,
+                                      &weights, nullptr, &dst, strides, pads, nullptr,
+                                      ps_padding_zero));
+  for (const std::vector<int>& inputs : {std::vector{0}, {255}, {0, 255}}) {
+    for (const std::vector<int>& filters : {std::vector{-128}, {127}, {-128, 127}}) {
+      compare(&op, {.values = {{PS_ARG_SRC, [=] { return pick(inputs); }},
+                               {PS_ARG_WEIGHTS, [=] { return pick(filters); }}},
+                    .expected = "int8_winograd"});
+    }
+  }
 }
 
 TEST(int8_inner_product, 20) {

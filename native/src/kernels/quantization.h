@@ -19,15 +19,20 @@ PS_INLINE Ints load_ints(const void* source, int lanes = kLanes) {
 // Reads `count` bytes and no more.
 PS_INLINE Ints load_bytes(const uint8_t* source, int count) {
   if (__builtin_expect(count >= kLanes, 1)) return load_bytes(source);
-  uint8_t some[kLanes] = {};
-  __builtin_memcpy(some, source, count);
-  return load_bytes(some);
+  Ints some = {};
+  if (count % 4 == 0) {
+    some = load_ints(source, count / 4);
+  } else {
+    __builtin_memcpy(&some, source, count);
+  }
+  return load_bytes(reinterpret_cast<const uint8_t*>(&some));
 }
 
 // Writes the first `count` of `Size` bytes.
 template <int Size>
 PS_INLINE void store_bytes(uint8_t* destination, const void* bytes, int count) {
   if (__builtin_expect(count >= Size, 1)) return void(__builtin_memcpy(destination, bytes, Size));
+  if (count == Size / 2) return void(__builtin_memcpy(destination, bytes, Size / 2));
   Vec some = {};
   __builtin_memcpy(&some, bytes, Size);
   if (count % 4 == 0) return store_partial(reinterpret_cast<float*>(destination), some, count / 4);
@@ -48,9 +53,14 @@ struct Int8Codec {
     return Vec(load_bytes(source, count) ^ (Ints(splat(0x1p23f)) | flip)) - (0x1p23f + float(zero));
   }
 
+  // Of numbers below 2^31.
+  PS_INLINE Ints pack(Vec a, Vec b, Vec c, Vec d) const {
+    return to_bytes(a, b, c, d, zero) ^ int32_t(flip * 0x01010101u);
+  }
+
   PS_INLINE Ints bytes(Vec a, Vec b, Vec c, Vec d) const {
     const auto capped = [](Vec x) { return min(x, splat(256)); };
-    return to_bytes(capped(a), capped(b), capped(c), capped(d), zero) ^ int32_t(flip * 0x01010101u);
+    return pack(capped(a), capped(b), capped(c), capped(d));
   }
 
   int flip;

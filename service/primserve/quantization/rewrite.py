@@ -91,7 +91,7 @@ def rounded_weights(layer: Tensor) -> Tensor:
     reach = np.abs(values).max(others, keepdims=True)
     if not isinstance(op, Gather):
         # Scale so that no pair of weights sums to more than 128. That costs half a bit, and saves
-        # the kernel the second pass that it needs where 16-bit sums could overflow.
+        # the kernel the corrections that it needs where 16-bit sums could overflow.
         pairs = _pair_sums(values, axis - 1 if isinstance(op, MatMul) else 1)
         reach = np.maximum(reach, pairs.max(others, keepdims=True))
     steps = reach / np.float32(127)

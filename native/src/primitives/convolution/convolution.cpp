@@ -5,9 +5,13 @@ namespace primserve {
 std::optional<EpiloguePlan> resolve_activations(Request& request) {
   auto& op = request.op<ps_convolution_desc_t>();
   resolve_layout(op.src_desc, channels_last(op.src_desc.ndims));
+  return is_contiguous(op.src_desc, 1) ? resolve_results(request) : std::nullopt;
+}
+
+std::optional<EpiloguePlan> resolve_results(Request& request) {
+  auto& op = request.op<ps_convolution_desc_t>();
   resolve_layout(op.dst_desc, channels_last(op.dst_desc.ndims));
   resolve_layout(op.bias_desc, {0});
-  if (!is_contiguous(op.src_desc, 1)) return {};
   return EpiloguePlan::make(request.attr, op.src_desc, op.bias_desc, op.dst_desc, 1);
 }
 

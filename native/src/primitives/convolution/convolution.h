@@ -50,6 +50,8 @@ struct Convolution {
 // Resolves src, bias and dst to channels last. Empty if their layouts or types, or the attributes,
 // do not suit.
 std::optional<EpiloguePlan> resolve_activations(Request& request);
+// The same for bias and dst alone.
+std::optional<EpiloguePlan> resolve_results(Request& request);
 
 // Returns false if the caller asked for another algorithm.
 bool resolve_algorithm(ps_convolution_desc_t& op, ps_alg_kind_t alg);
@@ -69,6 +71,7 @@ Runner plan_winograd_convolution(Request& request, const Kernels& kernels);
 Runner plan_gemm_convolution(Request& request, const Kernels& kernels);
 Runner reference_data(Request& request, const Kernels&);
 Runner plan_int8_convolution(Request& request, const Kernels& kernels);
+Runner plan_int8_winograd(Request& request, const Kernels& kernels);
 Runner plan_int8_depthwise(Request& request, const Kernels& kernels);
 
 // These take a forward convolution, and write PS_ARG_WEIGHTS from PS_ARG_SRC and PS_ARG_DST.

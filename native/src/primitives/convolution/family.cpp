@@ -146,6 +146,7 @@ Family family(ps_primitive_kind_t kind, ps_query_t query, std::vector<ps_alg_kin
                           {"winograd", vectorised<plan_winograd_convolution>, kGemm},
                           {"gemm", vectorised<plan_gemm_convolution, plan_gemm_weights>, kGemm},
                           {"depthwise_int8", forward_only<plan_int8_depthwise>, kWindow, true},
+                          {"int8_winograd", forward_only<plan_int8_winograd>, kInt8Gemm, true},
                           {"int8", forward_only<plan_int8_convolution>, kInt8Gemm, true}},
       .reference = reference,
       .prop_kinds = kWeightedPasses};

@@ -1,118 +1,109 @@
-// int8 convolution. The kernel finds every K group of a window at a fixed offset from its corner,
-// so a source with padding is first copied to the scratchpad with that padding written out.
+// Direct int8 convolution, as a GEMM with a row for each output pixel.
 #include "kernels/gemm_int8.h"
 #include "primitives/convolution/convolution.h"
+#include "primitives/convolution/int8_source.h"
+#include "tensor/quantization.h"
 
 namespace primserve {
 namespace {
 
-// A copy this many times as large as the source and all its windows is nearly all padding.
-constexpr double kMostWaste = 64;
-
-// How far the windows reach along an axis, counted from the start of the padding.
-int64_t padded_size(const WindowAxis& axis) {
-  return axis.pad + axis.input_at(axis.output - 1, axis.kernel - 1) + 1;
+// A K group is four channels of a pixel. But an image has fewer, and usually comes as planes. Its
+// K groups are then four pixels of a row, which needs no transposed copy, and no more of them.
+bool resolve_planar(ps_convolution_desc_t& op, const Kernels& kernels, const Convolution& conv) {
+  const Desc& src = op.src_desc;
+  const WindowAxis& w = conv.window.axes[2];
+  const WeightKind* kind = WeightKind::of(src, op.weights_desc);
+  return kind && kind->is_quantized && !conv.grouped && conv.inputs < 4 &&
+         conv.inputs <= w.kernel && w.spacing == 1 && src.format != ps_any &&
+         is_contiguous(src, src.ndims - 1) &&
+         resolve_packed(*kind, kernels, op.weights_desc, row_major(src.ndims), 0);
 }
 
-// The same windows over a dense copy that includes the padding.
-Window over_padded_copy(Window window, int64_t channels) {
-  window.batch_stride = channels;
-  for (int i = 2; i >= 0; --i) {
-    WindowAxis& axis = window.axes[i];
-    axis.input = padded_size(axis);
-    axis.pad = 0;
-    axis.src_stride = std::exchange(window.batch_stride, window.batch_stride * axis.input);
+// Lists the K groups of a window. Returns false if there are too many.
+bool add_k_runs(Int8Source& source, int64_t channels, bool is_planar) {
+  const Window& window = source.window;
+  const int64_t taps_in_run = is_planar ? window.axes[2].kernel : 1;
+  for (int64_t plane = 0; plane < (is_planar ? channels : 1); ++plane) {
+    for (int64_t tap = 0; tap < window.volume(); tap += taps_in_run) {
+      if (!add_k_run(source.values, plane * source.channel_stride + window.tap(tap).offset,
+                     is_planar ? taps_in_run : channels))
+        return false;
+    }
   }
-  return window;
+  return true;
 }
 
-// The padding holds the zero point.
-StagedOperand stage_padded(Request& request, const Desc& src, const Window& window,
-                           const Window& padded) {
-  const int64_t channels = src.dims[1], width = padded.axes[2].input,
-                size = padded.batch * padded.batch_stride;
-  const int64_t scratch = request.reserve_scratch<uint8_t>(size + kInt8Overread);
-  return {
-      src, [=, type = src.data_type, threads = request.threads](const Args& args) {
-        const auto& [d, h, w] = window.axes;
-        const uint8_t *from = args.get<uint8_t>(PS_ARG_SRC),
-                      *zero_point = args.get<uint8_t>(PS_ARG_ZERO_POINTS + PS_ARG_SRC);
-        const int zero = (zero_point ? *zero_point : 0) ^ (type == ps_s8 ? 128 : 0);
-        const int64_t before = std::min(w.pad, width);
-        parallel_ranges(threads, size / (width * channels), width * channels, [&](Range rows, int) {
-          for (int64_t row = rows.begin; row < rows.end; ++row) {
-            const Pixel at = padded.input_pixel(row * width);
-            const int64_t z = at.z - window.axes[0].pad, y = at.y - window.axes[1].pad;
-            const int64_t inside =
-                d.contains(z) && h.contains(y) ? std::min(w.input, width - before) : 0;
-            const int64_t first = at.n * window.batch_stride + z * d.src_stride + y * h.src_stride;
-            uint8_t* const to = args.scratch<uint8_t>(scratch) + (row * width + before) * channels;
-            std::memset(to - before * channels, zero, before * channels);
-            for (int64_t x = 0, adjacent = w.src_stride == channels ? inside : 1; x < inside;
-                 x += adjacent) {
-              copy_as_u8(type, from + first + x * w.src_stride, adjacent * channels,
-                         to + x * channels);
-            }
-            std::memset(to + inside * channels, zero, (width - before - inside) * channels);
-          }
-        });
-        return args.scratch<void>(scratch);
-      }};
+// With a short K, a call of the kernel takes several tiles' rows, or starting it would take longer
+// than its sums.
+GemmKernel with_tall_strips(GemmKernel kernel, const GemmShape& shape, int threads) {
+  // These rows of A are read again for each panel, so they must stay in L1 beside it.
+  constexpr int64_t kStripBytes = 8192;
+  const int64_t tiles = shape.batch * ceil_div(shape.m, kernel.mr) * ceil_div(shape.n, kernel.nr);
+  const int64_t rows =
+      std::min({kStripBytes / (shape.k * kernel.a_bytes), int64_t{kMaxInt8Rows / 2},
+                tiles / (threads * kTasksPerThread) * kernel.mr});
+  kernel.mr *= int(std::max<int64_t>(rows / kernel.mr, 1));
+  return kernel;
+}
+
+void point_to_windows(const Window& window, const void* src, Pixel at, int64_t count,
+                      const void** pointers) {
+  const WindowAxis& w = window.axes[2];
+  while (count > 0) {
+    const int64_t in_row = std::min(count, w.output - at.x);
+    strided_rows(plus_bytes(src, window.corner(at).offset), w.stride * w.src_stride, {0, in_row},
+                 pointers);
+    window.advance(at, in_row);
+    pointers += in_row, count -= in_row;
+  }
 }
 
 }  // namespace
 
 Runner plan_int8_convolution(Request& request, const Kernels& kernels) {
   auto& op = request.op<ps_convolution_desc_t>();
-  const auto epilogue = resolve_activations(request);
-  const WeightKind* kind = resolve_panels(op, kernels);
+  const bool is_planar = resolve_planar(op, kernels, Convolution(op));
+  const auto epilogue = is_planar ? resolve_results(request) : resolve_activations(request);
   const Convolution conv(op);
-  if (!epilogue || !kind || !kind->is_quantized || conv.transposed ||
-      !resolve_algorithm(op, ps_convolution_direct))
+  if (!epilogue || !is_8_bit(op.src_desc) || !(is_planar || resolve_panels(op, kernels)) ||
+      conv.transposed || !resolve_algorithm(op, ps_convolution_direct))
     return {};
+  auto source = stage_int8_source(request, op.src_desc, conv.window, is_planar,
+                                  is_planar ? conv.window.axes[2].kernel : conv.inputs);
+  if (!source || !add_k_runs(*source, conv.inputs, is_planar)) return {};
 
-  const Desc& src = op.src_desc;
-  bool is_padded = false;
-  double pixels = 1;
-  for (const WindowAxis& axis : conv.window.axes) {
-    is_padded |= axis.pad || padded_size(axis) > axis.input;
-    pixels *= double(padded_size(axis));
-  }
-  const double taps = double(conv.window.output_pixels()) * double(conv.window.volume());
-  if (pixels > kMostWaste * (double(element_count(src, 2)) + taps)) return {};
-  const Window window = is_padded ? over_padded_copy(conv.window, src.dims[1]) : conv.window;
-  StagedOperand a = is_padded ? stage_padded(request, src, conv.window, window)
-                              : stage_as_u8(request, src, conv.inputs);
-  for (int64_t tap = 0; tap < window.volume(); ++tap) {
-    if (!add_k_run(a, window.tap(tap).offset, conv.inputs)) return {};
-  }
-
-  const GemmShape shape{
-      conv.groups, window.batch * window.output_pixels(), conv.outputs, 1, std::ssize(a.k_offsets),
-      true,        stride(op.weights_desc, conv.grouped)};
-  const auto lda = conv.is_pointwise() ? row_stride(src, src, 1) : std::nullopt;
-  return [=, &kernels, group_stride = stride(op.weights_desc, 0),
+  const GemmShape shape{.batch = conv.groups,
+                        .m = conv.window.batch * conv.window.output_pixels(),
+                        .n = conv.outputs,
+                        .taps = 1,
+                        .k = std::ssize(source->values.k_offsets),
+                        .whole_k = true,
+                        .panel_stride = stride(op.weights_desc, conv.grouped)};
+  const GemmKernel kernel = with_tall_strips(kernels.int8->gemm, shape, request.threads);
+  const auto lda = conv.is_pointwise() ? row_stride(op.src_desc, op.src_desc, 1) : std::nullopt;
+  return [=, source = *std::move(source), group_stride = stride(op.weights_desc, 0),
           threads = request.threads](const Args& args) {
-    const void *source = a.read(args), *weights = args.get<void>(PS_ARG_WEIGHTS);
+    const StagedOperand& a = source.values;
+    const void *src = a.read(args), *weights = args.get<void>(PS_ARG_WEIGHTS);
     const Epilogue bound = epilogue->bind(args);
     const auto operands = [&](int64_t group) {
-      return GemmOperands{plus_bytes(source, group * conv.inputs), lda.value_or(0),
+      return GemmOperands{plus_bytes(src, group * conv.inputs), lda.value_or(0),
                           plus_bytes(weights, group * group_stride),
                           from(epilogue->output(args, bound), 0, group * conv.outputs),
                           a.k_groups()};
     };
-    if (lda) return gemm(kernels.int8->gemm, threads, shape, operands);
-    gemm(kernels.int8->gemm, threads, shape, operands,
+    if (lda) return gemm(kernel, threads, shape, operands);
+    gemm(kernel, threads, shape, operands,
          [&](const void* group, Range rows, Range, int, TileArgs& tile) {
-           const auto& [d, h, w] = conv.window.axes;
-           Pixel at = window.output_pixel(rows.begin);
+           const Pixel at = source.window.output_pixel(rows.begin);
+           point_to_windows(source.window, group, at, rows.size(), tile.a);
+           if (is_planar) return;
            // A tile within one image row need not sum the kernel's rows that lie in the padding.
+           const auto& [d, h, w] = conv.window.axes;
            const bool is_in_one_row = d.kernel == 1 && at.x + rows.size() <= w.output;
            const Range inside = is_in_one_row ? h.taps_inside(at.y) : Range{0, d.kernel * h.kernel};
            tile.k_groups.begin = inside.begin * w.kernel * a.k_run;
            tile.k_groups.end = inside.end * w.kernel * a.k_run;
-           for (int row = 0; row < rows.size(); ++row, window.advance(at))
-             tile.a[row] = plus_bytes(group, window.corner(at).offset);
          });
   };
 }

@@ -90,16 +90,23 @@ class Convolution(Filtered):
     def lower(self, to: Lowering, result: Tensor) -> View:
         x, weights, *bias = result.inputs
         is_direct_f32 = x.dtype == "f32" and not self._may_use_winograd(weights)
+        is_planar = self._reads_planes(to, x, weights)
         return to.call(
             result,
             operations.convolution,
             flops=2 * result.size * dims.product(weights.shape[1:]),
             accumulates=max(dims.static(weights.shape[2:])) <= 3,
             chainable=is_direct_f32 and self.is_chainable(weights.shape[2:]),
-            weights=to.packed(weights, self._packed_layout(to, x.dtype, weights)),
+            weights=to.packed(weights, self._packed_layout(to, x.dtype, weights, is_planar)),
             bias=to.dense(bias[0]) if bias else None,
-            **self.native_arguments(to, result),
+            **self.native_arguments(to, result, to.view(x) if is_planar else None),
         )
+
+    def _reads_planes(self, to: Lowering, x: Tensor, weights: Tensor) -> bool:
+        """The int8 kernel reads an image of under four channels as it comes, a row at a time."""
+        _, inputs, *kernel = dims.static(weights.shape)
+        suits = self.groups == 1 and inputs <= min(3, kernel[-1]) and self.dilations[-1] == 1
+        return suits and x.dtype != "f32" and to.view(x).strides[-1] == 1
 
     def _may_use_winograd(self, weights: Tensor) -> bool:
         return weights.shape[2:] == (3, 3) and self.strides == (1, 1) and weights.shape[1] != 1
@@ -109,13 +116,16 @@ class Convolution(Filtered):
         is_depthwise = self.groups > 1 and weights.shape[1] == 1
         return not is_depthwise and not self._may_use_winograd(weights)
 
-    def _packed_layout(self, to: Lowering, src: str, weights: Tensor) -> MemoryDesc:
+    def _packed_layout(
+        self, to: Lowering, src: str, weights: Tensor, is_planar: bool
+    ) -> MemoryDesc:
         """Queries the packed layout with one output pixel, since it depends only on the weights."""
         outputs, inputs, *kernel = dims.static(weights.shape)
         ones, zeros = [1] * len(kernel), [0] * len(kernel)
+        describe = MemoryDesc.strided if is_planar else MemoryDesc.named
         primitive = operations.convolution(
             to.engine,
-            src=MemoryDesc.named(src, [1, inputs * self.groups, *kernel]),
+            src=describe(src, [1, inputs * self.groups, *kernel]),
             weights=MemoryDesc.named(weights.dtype, dims.static(self.grouped(weights.shape))),
             dst=MemoryDesc.named("f32", [1, outputs, *ones]),
             strides=ones,

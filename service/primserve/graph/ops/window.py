@@ -114,10 +114,12 @@ class Window(Op):
             "pads_end": self.pads_end,
         }
 
-    def native_arguments(self, to: Lowering, result: Tensor) -> dict[str, Any]:
-        """For a forward primitive."""
+    def native_arguments(
+        self, to: Lowering, result: Tensor, src: View | None = None
+    ) -> dict[str, Any]:
+        """For a forward primitive. Unless it is given, `src` gets contiguous channels."""
         dst = to.empty(result, channels_last(result.rank))
-        return {"src": image(to, result.inputs[0]), "dst": dst, **self.native_window()}
+        return {"src": src or image(to, result.inputs[0]), "dst": dst, **self.native_window()}
 
 
 def image(to: Lowering, tensor: Tensor) -> View:
