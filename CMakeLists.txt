@@ -56,7 +56,8 @@ if(SKBUILD)
     OUTPUT ${declarations}
     COMMAND Python::Interpreter native/declare.py native/include/primserve.h ${declarations}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-    DEPENDS native/declare.py native/include/primserve.h native/src/api/program.h)
+    DEPENDS native/declare.py native/include/primserve.h native/src/api/program.h
+            native/src/api/sampler.h)
   add_custom_target(declarations ALL DEPENDS ${declarations})
   set(in_wheel DESTINATION primserve/native COMPONENT wheel EXCLUDE_FROM_ALL)
   install(TARGETS primserve LIBRARY ${in_wheel})

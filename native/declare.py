@@ -7,7 +7,7 @@ from pathlib import Path
 import cffi
 
 # What the Python package needs beyond the public header.
-PRIVATE_HEADER = Path(__file__).parent / "src/api/program.h"
+PRIVATE_HEADERS = [Path(__file__).parent / f"src/api/{name}.h" for name in ("program", "sampler")]
 
 
 def declarations(header: str) -> str:
@@ -18,7 +18,7 @@ def declarations(header: str) -> str:
 
 if __name__ == "__main__":
     ffi = cffi.FFI()
-    for path in (Path(sys.argv[1]), PRIVATE_HEADER):
+    for path in (Path(sys.argv[1]), *PRIVATE_HEADERS):
         ffi.cdef(declarations(path.read_text(encoding="utf-8")))
     ffi.set_source("_declarations", None)
     ffi.emit_python_code(sys.argv[2])
