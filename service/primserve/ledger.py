@@ -54,11 +54,13 @@ class OverBudgetError(Error):
 class Tier(IntEnum):
     """What can be dropped and made again, cheapest first."""
 
-    WORKSPACES = 0
-    PLANS = 1
-    MODELS = 2
+    # The pages of a KV cache that no sequence holds. They may well never be asked for again.
+    PREFIXES = 0
+    WORKSPACES = 1
+    PLANS = 2
+    MODELS = 3
     # Requests whose clients have stalled, which fail.
-    CLIENTS = 3
+    CLIENTS = 4
 
 
 class Evictable(Protocol):

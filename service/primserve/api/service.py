@@ -128,6 +128,7 @@ class Service:
         The tensors are `inference`'s to pay for from here on, so `charge` is released.
         """
         served = await inference.lease()
+        served.check_takes_tensors()
         started = perf_counter()
         if size <= _INLINE_BYTES:
             request = decode(served, *arguments, charge)

@@ -169,7 +169,8 @@ def _check_file(path: Path, sizes: dict[str, int], inputs: Path | None, toleranc
     else:
         # Packed texts have no batch axis, and always share a run.
         spec = model.description.spec
-        obstacle = None if spec and spec.is_packed else model.batching_obstacle
+        is_packed = spec and (spec.is_packed or spec.kind == "generate")
+        obstacle = None if is_packed else model.batching_obstacle
         typer.echo(f"runs: yes, on {describe_shapes(trial.inputs)}")
         typer.echo(f"requests can be batched: {f'no, {obstacle}' if obstacle else 'yes'}")
         status = _report(trial, other)

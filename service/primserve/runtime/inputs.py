@@ -20,7 +20,7 @@ from primserve.graph.host_types import (
 )
 from primserve.graph.op import TensorType
 from primserve.graph.ops.sequence import Items
-from primserve.native import DTYPES
+from primserve.native import DTYPES, Array
 from primserve.runtime.plan import Shapes
 
 # The shapes whose sizes are remembered. This covers the lengths that a text model is likely to see.
@@ -88,6 +88,23 @@ def _wrong_shape(name: str, expected: Shape, shape: Shape, reason: str = "") -> 
     return InputError(f"input {name!r}: expected shape {list(expected)}, got {list(shape)}{reason}")
 
 
+def written_inputs(graph: Graph) -> list[str]:
+    """The inputs that a run changes in place, such as a KV cache."""
+    written = {
+        tensor.inputs[index]
+        for tensor in graph.tensors()
+        for index in getattr(tensor.op, "written_inputs", ())
+    }
+    return [each.name for each in graph.inputs if each in written]
+
+
+def _check_writable(name: str, given: Any, taken: Array) -> None:
+    """A converted copy would receive what the caller expects to find in its own array."""
+    if not (taken.flags.writeable and (taken is given or np.may_share_memory(given, taken))):
+        expected = f"a writable, contiguous array of {taken.dtype}"
+        raise InputError(f"input {name!r} is written in place, so it must be {expected}")
+
+
 class Intake:
     """Turns what a caller gives into the values of a graph's inputs and of its free dimensions."""
 
@@ -102,6 +119,7 @@ class Intake:
             for name, each in self._types.items()
         ]
         self._sizes: dict[Shapes, dict[str, int]] = {}
+        self._written = [(name, [*self._types].index(name)) for name in written_inputs(graph)]
 
     def take(self, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, int]]:
         """The values in the graph's order and types, and a new dict of the sizes."""
@@ -123,6 +141,8 @@ class Intake:
                     raise InputError(f"input {name!r}: {error}") from None
             values.append(value)
             shapes.append(getattr(value, "shape", ()))
+        for name, index in self._written:
+            _check_writable(name, given[name], values[index])
         key = tuple(shapes)
         if (sizes := self._sizes.get(key)) is None:
             if len(self._sizes) >= _REMEMBERED_SHAPES:

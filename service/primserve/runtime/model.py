@@ -16,6 +16,8 @@ from primserve.graph.op import TensorType
 from primserve.graph.ops.sequence import Items
 from primserve.ledger import ledger
 from primserve.native import DTYPES, Array, Engine, PrimitiveError
+from primserve.runtime.decoder_inputs import is_decoder
+from primserve.runtime.decoder_samples import DecoderSampler
 from primserve.runtime.executor import Frame, Run
 from primserve.runtime.inputs import Intake
 from primserve.runtime.plan import Checkpoint, PlanCache, Shapes, StepProfile
@@ -87,7 +89,8 @@ class Model:
             raise ModelError(f"cannot compile the model: {error}") from error
         self._schedule, self._weight_bytes = compiled
         self._plans = {each: PlanCache(each) for each in self._schedule.programs()}
-        self.sampler = Sampler(graph)
+        decodes = is_decoder([each.name for each in graph.inputs])
+        self.sampler = DecoderSampler(graph) if decodes else Sampler(graph)
         free = sizes_in(tuple(each.shape for each in graph.inputs))
         # The stages whose sizes follow from the inputs' shapes, and which every run goes through.
         self._foreseen = [

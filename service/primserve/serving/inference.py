@@ -14,13 +14,17 @@ from primserve.runtime import StepProfile
 from primserve.runtime.plan import Shapes
 from primserve.serving.batching import Job, Part
 from primserve.serving.errors import RequestError, status_of
+from primserve.serving.generation import TokenStream
 from primserve.serving.scheduler import Request, expired
 from primserve.serving.served import Cost, ServedModel, Tensors
 from primserve.tasks import Classify, Embed, Model, TaskRequest
 from primserve.tasks.batches import Example, Steps
+from primserve.tasks.generation.requests import Generate
+from primserve.tasks.generation.sequences import Job as DecoderJob
 
 if TYPE_CHECKING:
     from primserve.serving.core import Core
+    from primserve.tasks.generation.prompts import Prepared
 
 _Result = TypeVar("_Result")
 
@@ -54,7 +58,7 @@ def _abandon(steps: Steps[Any], charge: Charge, _: object = None) -> None:
 
 
 class Inference:
-    """Within `with`, call `hold`, then `lease` and `run` or else `perform`, and then `record`.
+    """Within `with`, call `hold`; then `lease` and `run`, `perform` or `generate`; then `record`.
 
     Cancelling the task that awaits any of these drops the request, and stops its run.
     """
@@ -64,6 +68,7 @@ class Inference:
     # A task's seconds before its first run and after its last, and what pays for its result.
     _preparing = _finishing = 0.0
     _result_charge: Charge | None = None
+    _stream: TokenStream | None = None
 
     def __init__(self, core: "Core", served: ServedModel, version: str) -> None:
         self._core, self.served, self._version = core, served, version
@@ -90,6 +95,9 @@ class Inference:
         self._core.queued_requests.take(self.served.name, 1, self._shared)
 
     def leave(self) -> None:
+        if self._stream:
+            self._stream.close()
+            self._stream = None
         self._end_lease()
         self._core.queued_requests.add(self.served.name, -1)
         self._core.queued_bytes.add(self.served.name, -self._size)
@@ -178,6 +186,28 @@ class Inference:
         self._preparing, self._finishing = self.queued_at - began, ended - self.finished_at
         return cast(_Result, result)
 
+    async def generate(self, request: Generate) -> TokenStream:
+        """Returns once the model has begun on it. From then on it has no time limit."""
+
+        def prepare(model: Model) -> tuple["Prepared", DecoderJob]:
+            prepared = model.prompter.prepare(request, charge)
+            return prepared, model.decoder.capacity.make_job(prepared)
+
+        served, began = await self.lease(), time.perf_counter()
+        assert self._model is not None
+        served.description.check(Generate, f"model {served.name!r}")
+        charge = Charge()  # which the thread keeps, if it is still at work when the request leaves
+        prepared, job = await self._in_time(
+            asyncio.wrap_future(self._core.scheduler.prepare(prepare, self._model))
+        )
+        self._result_charge, job.held = charge, self._size + charge.size
+        self.queued_at = time.perf_counter()
+        self._preparing = self.queued_at - began
+        self._stream = TokenStream(self._model, prepared, job, served.statistics, self._arrived)
+        await self._in_time(self._stream.started())
+        self.started_at = job.started_at
+        return self._stream
+
     async def profile(
         self, sizes: Mapping[str, int]
     ) -> tuple[dict[str, list[int]], list[StepProfile]]:
@@ -192,6 +222,8 @@ class Inference:
 
     def record(self, decoding: float, encoding: float) -> None:
         """Counts the stages of a request that has succeeded. The arguments are seconds."""
+        if self._stream:
+            self.finished_at = self._stream.ended_at
         waited, computed = self.started_at - self.queued_at, self.finished_at - self.started_at
         self.served.statistics.add_stages(
             decoding + self._preparing, waited, computed, encoding + self._finishing

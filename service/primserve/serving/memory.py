@@ -8,8 +8,10 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import cast
 
-from primserve.ledger import ledger
+from primserve.ledger import Tier, ledger
+from primserve.runtime.kv_cache import KvCache
 from primserve.runtime.workspaces import workspaces
 from primserve.serving.settings import MIB
 
@@ -24,6 +26,9 @@ _SHARE = 0.75
 _SMALLEST_BUDGET = 16 * MIB
 
 _SWEEP_SECONDS = 1
+
+# An idle prefix of a KV cache outlasts the pauses of a conversation.
+_PREFIX_SECONDS = 600
 
 # A full collection stops every thread, so it waits until it could free at least this much.
 _WORTH_COLLECTING = 8 * MIB
@@ -83,6 +88,8 @@ async def sweep(is_idle: Callable[[], bool]) -> None:
     while True:
         await asyncio.sleep(_SWEEP_SECONDS)
         workspaces.evict(unused_since=time.monotonic() - _SWEEP_SECONDS)
+        for cache in ledger.holders(Tier.PREFIXES):
+            cast(KvCache, cache).evict(unused_since=time.monotonic() - _PREFIX_SECONDS)
         least = min(least, ledger.used)
         if is_idle() and ledger.used > least + _WORTH_COLLECTING:
             gc.collect()

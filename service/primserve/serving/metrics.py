@@ -15,6 +15,7 @@ from prometheus_client.utils import floatToGoString
 
 from primserve.ledger import ledger
 from primserve.serving.core import Core
+from primserve.serving.served import ServedModel
 
 _MODEL = ["model", "version"]
 
@@ -26,6 +27,18 @@ _HISTOGRAMS = {
     "batch_size": ("batch_size", "The rows of a run."),
 }
 
+# Likewise, for the models that generate text.
+_DECODER_HISTOGRAMS = {
+    "first_token": ("time_to_first_token_seconds", "From a request's arrival to its first token."),
+    "token_rate": ("generation_tokens_per_second", "A request's rate after its first token."),
+}
+_DECODER_COUNTERS = {
+    "prompt_tokens": "The tokens of the prompts that were answered.",
+    "cached_tokens": "Those of them that were found in the KV cache.",
+    "generated_tokens": "The tokens of the answers.",
+    "preemptions": "The times that a sequence gave up its pages, to be computed again.",
+}
+
 
 class _CoreCollector(Collector):
     def __init__(self, core: Core) -> None:
@@ -33,8 +46,11 @@ class _CoreCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()
-        yield from self._histograms()
+        yield from self._histograms(_HISTOGRAMS, self._core.repository.served())
         yield from self._gauges()
+        if decoders := [each for each in self._core.repository.served() if each.generates]:
+            yield from self._histograms(_DECODER_HISTOGRAMS, decoders)
+            yield from self._tokens_and_pages(decoders)
 
     def _counters(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("primserve_requests", "Inference requests.", labels=_MODEL)
@@ -49,20 +65,39 @@ class _CoreCollector(Collector):
                 errors.add_metric([*labels, str(status)], statuses[status])
         yield from (requests, errors)
 
-    def _histograms(self) -> Iterator[Metric]:
-        for attribute, (name, description) in _HISTOGRAMS.items():
+    def _histograms(
+        self, histograms: dict[str, tuple[str, str]], models: list[ServedModel]
+    ) -> Iterator[Metric]:
+        for attribute, (name, description) in histograms.items():
             family = HistogramMetricFamily(f"primserve_{name}", description, labels=_MODEL)
-            for served in self._core.repository.served():
+            for served in models:
                 histogram = getattr(served.statistics, attribute)
                 bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
                 buckets = list(zip(bounds, accumulate(histogram.buckets), strict=True))
                 family.add_metric([served.name, served.version], buckets, histogram.total)
             yield family
 
+    def _tokens_and_pages(self, decoders: list[ServedModel]) -> Iterator[Metric]:
+        for name, description in _DECODER_COUNTERS.items():
+            family = CounterMetricFamily(f"primserve_{name}", description, labels=_MODEL)
+            for served in decoders:
+                family.add_metric([served.name, served.version], getattr(served.statistics, name))
+            yield family
+        description = "Pages that sequences hold, and idle ones that a later prompt may reuse."
+        pages = GaugeMetricFamily("primserve_kv_pages", description, labels=[*_MODEL, "state"])
+        for served in decoders:
+            cache = model.decoder.cache if (model := served.model) else None
+            counts = (cache.pages_used, cache.pages_idle) if cache else (0, 0)
+            for state, count in zip(("used", "idle"), counts, strict=True):
+                pages.add_metric([served.name, served.version, state], count)
+        yield pages
+
     def _gauges(self) -> Iterator[Metric]:
         core = self._core
         memory = GaugeMetricFamily(
-            "primserve_model_memory_bytes", "Weights and workspace.", labels=[*_MODEL, "kind"]
+            "primserve_model_memory_bytes",
+            "Weights, workspace and KV cache.",
+            labels=[*_MODEL, "kind"],
         )
         for served in core.repository.served():
             for kind, size in served.memory.items():

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +20,7 @@ from primserve.graph.graph import Graph
 from primserve.graph.op import TensorType
 from primserve.ledger import Charge, OverBudgetError, Tier, ledger
 from primserve.native import DTYPES, Array
+from primserve.runtime.inputs import written_inputs
 from primserve.runtime.model import input_infos, tensor_infos
 from primserve.runtime.plan import Shapes
 from primserve.serving.config import Config
@@ -28,7 +30,7 @@ from primserve.serving.layout import read_hub_id
 from primserve.serving.settings import Settings
 from primserve.serving.signature import Signature
 from primserve.serving.statistics import Statistics
-from primserve.tasks import Model, TaskInfo
+from primserve.tasks import Model, TaskInfo, WrongTaskError
 from primserve.tasks.description import describe
 
 Tensors = dict[str, Array]
@@ -135,9 +137,16 @@ class ServedModel:
         return self.description.obstacle
 
     @property
+    def generates(self) -> bool:
+        return (info := self.task_info) is not None and info.kind == "generation"
+
+    @property
     def memory(self) -> dict[str, int]:
         model = self.model
-        return model.memory if model else {"weights": 0, "workspace": 0}
+        memory = model.memory if model else {"weights": 0, "workspace": 0}
+        if self.generates:
+            memory["kv_cache"] = model.decoder.cache.size if model else 0
+        return memory
 
     def make_resident(self) -> Model:
         """Raises `ChangedError` if the files are no longer those that were described."""
@@ -169,6 +178,17 @@ class ServedModel:
         self._file = new / self._file.relative_to(old)
         self._files = Snapshot({new / p.relative_to(old): s for p, s in self._files.items()})
 
+    def check_takes_tensors(self) -> None:
+        for name in self._written_inputs:
+            hint = (
+                "; it generates text at /v1/chat/completions and /v1/completions" * self.generates
+            )
+            reason = self.task_obstacle and f". It cannot generate text, since {self.task_obstacle}"
+            raise WrongTaskError(
+                f"model {self.name!r} takes no tensors, as it writes its input {name!r} in place"
+                f"{hint}{reason or ''}"
+            )
+
     def check_memory(self, model: Model, shapes: Shapes) -> int:
         """Checks the shapes against the model and the limits. It plans, so it takes a thread."""
         given = list(zip(model.inputs + model.optional_inputs, shapes, strict=False))
@@ -196,7 +216,8 @@ class ServedModel:
 
     @contextmanager
     def _reading(self) -> Iterator[Graph]:
-        with ledger.waiting(self._displace_another, self._check_weights), self._files.reading():
+        displace = partial(_displace_for, self.name)
+        with ledger.waiting(displace, self._check_weights), self._files.reading():
             note(self._file)
             _let_writes_end(self._files)
             graph = formats.read(self._file, self.settings.max_ops)
@@ -212,6 +233,7 @@ class ServedModel:
         self.has_batch_axis = signature.has_batch_axis
         self.max_batch_size = signature.max_batch_size
         self.batching_obstacle = batching_obstacle(graph)
+        self._written_inputs = written_inputs(graph)
         self.description = describe(self._file, inputs, optional, tensor_infos(outputs))
 
     def _check_weights(self, size: int) -> None:
@@ -237,11 +259,14 @@ class ServedModel:
                 graph,
                 settings.threads,
                 path=self._file,
+                prefix_cache_size=settings.prefix_cache_size,
                 skip_padding=settings.skip_padding,
                 fpmath=settings.fpmath,
             )
         weakref.finalize(model, kept.release)
         self.precision, self.description = model.precision, model.description
+        if self.generates:
+            model.decoder.scheduler.on_stall = partial(_displace_for, self.name, True)
         return model
 
     def _warm_up(self, model: Model) -> None:
@@ -255,11 +280,12 @@ class ServedModel:
             self.price(model, tuple(model.sample_shapes().values()))
             model.run(model.sample_inputs(), checkpoint=give_up_in_time)
 
-    def _displace_another(self) -> None:
-        """Keeps steady traffic from starving a load. The requests that hold the other finish."""
-        others = [each for each in ledger.holders(Tier.MODELS) if isinstance(each, ServedModel)]
-        others = [each for each in others if each.model and not each._pinned]
-        # Last come those that could not be loaded again, and what is to serve on if this fails.
-        others.sort(key=lambda each: (each.name == self.name, bool(each._files.first_changed())))
-        for other in others[:1]:
-            other.model = None
+
+def _displace_for(name: str, spares_namesakes: bool = False) -> None:
+    """Keeps steady traffic from starving a model. The requests that hold the other finish."""
+    others = [each for each in ledger.holders(Tier.MODELS) if isinstance(each, ServedModel)]
+    others = [each for each in others if each.model and not each._pinned]
+    # Last come those that could not be loaded again, and what is to serve on if a load fails.
+    others.sort(key=lambda each: (each.name == name, bool(each._files.first_changed())))
+    if others and not (spares_namesakes and others[0].name == name):
+        others[0].model = None

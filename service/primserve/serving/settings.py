@@ -30,6 +30,11 @@ class Settings:
     fpmath: Literal["f32", "bf16"] = _setting("f32", FPMATH_HELP)
     truncate: bool = _setting(False, "Cut over-long texts, unless a request says not to.")
     max_batch_tokens: int = _setting(BATCH_TOKENS, "The tokens of texts that share a run.", min=1)
+    prefix_cache_size: int | None = _setting(
+        None,
+        "The idle KV cache that a decoder keeps for later prompts. Default: half its weights.",
+        metavar="SIZE",
+    )
 
     name: str | None = _setting(None, "The name to serve a single model under.")
     all_versions: bool = _setting(False, "Serve every version of a model, not just the highest.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 _SECONDS = (1e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128)
+_TOKENS_PER_SECOND = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 # Callers choose the batch size, so the table of sizes needs an end.
 MAX_BATCH_SIZE = 1024
@@ -47,6 +48,9 @@ class Statistics:
         # For each run of the model.
         self.batch_size = Histogram(_ROWS)
         self.runs_by_size: defaultdict[int, Tally] = defaultdict(Tally)
+        # Of a decoder: for each request, and then over all of them, whatever their outcome.
+        self.first_token, self.token_rate = Histogram(_SECONDS), Histogram(_TOKENS_PER_SECOND)
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
 
     def add_stages(self, decode: float, queue: float, compute: float, encode: float) -> None:
         """All at once, since perf_analyzer aborts if it ever sees their counts differ."""

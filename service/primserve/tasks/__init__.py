@@ -1,5 +1,6 @@
 """Texts and images in, answers out: the host's work before and after a model's run."""
 
+from primserve.tasks.generation.results import Generation
 from primserve.tasks.model import Model, load
 from primserve.tasks.requests import (
     Classify,
@@ -21,6 +22,7 @@ __all__ = [
     "Classify",
     "Embed",
     "Embeddings",
+    "Generation",
     "Label",
     "Labels",
     "Model",

@@ -67,7 +67,8 @@ def _check_inputs(spec: "TaskSpec", inputs: Mapping[str, TensorInfo]) -> None:
 def _info(
     spec: "TaskSpec", inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
 ) -> TaskInfo:
-    _check_inputs(spec, {info.name: info for info in inputs})
+    if spec.kind != "generate":
+        _check_inputs(spec, {info.name: info for info in inputs})
     width = next(info.shape[-1] for info in outputs if info.name == spec.output)
     if not isinstance(width, int):
         raise ModelError(f"the size of its output {spec.output!r} depends on its input")
@@ -77,6 +78,8 @@ def _info(
         if not (limit := min(filter(None, [spec.max_length, fixed]), default=0)):
             limit = _USUAL_LIMIT
             assumed += (f"the folder gives no length limit, so {limit} tokens are assumed",)
+    if spec.kind == "generate":
+        return TaskInfo("generation", limit, assumptions=assumed)
     if spec.kind != "embed":
         labels = spec.labels or tuple(f"LABEL_{index}" for index in range(width))
         if len(labels) != width:

@@ -1,9 +1,9 @@
 """A model that also takes texts or images, if its folder says how to prepare them."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,18 @@ from primserve.formats.snapshot import Snapshot
 from primserve.graph.graph import Graph
 from primserve.ledger import Charge
 from primserve.native import Array
+from primserve.runtime.decoder_inputs import LOGITS
 from primserve.tasks.batches import Example, Steps, Tensors
 from primserve.tasks.description import Description, describe
+from primserve.tasks.generation.decoder import Decoder
+from primserve.tasks.generation.requests import Generate
+from primserve.tasks.generation.results import (
+    Generation,
+    gather,
+    is_list_of_prompts,
+    make_request,
+    pieces,
+)
 from primserve.tasks.requests import (
     Classify,
     Direction,
@@ -27,6 +37,9 @@ from primserve.tasks.requests import (
     TaskRequest,
 )
 from primserve.tasks.task import BATCH_TOKENS, Task
+
+if TYPE_CHECKING:
+    from primserve.tasks.generation.prompts import Prepared
 
 
 def _is_one(inputs: object) -> bool:
@@ -50,7 +63,13 @@ class Model(runtime.Model):
     """Made by `primserve.load`. Any number of threads may use it at once."""
 
     def __init__(
-        self, graph: Graph, threads: int | None = None, *, path: Path | None = None, **options: Any
+        self,
+        graph: Graph,
+        threads: int | None = None,
+        *,
+        path: Path | None = None,
+        prefix_cache_size: int | None = None,
+        **options: Any,
     ) -> None:
         """`path` is what the graph was read from."""
         super().__init__(graph, threads, **options)
@@ -62,7 +81,10 @@ class Model(runtime.Model):
         spec, info, _ = self.description
         if path and spec and info:
             try:
-                self._task = Task(spec, info, self.inputs)
+                if info.kind == "generation":
+                    self._prepare_to_generate(spec.folder, info.max_tokens or 0, prefix_cache_size)
+                else:
+                    self._task = Task(spec, info, self.inputs)
             except ModelError as error:
                 # An exported graph is of use without the files that happen to lie beside it.
                 if spec.is_packed or formats.find_model_file(path).name == CONFIG_FILE:
@@ -113,6 +135,22 @@ class Model(runtime.Model):
         results = self.perform(request).results
         return results[0] if _is_one(inputs) else results
 
+    def generate(self, prompt: Any, **options: Any) -> Generation | list[Generation]:
+        """Continues a text or token ids, or answers a list of messages.
+
+        The options are the fields of `Generate`. Several prompts, or an `n` above 1, give a list.
+        """
+        prepared = self._prepare(prompt, options)
+        generations = gather(prepared, self.decoder.stream(prepared, self.run, is_streamed=False))
+        return generations if len(generations) > 1 or is_list_of_prompts(prompt) else generations[0]
+
+    def stream(self, prompt: Any, **options: Any) -> Iterator[str]:
+        """As `generate`, but gives one answer's `text` in pieces. Closing it stops the model."""
+        prepared = self._prepare(prompt, options)
+        if len(prepared.prompts) * prepared.n > 1:
+            raise InputError("a stream has one answer, so it takes one prompt and an n of 1")
+        return pieces(prepared, self.decoder.stream(prepared, self.run))
+
     def perform(
         self, request: TaskRequest[Result], run: Callable[[Tensors], Tensors] | None = None
     ) -> Result:
@@ -136,6 +174,17 @@ class Model(runtime.Model):
     ) -> list[Tensors]:
         """`run` runs this model. Inputs that could change each other's answers never share it."""
         return self._task.collator.run(examples, run, alone=self.batching_obstacle is not None)
+
+    def _prepare_to_generate(self, folder: Path, context: int, idle_bytes: int | None) -> None:
+        from primserve.tasks.generation.prompts import Prompter  # takes a while to import
+
+        vocabulary = int(next(each.shape[-1] for each in self.outputs if each.name == LOGITS))
+        self.prompter = Prompter(folder, context, vocabulary)
+        self.decoder = Decoder(self, context, vocabulary, self.prompter.charge.size, idle_bytes)
+
+    def _prepare(self, prompt: Any, options: dict[str, Any]) -> "Prepared":
+        self.description.check(Generate)
+        return self.prompter.prepare(make_request(prompt, options), Charge())
 
 
 def load(

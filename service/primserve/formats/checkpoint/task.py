@@ -37,7 +37,7 @@ _NO_LIMIT = 2**31
 
 @dataclass(frozen=True)
 class TaskSpec:
-    kind: Literal["embed", "classify", "classify_tokens"]
+    kind: Literal["embed", "classify", "classify_tokens", "generate"]
     modality: Literal["text", "image"]
     # Holds the tokenizer's or the preprocessor's files.
     folder: Path

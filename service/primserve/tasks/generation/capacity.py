@@ -1,0 +1,100 @@
+"""How a decoder shares out the memory that its model leaves, and what it refuses at the door.
+
+A request is only accepted if it could run to its end alone. Then it may have to wait, but never
+fails for want of memory.
+"""
+
+from collections.abc import Collection, Sequence
+from numbers import Integral
+
+import numpy as np
+
+from primserve.errors import InputError
+from primserve.graph.ops.paged_attention import PAGE_TOKENS
+from primserve.ledger import OverBudgetError, ledger
+from primserve.native import Array
+from primserve.runtime.kv_cache import KvCache
+from primserve.tasks.generation.decoding import MOST_ALTERNATIVES, MOST_CHOICES, Decode, check_range
+from primserve.tasks.generation.sequences import Job, fixed_bytes, token_bytes
+from primserve.tasks.requests import TooLongError
+
+# The shares of the KV cache, of the answers under way and of the requests that wait. The last
+# sixteenth is for the steps' workspace and logits.
+_CACHE_SHARE, _ANSWERS_SHARE, _WAITING_SHARE = 3 / 4, 1 / 8, 1 / 16
+
+
+def _too_large(what: str, most: int) -> OverBudgetError:
+    room = f"the limit of {ledger.budget} bytes (--memory-budget) leaves room for {max(most, 0)}"
+    return OverBudgetError(f"{what}, but {room}", permanent=True)
+
+
+class Capacity:
+    def __init__(self, cache: KvCache, context: int, vocabulary: int, resident: int) -> None:
+        """`resident` is the bytes of the model, and of its smallest step."""
+        self._cache, self._context, self._vocabulary = cache, context, vocabulary
+        self._resident = resident
+
+    @property
+    def pages(self) -> int:
+        """The most that may be in use."""
+        return min(len(self._cache.array), self._share(_CACHE_SHARE) // self._cache.page_bytes)
+
+    @property
+    def answers(self) -> int:
+        return self._share(_ANSWERS_SHARE)
+
+    def make_job(self, decode: Decode) -> Job:
+        self._check(decode)
+        prompts = [self._prompt(each, decode.max_tokens != 0) for each in decode.prompts]
+        # A choice's last token is never run, so needs no place in the cache.
+        held = self.pages * PAGE_TOKENS + 1
+        kept = (self.answers - fixed_bytes(decode)) // token_bytes(decode)
+        choices, limits = len(prompts) * decode.n, []
+        if kept < 0:
+            raise _too_large(f"the answers need {fixed_bytes(decode)} bytes", self.answers)
+        for length in map(len, prompts):
+            if length >= held:
+                raise _too_large(f"the prompt has {length} tokens", held - 1)
+            wanted, most = self._context - length, min(held - length, kept // choices)
+            # Without a `max_tokens`, the end of the memory is like the end of the context.
+            wanted = min(wanted, max(most, 1) if decode.max_tokens is None else decode.max_tokens)
+            if wanted > most:
+                each = f" for each of {choices} choices" * (choices > 1)
+                raise _too_large(f"max_tokens asks for {wanted} tokens{each}", most)
+            limits.append(length + wanted)
+        return Job(decode, prompts, limits)
+
+    def check_waiting(self, jobs: Collection[Job]) -> None:
+        """Waiting requests must leave the room that the longest of them needs."""
+        longest = -(-max([max(job.limits) for job in jobs]) // PAGE_TOKENS) * self._cache.page_bytes
+        room = self._share(_CACHE_SHARE + _WAITING_SHARE) - longest
+        if len(jobs) > 1 and (held := sum([job.held for job in jobs])) > room:
+            message = f"the model's requests would hold {held} bytes, and there is room for {room}"
+            raise OverBudgetError(f"{message} (--memory-budget)", permanent=False)
+
+    def _share(self, share: float) -> int:
+        return int(min(max(ledger.budget - self._resident, 0), 2**60) * share)
+
+    def _check(self, decode: Decode) -> None:
+        check_range("n", decode.n, 1, MOST_CHOICES, whole=True)
+        if decode.max_tokens is not None:
+            check_range("max_tokens", decode.max_tokens, 0, whole=True)
+        if decode.logprobs is not None:
+            check_range("logprobs", decode.logprobs, 0, MOST_ALTERNATIVES, whole=True)
+        for token in decode.sampling.logit_bias:
+            check_range("logit_bias: a token id", token, 0, self._vocabulary - 1, whole=True)
+        if not decode.prompts:
+            raise InputError("there is no prompt")
+
+    def _prompt(self, ids: Sequence[int], is_continued: bool) -> Array:
+        if len(ids) + is_continued > self._context:
+            limit = f"the model takes {self._context}" + " with its answer" * is_continued
+            raise TooLongError(f"the prompt has {len(ids)} tokens, but {limit}")
+        if not len(ids):
+            raise InputError("the prompt has no tokens")
+        are_whole = all(
+            issubclass(kind, Integral) and not issubclass(kind, bool) for kind in {*map(type, ids)}
+        )
+        if not (are_whole and min(ids) >= 0 and max(ids) < self._vocabulary):
+            raise InputError(f"the prompt: expected token ids from 0 to {self._vocabulary - 1}")
+        return np.array(ids, np.int32)

@@ -1,0 +1,140 @@
+"""A model's one stream of steps, which all of its callers share."""
+
+import atexit
+import threading
+import weakref
+from collections.abc import Generator
+
+from primserve import runtime
+from primserve.graph.ops.paged_attention import PAGE_TOKENS
+from primserve.native import DTYPES
+from primserve.native.sampler import TokenSampler
+from primserve.runtime.decoder_inputs import KV_CACHE
+from primserve.runtime.kv_cache import KvCache
+from primserve.tasks.generation.capacity import Capacity
+from primserve.tasks.generation.decoding import Decode, Delta
+from primserve.tasks.generation.scheduler import MOST_RUNNING, Scheduler
+from primserve.tasks.generation.sequences import Job
+from primserve.tasks.generation.step import Runner
+
+# Unless told otherwise, idle prefixes may take half as much as the weights, and at least this.
+_LEAST_IDLE_BYTES = 32 * 2**20
+
+# A step of one token needs a plan and the smallest workspace, beyond its own tensors.
+_STEP_BYTES = 2**20
+
+# How often a decoder that waits for memory asks again.
+_WAIT_SECONDS = 0.02
+
+_decoders = weakref.WeakSet["Decoder"]()
+
+
+class Decoder:
+    """Any number of threads may use it at once.
+
+    It has a thread while it has jobs. Only that thread refers to the model, which owns the decoder,
+    so an idle model is freed the moment that it is dropped.
+    """
+
+    def __init__(
+        self,
+        model: runtime.Model,
+        context: int,
+        vocabulary: int,
+        other_bytes: int = 0,
+        idle_bytes: int | None = None,
+    ) -> None:
+        """`other_bytes` is what the model holds beside its weights, such as its tokenizer."""
+        weights = model.memory["weights"]
+        info = next(each for each in model.inputs if each.name == KV_CACHE)
+        self.cache = KvCache(
+            [int(size) for size in info.shape[1:]],
+            DTYPES[info.dtype],
+            MOST_RUNNING * -(-context // PAGE_TOKENS),
+            max(weights // 2, _LEAST_IDLE_BYTES) if idle_bytes is None else idle_bytes,
+        )
+        sampler = TokenSampler(vocabulary, model.threads)
+        resident = weights + other_bytes + sampler.size + _STEP_BYTES + 4 * vocabulary
+        self.capacity = Capacity(self.cache, context, vocabulary, resident)
+        self.scheduler = Scheduler(self.cache, sampler, self.capacity)
+        self._changed = threading.Condition()
+        self._accepted: list[Job] = []
+        self._arrivals: list[Job] = []
+        # The last that it had, which may have found no more jobs.
+        self._thread: threading.Thread | None = None
+        self._is_working = False
+        _decoders.add(self)
+
+    def submit(self, job: Job, runner: Runner) -> None:
+        """`job` is from `capacity.make_job`, and `runner` runs the model."""
+        with self._changed:
+            accepted = [*(each for each in self._accepted if not each.has_ended), job]
+            self.capacity.check_waiting(accepted)
+            if not (self._is_working and self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(None, self._work, "decoder", [runner], daemon=True)
+                self._thread.start()
+                self._is_working = True
+            self._accepted = accepted
+            self._arrivals.append(job)
+            self._changed.notify()
+
+    def cancel(self, job: Job) -> None:
+        """Its pages are free once the step that is under way has ended."""
+        job.is_cancelled = True
+        with self._changed:
+            self._changed.notify()
+
+    def stream(
+        self, decode: Decode, runner: Runner, is_streamed: bool = True
+    ) -> Generator[Delta, None, None]:
+        """For a caller with no event loop. It begins at the first `next`, and ends when closed."""
+
+        def deltas() -> Generator[Delta, None, None]:
+            self.submit(job, runner)
+            try:
+                has_ended = False
+                while not has_ended:
+                    news.wait()
+                    news.clear()
+                    has_ended = job.has_ended
+                    yield from job.take_deltas()
+            finally:
+                self.cancel(job)
+            if job.error:
+                raise job.error
+
+        job, news = self.capacity.make_job(decode), threading.Event()
+        job.notify, job.is_streamed = news.set, is_streamed
+        return deltas()
+
+    def join(self) -> None:
+        """Returns once it has no jobs."""
+        while (thread := self._thread) and thread.is_alive():
+            thread.join()
+
+    def _work(self, runner: Runner) -> None:
+        scheduler, has_advanced = self.scheduler, True
+        while True:
+            with self._changed:
+                if not has_advanced:
+                    self._changed.wait(_WAIT_SECONDS)
+                while self._arrivals:
+                    scheduler.add(self._arrivals.pop(0))
+                self._accepted = [*scheduler.jobs]
+                if not scheduler.jobs:
+                    self._is_working = False
+                    return
+            try:
+                has_advanced = scheduler.advance(runner)
+            except Exception as error:  # no caller may be left waiting
+                for job in [*scheduler.jobs]:
+                    scheduler.end(job, error)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A step must not be running while the library is torn down."""
+    for decoder in [*_decoders]:
+        for job in decoder._accepted:
+            decoder.cancel(job)
+        decoder.join()
