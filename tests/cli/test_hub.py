@@ -191,10 +191,10 @@ def test_a_partly_cached_repository_serves_while_the_hub_is_silent(hub, tmp_path
         ("org/absent", "the hub has no org/absent"),
         ("org/usual@v9", "no such revision"),
         ("org/usual/onnx/modl.onnx", "did you mean 'onnx/model.onnx'"),
-        ("org/usual/README.md", "expected a .json or .onnx file"),
+        ("org/usual/README.md", "expected a .json, .onnx or .gguf file"),
         ("org/several", "hf://org/several/decoder.onnx\n  hf://org/several/encoder.onnx\n"),
         ("org/several/encoder.onnx", "encoder.onnx: the file is cut off"),
-        ("org/torch", "has no ONNX file"),
+        ("org/torch", "has no ONNX or GGUF file"),
         ("org/escaping", "outside the model's folder"),
     ],
 )

@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 
 import primserve
 from primserve import formats
+from primserve.formats.gguf.header import read_header
 from primserve.formats.onnx.node import CONVERTERS
 from primserve.formats.saving import write_network
 from primserve.graph.op import REGISTRY
 from primserve.native import DTYPES
+from tests.decoders import logits_of, write_decoder, write_gguf
 from tests.formats.onnx_cases import ALL_CASES, CASES, REWRITES, with_constants
 from tests.graph.oracles import ORACLES, Dice
 from tests.support import network, onednn_graph, onednn_op, op
@@ -256,3 +258,33 @@ def test_json_bodies(tmp_path, index, data):
     damage_document(document, data, ODD_VALUES | st.sampled_from(words))
     (folder / "damaged.json").write_text(json.dumps(document))
     load_and_run(folder / "damaged.json")
+
+
+@pytest.fixture(scope="module")
+def gguf_file(tmp_path_factory):
+    folder = write_decoder(tmp_path_factory.mktemp("gguf"), num_hidden_layers=1)
+    path = write_gguf(folder / "whole.gguf", folder, "Q4_0")
+    header = read_header(path)
+    content = path.read_bytes()
+    # The numbers follow the names, and are few among the vocabulary's bytes.
+    ends = [
+        content.index(name.encode()) + len(name) for name in (*header.metadata, *header.tensors)
+    ]
+    return path, content, header.data_start, ends
+
+
+@fuzz
+@given(data=st.data())
+def test_gguf_with_a_damaged_header(gguf_file, data):
+    path, content, header_size, ends = gguf_file
+    damaged = bytearray(content)
+    near_names = st.tuples(st.sampled_from(ends), st.integers(-3, 8).map(lambda i: i * 4)).map(sum)
+    for _ in range(data.draw(st.integers(1, 2))):
+        at = data.draw(near_names | st.integers(0, header_size))
+        number = (data.draw(INTEGERS | st.integers(0, 64)) % 2**64).to_bytes(8, "little")
+        length = data.draw(st.sampled_from([1, 4, 4, 8]))
+        damaged[at : at + length] = number[:length]
+    (path := path.with_name("damaged.gguf")).write_bytes(damaged)
+    with contextlib.suppress(primserve.Error):
+        logits_of(primserve.load(path), [1, 0, 1])
+    path.unlink()

@@ -18,6 +18,9 @@ from primserve.formats.folders import (
     TASK_FILES,
     TOKENIZER_FILES,
     WEIGHT_FILES,
+    gguf_models,
+    gguf_shards,
+    without_shard,
 )
 from primserve.formats.json_text import parse_json
 from primserve.serving.layout import HUB_ID_FILE
@@ -95,26 +98,26 @@ def _list_files(repository: str, revision: str | None) -> tuple[list[str], Error
 def _choose(address: str, wanted: str, files: Collection[str], failure: Error | None) -> str:
     """`wanted` is a file, a folder or nothing, and `address` is what comes before it."""
     if wanted in files:
-        if not wanted.lower().endswith((".onnx", ".json")):
-            raise Error(f"{address}/{wanted}: expected a .json or .onnx file")
+        if not wanted.lower().endswith((".onnx", ".json", ".gguf")):
+            raise Error(f"{address}/{wanted}: expected a .json, .onnx or .gguf file")
         return wanted
     for name in _USUAL_FILES:
         if (file := posixpath.join(wanted, name)) in files:
             return file
     if failure:  # what happens to be in the cache says nothing of the choices
         raise failure
-    models = sorted(file for file in files if file.lower().endswith(".onnx"))
+    models = sorted(file for file in files if file.lower().endswith(".onnx")) + gguf_models(files)
     within = [file for file in models if file.startswith(posixpath.join(wanted, ""))]
     if len(within) == 1:
         return within[0]
     if within:
-        fault = "has several ONNX files, so name one"
+        fault = "has several model files, so name one"
     elif wanted:
         fault = f"has no model {wanted!r}{suggestion(wanted, models)}"
     else:
         fault = (
-            "has no ONNX file, and no safetensors checkpoint of an architecture that we know; "
-            "export it to ONNX, or use a repository that has"
+            "has no ONNX or GGUF file, and no safetensors checkpoint of an architecture that we "
+            "know; export it to ONNX, or use a repository that has"
         )
     lines = [f"{address}/{file}" for file in within or models]
     if (more := len(lines) - _LISTED_CHOICES) > 0:
@@ -207,6 +210,15 @@ def _exported(repository: _Repository, chosen: str, is_named: bool) -> Download:
     return Download(served_as, repository.name, model, files)
 
 
+def _gguf(repository: _Repository, chosen: str, is_named: bool) -> Download:
+    folder, name = posixpath.split(chosen)
+    files = repository.fetch(folder, shards := gguf_shards(name))
+    # Such a file's own name already tells the model and its variant.
+    stem = PurePosixPath(without_shard(name)).stem
+    served_as = _model_name(f"/{stem}" if is_named else repository.name, "")
+    return Download(served_as, repository.name, files[shards[0]], files)
+
+
 def download(address: str) -> Download:
     """Fetches what the cache lacks, with progress on a terminal."""
     if not (parts := _ADDRESS.fullmatch(address)):
@@ -227,4 +239,5 @@ def download(address: str) -> Download:
             pass  # the export has the head or the setting that we lack
     before_file = address[: max(parts.end(1), parts.end(2))]
     chosen = _choose(before_file, wanted, repository.files, repository.failure)
-    return _exported(repository, chosen, chosen == wanted)
+    fetch = _gguf if chosen.lower().endswith(".gguf") else _exported
+    return fetch(repository, chosen, chosen == wanted)

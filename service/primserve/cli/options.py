@@ -23,7 +23,7 @@ ModelPath = Annotated[
     typer.Argument(
         metavar="MODEL",
         parser=model_path,
-        help="A checkpoint's folder, a .json or .onnx file or its folder, or hf://OWNER/NAME.",
+        help="A checkpoint's folder, a .json, .onnx or .gguf file, or hf://OWNER/NAME.",
     ),
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: all the cores that we may use.")]

@@ -35,15 +35,15 @@ def find_model_file(path: Path) -> Path:
 
 @contextmanager
 def _opening(path: Path) -> Iterator[tuple[Path, Any]]:
-    """The model's file, and its JSON document unless it is an ONNX file."""
+    """The model's file, and its JSON document if it is one."""
     try:
         path = find_model_file(path)
         snapshot.note(path)
         with blame(path.name):
-            if path.suffix.lower() not in (".json", ".onnx"):
+            if path.suffix.lower() not in (".json", ".onnx", ".gguf"):
                 path.stat()
-                raise ModelError("expected a .json or .onnx file")
-            if path.suffix.lower() == ".onnx":
+                raise ModelError("expected a .json, .onnx or .gguf file")
+            if path.suffix.lower() != ".json":
                 yield path, None
                 return
             with Charge(path.stat().st_size * PARSED_PER_JSON_BYTE):
@@ -54,8 +54,8 @@ def _opening(path: Path) -> Iterator[tuple[Path, Any]]:
 
 def _reader(path: Path, document: Any) -> Any:
     """Imports the reader's module on first use, since its libraries take a while to load."""
-    if path.suffix.lower() == ".onnx":
-        return import_module("primserve.formats.onnx")
+    if (suffix := path.suffix.lower()) != ".json":
+        return import_module(f"primserve.formats{suffix}")
     if isinstance(document, dict) and "ops" not in document:
         if "graph" in document:
             return import_module("primserve.formats.onednn")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from primserve import formats
 from primserve.errors import ModelError
+from primserve.formats.folders import gguf_models, gguf_shards, without_shard
 from primserve.formats.snapshot import Snapshot, stamp
 from primserve.serving.config import CONFIG_FILE, read_text
 from primserve.serving.labels import LABELS_FILE
@@ -46,15 +47,15 @@ def _is_checkpoint(folder: Path) -> bool:
 
 
 def _is_one_model(folder: Path) -> bool:
-    return _holds(folder, *formats.MODEL_FILES) or _is_checkpoint(folder)
+    return _holds(folder, *formats.MODEL_FILES, HUB_ID_FILE) or _is_checkpoint(folder)
 
 
-def _is_onnx_file(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx" and not path.is_dir()
+def _is_model_file(path: Path) -> bool:
+    return bool(path.suffix.lower() == ".onnx" or gguf_models([path.name])) and not path.is_dir()
 
 
 def _holds_model(folder: Path) -> bool:
-    return _is_one_model(folder) or any(map(_is_onnx_file, folder.iterdir()))
+    return _is_one_model(folder) or any(map(_is_model_file, folder.iterdir()))
 
 
 def _version_folders(folder: Path) -> dict[int, Path]:
@@ -63,7 +64,7 @@ def _version_folders(folder: Path) -> dict[int, Path]:
 
 @dataclass(frozen=True)
 class Source:
-    """A model's folder, or its file, or both: NAME.onnx is version 1 of the folder NAME."""
+    """A model's folder, or its file, or both: a file NAME.* is version 1 of the folder NAME."""
 
     folder: Path | None = None
     file: Path | None = None
@@ -84,7 +85,9 @@ class Source:
 
     def snapshot(self, also: Iterable[Path] = ()) -> Snapshot:
         """Its files and its versions' files as they are now. Others that it names go in `also`."""
-        paths = [self.file, self.file.with_name(LABELS_FILE)] if self.file else []
+        paths: list[Path] = []
+        if self.file:
+            paths += map(self.file.with_name, [*gguf_shards(self.file.name), LABELS_FILE])
         if self.folder:
             with suppress(OSError):  # loading it will say what is wrong
                 for folder in (self.folder, *_version_folders(self.folder).values()):
@@ -96,7 +99,7 @@ def _is_model(entry: Path) -> bool:
     if entry.name.startswith("."):
         return False
     if not entry.is_dir():
-        return _is_onnx_file(entry)
+        return _is_model_file(entry)
     try:
         return bool(_holds(entry, CONFIG_FILE) or _holds_model(entry) or _version_folders(entry))
     except PermissionError:
@@ -108,7 +111,7 @@ def is_repository(path: Path) -> bool:
     if not path.is_dir() or _holds(path, CONFIG_FILE) or _is_one_model(path):
         return False
     numbered = _version_folders(path).values()
-    if not any(map(_is_one_model, numbered)):
+    if not any(_is_one_model(each) or _holds(each, "model.gguf") for each in numbered):
         return True
     # A folder such as 2024/ is a version, unless it lies beside other models.
     return any(_is_model(each) for each in path.iterdir() if not _VERSION.fullmatch(each.name))
@@ -118,7 +121,7 @@ def _name(path: Path) -> str:
     if path.is_dir():
         return path.resolve().name if path.name == ".." else path.name
     if path.name not in (*formats.MODEL_FILES, "config.json"):
-        return path.stem
+        return Path(without_shard(path.name)).stem
     return _name(path.parent.parent if _VERSION.fullmatch(path.parent.name) else path.parent)
 
 

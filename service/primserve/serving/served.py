@@ -100,7 +100,7 @@ class ServedModel:
         residency: Residency = "at once",
     ) -> None:
         self.name, self.version, self._file, self.settings = name, str(version), file, settings
-        self.format = "onnx" if file.suffix.lower() == ".onnx" else "network"
+        self.format = {".onnx": "onnx", ".gguf": "gguf"}.get(file.suffix.lower(), "network")
         if file.name == "config.json":
             self.format = "checkpoint"
         self.hub_id = read_hub_id(config.folder) if config.folder else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from primserve.errors import Error, ModelError, UnsupportedError
 from primserve.formats.checkpoint.settings import read_settings
-from primserve.formats.folders import holds
+from primserve.formats.folders import holds, read_document
 from primserve.graph.graph import blame
 from primserve.ledger import Charge
 
@@ -63,12 +64,12 @@ def special_token(settings: dict[str, Any], role: str) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _read(path: Path, charge: Charge) -> str:
-    if not holds(path.parent, path.name):
-        raise ModelError(f"{path.name} is missing")
-    charge.grow(path.stat().st_size * _LOADED_PER_BYTE)
-    with explaining(ModelError, path.name):
-        return path.read_text(encoding="utf-8-sig")
+def _read(folder: Path, name: str, charge: Charge) -> str:
+    if not holds(folder, name):
+        raise ModelError(f"{name} is missing")
+    data = BytesIO(read_document(folder, name, charge, _LOADED_PER_BYTE))
+    with explaining(ModelError, name):
+        return TextIOWrapper(data, "utf-8-sig").read()
 
 
 def _id_of(tokenizer: Tokenizer, token: str) -> tuple[str, int]:
@@ -88,13 +89,13 @@ def _from_vocabulary(folder: Path, settings: dict[str, Any], charge: Charge) -> 
         )
     special = {role: special_token(settings, role) or text for role, text in defaults.items()}
     if family in _WORDPIECE:
-        lines = _read(folder / "vocab.txt", charge).removesuffix("\n").split("\n")
+        lines = _read(folder, "vocab.txt", charge).removesuffix("\n").split("\n")
         vocabulary = {token: index for index, token in enumerate(lines)}
         tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=special["unk"]))
         tokenizer.normalizer = normalizers.BertNormalizer()
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     else:
-        lines = _read(folder / "merges.txt", charge).split("\n")
+        lines = _read(folder, "merges.txt", charge).split("\n")
         merges = [line.partition(" ")[::2] for line in lines if line and line[:8] != "#version"]
         tokenizer = Tokenizer(models.BPE(_settings(folder, "vocab.json"), merges))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -148,7 +149,7 @@ def load_tokenizer(
     """It neither pads nor truncates, whatever its file says. `charge` pays for it."""
     if holds(folder, name := "tokenizer.json"):
         with explaining(ModelError, name):
-            tokenizer = Tokenizer.from_str(_read(folder / name, charge))
+            tokenizer = Tokenizer.from_str(_read(folder, name, charge))
     else:
         with explaining(ModelError, "cannot make a tokenizer of the vocabulary"):
             tokenizer = _from_vocabulary(folder, settings, charge)

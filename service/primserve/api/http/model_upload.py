@@ -42,10 +42,11 @@ def _name_model_file(folder: Path) -> None:
         try:
             path = formats.find_model_file(folder)
         except ModelError:
-            raise ModelError("expected a part called `model`, with a network or ONNX") from None
+            raise ModelError("expected a part called `model`, with a model's file") from None
     with path.open("rb") as file:
-        is_json = file.read(4096).lstrip(_JSON_PADDING).startswith((b"{", b"[", b"/", b"#"))
-    named = folder / ("model.json" if is_json else "model.onnx")
+        start = file.read(4096)
+    is_json = start.lstrip(_JSON_PADDING).startswith((b"{", b"[", b"/", b"#"))
+    named = folder / f"model.{'json' if is_json else 'gguf' if start[:4] == b'GGUF' else 'onnx'}"
     if any(other != path and other.exists() for other in map(folder.joinpath, formats.MODEL_FILES)):
         raise ModelError("expected one model, got two")
     path.rename(named)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from primserve.errors import UnsupportedError
 from primserve.formats.checkpoint.sequences import PackedText
-from primserve.formats.checkpoint.settings import Config, Head, require
+from primserve.formats.checkpoint.settings import Config, require
 from primserve.formats.checkpoint.weights import Weights
 from primserve.graph.tensor import Tensor
 
@@ -16,7 +16,7 @@ class Family(Config):
     # What the names of its classes begin with, and the module that holds its encoder.
     class_prefix: ClassVar[str]
     base_module: ClassVar[str]
-    heads: ClassVar[tuple[Head, ...]]
+    heads: ClassVar[tuple[str, ...]]
 
     auto_map: dict[str, Any] | None = None
     quantization_config: Any = None
@@ -25,6 +25,9 @@ class Family(Config):
     def check(self) -> None:
         """Refuses the settings that would make the results differ from the library's."""
         require(self, quantization_config=None, pruned_heads=None)
+        self.refuse_own_code()
+
+    def refuse_own_code(self) -> None:
         for name, code in (self.auto_map or {}).items():
             if name.startswith("AutoModel"):
                 raise UnsupportedError(f"auto_map names code of the model's own: {code!r:.200}")
@@ -43,7 +46,7 @@ class Family(Config):
 
 
 class TextFamily(Family):
-    heads = ("ForSequenceClassification", "ForTokenClassification")
+    heads: ClassVar[tuple[str, ...]] = ("ForSequenceClassification", "ForTokenClassification")
 
     is_decoder: bool | None = None
     is_causal: bool | None = None

@@ -9,26 +9,19 @@ from pydantic import Field
 from primserve.errors import ModelError
 from primserve.formats.checkpoint.family import TextFamily
 from primserve.formats.checkpoint.layers import activate, add, split_heads
+from primserve.formats.checkpoint.rope import Rope, Theta, frequencies, rotation
 from primserve.formats.checkpoint.sequences import PackedText, take
-from primserve.formats.checkpoint.settings import Count, Epsilon, Settings, require
+from primserve.formats.checkpoint.settings import Count, Epsilon, require
 from primserve.formats.checkpoint.weights import Weights
 from primserve.graph import dims
 from primserve.graph.checks import Checks
 from primserve.graph.ops.binary import Multiply
-from primserve.graph.ops.eltwise import Cos, Sin
 from primserve.graph.ops.indexing import Gather, Slice
-from primserve.graph.ops.layout import reshape
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.rotary import rotated
 from primserve.graph.tensor import Tensor, apply, constant
 
 _LayerType = Literal["full_attention", "sliding_attention"]
-_Theta = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-class _Rope(Settings):
-    rope_type: str = "default"
-    rope_theta: _Theta | None = None
 
 
 def _parts(x: Tensor, count: int) -> list[Tensor]:
@@ -38,15 +31,6 @@ def _parts(x: Tensor, count: int) -> list[Tensor]:
         raise ModelError(f"{x.name!r} is {x}, which cannot be cut into {count} parts")
     size = width // count
     return [apply(Slice(-1, i * size, (i + 1) * size), x) for i in range(count)]
-
-
-def _angles(positions: Tensor, theta: float, size: int) -> Tensor:
-    """[tokens, 1, size / 2]. Far positions magnify each rounding, so those are the library's."""
-    if size % 2:
-        raise ModelError(f"rotary positions need heads of an even size, not {size}")
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
-    return apply(Multiply(), reshape(positions, (*positions.shape, 1, 1)), constant(frequencies))
 
 
 class ModernBert(TextFamily):
@@ -64,9 +48,9 @@ class ModernBert(TextFamily):
     # Each of these is spelt in a new way, which wins, and in an old one.
     layer_types: list[_LayerType] | None = None
     global_attn_every_n_layers: Count = 3
-    rope_parameters: dict[_LayerType, _Rope | None] | None = None
-    global_rope_theta: _Theta = 160000
-    local_rope_theta: _Theta | None = 10000
+    rope_parameters: dict[_LayerType, Rope | None] | None = None
+    global_rope_theta: Theta = 160000
+    local_rope_theta: Theta | None = 10000
     rope_scaling: Any = None
     classifier_pooling: Literal["cls", "mean"] = "cls"
     classifier_activation: str = "gelu"
@@ -87,7 +71,7 @@ class ModernBert(TextFamily):
 
     def _theta(self, is_local: bool) -> float:
         kind: _LayerType = "sliding_attention" if is_local else "full_attention"
-        rope = (self.rope_parameters or {}).get(kind) or _Rope()
+        rope = (self.rope_parameters or {}).get(kind) or Rope()
         return rope.rope_theta or (is_local and self.local_rope_theta) or self.global_rope_theta
 
     def _norm(self, weights: Weights, x: Tensor) -> Tensor:
@@ -103,11 +87,7 @@ class ModernBert(TextFamily):
         return weights["Wo"].linear(y, self.mlp_bias)
 
     def encode(self, weights: Weights, text: PackedText, rows: Tensor | None = None) -> Tensor:
-        @cache
-        def rotation(theta: float, size: int) -> tuple[Tensor, Tensor]:
-            angles = _angles(positions, theta, size)
-            return apply(Cos(), angles), apply(Sin(), angles)
-
+        turn = cache(lambda theta, size: rotation(positions, frequencies(theta, size)))
         weights = self.base(weights)
         # Looking the positions up refuses a text that is too long, as a learnt table of them does.
         table = constant(np.arange(self.max_position_embeddings), "f32")
@@ -119,9 +99,9 @@ class ModernBert(TextFamily):
             y = self._norm(layer["attn_norm"], x) if index else x
             qkv = layer["attn.Wqkv"].linear(y, self.attention_bias)
             q, k, v = (split_heads(each, self.num_attention_heads) for each in _parts(qkv, 3))
-            turn = rotation(self._theta(is_local), dims.estimate(q.shape[-1]))
+            cos, sin = turn(self._theta(is_local), dims.estimate(q.shape[-1]))
             reach = self.local_attention // 2 if is_local else -1
-            q, k = (rotated(Checks(), each, *turn, interleaved=False) for each in (q, k))
+            q, k = (rotated(Checks(), each, cos, sin, interleaved=False) for each in (q, k))
             y = text.attend(q, k, v, reach=reach)
             if index + 1 == self.num_hidden_layers:
                 x, y = take(x, rows), take(y, rows)

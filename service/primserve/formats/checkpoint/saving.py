@@ -6,13 +6,13 @@ from primserve.errors import Error, ModelError
 from primserve.formats import find_model_file
 from primserve.formats.checkpoint.modules import module_files
 from primserve.formats.checkpoint.task import read_task
-from primserve.formats.folders import CONFIG_FILE, TASK_FILES
+from primserve.formats.folders import holds, is_whole_model, list_documents, read_document
 from primserve.formats.saving import write_network
 from primserve.graph.graph import Graph
 
 
 def _matching(folder: Path) -> set[Path]:
-    return {file.relative_to(folder) for pattern in TASK_FILES for file in folder.glob(pattern)}
+    return {*map(Path, list_documents(folder))}
 
 
 def check_output(graph: Graph, source: Path, output: Path, force: bool) -> Path | None:
@@ -21,7 +21,7 @@ def check_output(graph: Graph, source: Path, output: Path, force: bool) -> Path 
         task = read_task(source, [each.name for each in graph.inputs], graph.outputs)
     except ModelError:
         # An export whose folder gives it no task that we can do is saved for its tensors.
-        if find_model_file(source).name == CONFIG_FILE:
+        if is_whole_model(find_model_file(source)):
             raise
         return None
     if task is None or task.folder.resolve() == output.resolve():
@@ -36,7 +36,7 @@ def save_model(graph: Graph, source: Path, output: Path, force: bool) -> Path:
     if (folder := check_output(graph, source, output, force)) is None:
         return write_network(graph, output)
     names = _matching(folder) | {*map(Path, module_files(folder))}
-    files = {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+    files = {name: read_document(folder, str(name)) for name in names if holds(folder, str(name))}
     saved = write_network(graph, output)
     # Another model's settings, if they stayed, would be taken for this one's.
     for name in _matching(output):

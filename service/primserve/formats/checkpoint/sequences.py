@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Literal, Self
 
 from primserve.formats.checkpoint.layers import add, attention_scale, merge_heads
+from primserve.graph import dims
 from primserve.graph.dims import Dim
 from primserve.graph.graph import model_input, name_results
 from primserve.graph.ops.binary import (
@@ -26,8 +27,11 @@ from primserve.graph.ops.eltwise import Sqrt
 from primserve.graph.ops.indexing import Gather, Pad, Range, Scatter, Slice
 from primserve.graph.ops.layout import Broadcast, reshape
 from primserve.graph.ops.packed import PackedAttention
+from primserve.graph.ops.paged_attention import PagedAttention, kv_cache_type
 from primserve.graph.ops.reduction import CumSum
 from primserve.graph.tensor import Tensor, apply, constant
+
+KV_CACHE = "kv_cache"
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
@@ -78,12 +82,15 @@ class Sequences:
         # An empty sequence has no first row, so any will do.
         return apply(Minimum(), first, self._combined("max", 0, rows))
 
+    def last_rows(self) -> Tensor:
+        return self._combined("max", 0, _numbered(self.owners.shape[0]))
+
     def pool(self, mode: PoolingMode, x: Tensor) -> Tensor:
         """[rows, hidden] as [sequences, hidden]."""
         if mode == "cls":
             return take(x, self.first_rows())
         if mode == "lasttoken":
-            return take(x, self._combined("max", 0, _numbered(x.shape[0])))
+            return take(x, self.last_rows())
         if mode == "max":
             return self._combined("max", -math.inf, x)
         weights = _filled(1, "f32", x.shape[0], 1)
@@ -113,8 +120,8 @@ class PackedText:
         self.lengths = self.add_input("lengths", "sequences")
         self._ends = apply(CumSum(0), self.lengths)
 
-    def add_input(self, name: str, size: str) -> Tensor:
-        self.inputs.append(model_input(name, "s32", [size]))
+    def add_input(self, name: str, *shape: str) -> Tensor:
+        self.inputs.append(model_input(name, "s32", shape))
         return self.inputs[-1]
 
     @cached_property
@@ -130,6 +137,10 @@ class PackedText:
         name_results("sequences", positions)
         return Sequences(count, owners, positions)
 
+    @property
+    def positions(self) -> Tensor:
+        return self.sequences.positions
+
     def positions_after(self, pad_id: int) -> Tensor:
         """RoBERTa's positions, from `pad_id` + 1. A text's own pad tokens are not counted."""
         counts = apply(TypeCast("s32"), apply(NotEqual(), self.ids, _s32(pad_id)))
@@ -144,3 +155,37 @@ class PackedText:
         """From [tokens, heads, size] to [tokens, hidden]. `reach` is the window on each side."""
         op = PackedAttention(attention_scale(queries), reach, reach)
         return merge_heads(apply(op, queries, keys, values, self.lengths, *bias))
+
+    def attend_causally(
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, window: int | None
+    ) -> Tensor:
+        """As `attend`, but a token sees only the last `window` tokens up to itself."""
+        op = PackedAttention(attention_scale(queries), (window or 0) - 1, 0)
+        return merge_heads(apply(op, queries, keys, values, self.lengths))
+
+
+class CachedText(PackedText):
+    """The inputs of a decoder's step: new tokens, which follow those in the pages of a KV cache."""
+
+    def __init__(self, layers: int, cache_dtype: Literal["f32", "f16"]) -> None:
+        super().__init__()
+        self._layers, self._cache_dtype = layers, cache_dtype
+        self._past_lengths = self.add_input("past_lengths", "sequences")
+        self._page_tables = self.add_input("page_tables", "sequences", "table_length")
+        self.logit_rows = self.add_input("logit_rows", "rows")
+
+    @property
+    def positions(self) -> Tensor:
+        past = take(_with_zero(self._past_lengths, end=1), self.sequences.owners)
+        return add(self.sequences.positions, past)
+
+    def attend_causally(
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, window: int | None
+    ) -> Tensor:
+        if layer == 0:  # whose keys give the cache its shape
+            heads, size = dims.static(keys.shape[1:])
+            dtype, shape = kv_cache_type(1, self._layers, heads, size, self._cache_dtype)
+            self.inputs.append(model_input(KV_CACHE, dtype, ["pages", *dims.static(shape[1:])]))
+        op = PagedAttention(layer, attention_scale(queries), window or 0)
+        cached = (self.lengths, self._past_lengths, self._page_tables, self.inputs[-1])
+        return merge_heads(apply(op, queries, keys, values, *cached))

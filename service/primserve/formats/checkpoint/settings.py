@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from primserve.errors import ModelError, UnsupportedError
-from primserve.formats.folders import holds
+from primserve.formats.folders import holds, read_document
 from primserve.formats.json_text import PARSED_PER_JSON_BYTE, parse_json
 from primserve.formats.network_schema import validate
 from primserve.graph.graph import blame
@@ -34,8 +34,9 @@ def read_settings(folder: Path, name: str, kind: type[_Parsed], missing: Any = N
                 raise ModelError("the file is missing")
             return validate(TypeAdapter(kind), missing)
         try:
-            with Charge((folder / name).stat().st_size * PARSED_PER_JSON_BYTE):
-                return validate(TypeAdapter(kind), parse_json((folder / name).read_bytes()))
+            with Charge() as charge:
+                data = read_document(folder, name, charge, PARSED_PER_JSON_BYTE)
+                return validate(TypeAdapter(kind), parse_json(data))
         except OSError as error:
             raise ModelError(f"cannot read it: {error.strerror}") from error
 

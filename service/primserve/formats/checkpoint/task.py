@@ -12,6 +12,7 @@ from primserve.formats.checkpoint.families import FAMILIES
 from primserve.formats.checkpoint.family import Family
 from primserve.formats.checkpoint.layers import activation_name
 from primserve.formats.checkpoint.modules import EMBEDDING, Modules
+from primserve.formats.checkpoint.sequences import KV_CACHE
 from primserve.formats.checkpoint.settings import Config, Count, Settings, read_settings, require
 from primserve.formats.folders import CONFIG_FILE, holds, model_file, task_folder
 from primserve.graph.graph import blame, model_input
@@ -39,7 +40,7 @@ _NO_LIMIT = 2**31
 class TaskSpec:
     kind: Literal["embed", "classify", "classify_tokens", "generate"]
     modality: Literal["text", "image"]
-    # Holds the tokenizer's or the preprocessor's files.
+    # Holds the tokenizer's or the preprocessor's files. A GGUF file is its own folder.
     folder: Path
     # The model's output that answers the task.
     output: str
@@ -192,6 +193,10 @@ def read_task(path: Path, inputs: Collection[str], outputs: Collection[str]) -> 
         spec = TaskSpec("embed", "text", folder, EMBEDDING, is_packed="lengths" in inputs)
     else:
         spec = TaskSpec("embed", "image", folder, IMAGE_EMBEDDING)
+    if KV_CACHE in inputs:
+        # A decoder's tokenizer often states a limit that is not the model's.
+        spec = replace(_with_pooling(spec, modules), kind="generate", output="logits", assumed=())
+        return replace(spec, max_length=config.usable_positions())
     if "logits" in outputs and "scores" in outputs:
         spec = _with_labels(spec, config, modules, "relevance" in outputs)
     elif spec.output not in outputs:
