@@ -38,6 +38,7 @@ def loaded(folder):
 def model(loaded):
     loaded.decoder.cache.evict()
     loaded.decoder.scheduler._chunker = Chunker()
+    loaded.decoder.scheduler.most_ahead = 0
     yield loaded
     loaded.decoder.join()
     assert not loaded.decoder.scheduler.jobs
@@ -75,8 +76,8 @@ class Hand:
         self.until(lambda: not self.scheduler.jobs)
         return jobs
 
-    def _run(self, inputs, checkpoint):
-        outputs = self.model.run(inputs, checkpoint=checkpoint)
+    def _run(self, inputs, **options):
+        outputs = self.model.run(inputs, **options)
         self.steps.append(inputs["lengths"].tolist())
         return outputs
 
@@ -278,6 +279,51 @@ def test_a_reader_steers_its_choice_and_fails_alone(model, fault, message):
     assert "".join(each.text for each in good.deltas) == tokens.decode() + "."
 
 
+class Fickle:
+    """Masks two tokens in every nine, and ends at a length of its own."""
+
+    def __init__(self, length):
+        self.length, self.count = length, 0
+
+    def allowed(self):
+        return np.int32([0, -1]) if self.count % 9 > 6 else None
+
+    def read(self, token):
+        self.count += 1
+        return str(token), self.count == self.length
+
+    def flush(self):
+        return ""
+
+
+@pytest.mark.parametrize("pages", [1000, 7])
+def test_running_ahead_changes_no_answer(model, monkeypatch, pages):
+    def deltas(jobs):
+        return [sorted((each[:4] for each in job.deltas), key=lambda d: d[0]) for job in jobs]
+
+    decodes = [
+        sampled(30, 0, 150),
+        sampled(64, 1, 150, stop_tokens=range(0, VOCABULARY, 50)),
+        sampled(7, 2, 150, n=2, reader=lambda choice: Fickle(40 + choice)),
+        sampled(1, 3, 33),
+    ]
+    decodes = [replace(each, logprobs=None) for each in decodes]
+    expected, hand = deltas(Hand(model).finish(*decodes)), Hand(model)
+    monkeypatch.setattr(scheduling, "_DELIVERY_SECONDS", 1e6)
+    monkeypatch.setattr(Capacity, "pages", pages)
+    hand.scheduler.most_ahead = 31
+    model.decoder.cache.evict()
+    assert deltas(hand.finish(*decodes)) == expected
+    # The pages that it has left behind are right too.
+    prompt = decodes[0].prompts[0] + [token for _, token, *_ in expected[0]]
+    hand = Hand(model)
+    hand.finish(decodes[0])
+    assert len(hand.steps) < 10
+    (job,) = hand.finish(following := Decode([prompt], GREEDY, 3, logprobs=1))
+    assert job.cached_tokens == 160
+    assert answer(job) == alone(model, following)
+
+
 def test_a_cancelled_job_frees_its_pages_before_the_next_step(model):
     hand, before = Hand(model), ledger.used
     leaving, staying = hand.add(sampled(100, 0, n=3)), hand.add(sampled(5, 1, 100))
@@ -320,10 +366,10 @@ def test_a_job_waits_for_memory_that_others_hold(model, monkeypatch, patience):
 
 
 def test_a_chunk_shrinks_to_the_memory_that_there_is(model):
-    def run(inputs, checkpoint):
+    def run(inputs, **options):
         if len(inputs["input_ids"]) > 5:
             raise OverBudgetError("no room", permanent=False)
-        return model.run(inputs, checkpoint=checkpoint)
+        return model.run(inputs, **options)
 
     expected = [token for token, *_ in alone(model, sampled(100, 0))]
     assert [each.token for each in model.decoder.stream(sampled(100, 0), run)] == expected
@@ -378,11 +424,11 @@ def test_bad_sampling_is_refused(name, value):
 
 
 def test_closing_a_stream_stops_its_job(model):
-    def run(inputs, checkpoint):
+    def run(inputs, **options):
         if steps:
             closed.wait()
         steps.append(1)
-        return model.run(inputs, checkpoint=checkpoint)
+        return model.run(inputs, **options)
 
     steps, closed = [], threading.Event()
     stream = model.decoder.stream(sampled(5, 0, 400), run)

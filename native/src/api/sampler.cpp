@@ -1,5 +1,7 @@
 #include "api/sampler.h"
 
+#include <vector>
+
 #include "core/error.h"
 #include "platform/fp_mode.h"
 #include "platform/thread_pool.h"
@@ -32,6 +34,10 @@ int32_t pick(Logits logits, const ps_sampling_t& how) {
                      uniform_at(how.seed, how.stream, how.length));
 }
 
+bool ends(const ps_sampling_t& how, int32_t token) {
+  return token < 0 || std::count(how.stop_tokens, how.stop_tokens + how.nstops, token) > 0;
+}
+
 }  // namespace
 
 size_t ps_sampler_get_scratch_size(int64_t vocabulary) {
@@ -42,6 +48,30 @@ ps_status_t ps_sampler_pick(const ps_sampler_t* sampler, const float* logits, si
                             const int64_t* rows, ps_sampling_t* const* samplings, int32_t* picked) {
   return for_each_row(sampler, logits, count, rows,
                       [&](int64_t i, Logits row) { picked[i] = pick(row, *samplings[i]); });
+}
+
+ps_status_t ps_sampler_run_ahead(const ps_sampler_t* sampler, const ps_decoder_step_t* step,
+                                 size_t count, ps_sampling_t* const* samplings, int64_t most,
+                                 int64_t* done) {
+  const auto check = [](ps_status_t status) {
+    if (status != ps_success) fail(status, last_error());
+  };
+  return guard([&] {
+    std::vector<int64_t> rows(count);
+    std::vector<int32_t> picked(count);
+    std::iota(rows.begin(), rows.end(), 0);
+    for (*done = 0; *done < most; ++*done) {
+      check(ps_sampler_pick(sampler, step->logits, count, rows.data(), samplings, picked.data()));
+      if (std::ranges::any_of(rows, [&](int64_t i) { return ends(*samplings[i], picked[i]); }))
+        return;
+      for (size_t i = 0; i < count; ++i) {
+        samplings[i]->tokens[samplings[i]->length++] = step->input_ids[i] = picked[i];
+        ++step->past_lengths[i];
+      }
+      check(ps_plan_run(step->plan, step->nbuffers, step->buffers, step->scratchpad, nullptr,
+                        nullptr));
+    }
+  });
 }
 
 ps_status_t ps_sampler_score(const ps_sampler_t* sampler, const float* logits, size_t count,

@@ -1,7 +1,7 @@
 """A stream of primitives that runs in one native call."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,15 @@ _NULL, _STEP_TYPE, _new, _run_slice = (
 
 def _refuse(message: str) -> PrimitiveError:
     return PrimitiveError(message, "invalid_arguments")
+
+
+class FinishedRun(NamedTuple):
+    """A plan that has just run, with all that it takes to run it again."""
+
+    plan: "Plan"
+    pointers: list[Pointer]
+    scratch: Pointer
+    outputs: list[Array]
 
 
 class Plan:

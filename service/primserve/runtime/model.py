@@ -20,7 +20,7 @@ from primserve.runtime.decoder_inputs import is_decoder
 from primserve.runtime.decoder_samples import DecoderSampler
 from primserve.runtime.executor import Frame, Run
 from primserve.runtime.inputs import Intake
-from primserve.runtime.plan import Checkpoint, PlanCache, Shapes, StepProfile
+from primserve.runtime.plan import Checkpoint, PlanCache, Sequel, Shapes, StepProfile
 from primserve.runtime.samples import Sampler
 from primserve.runtime.workspaces import workspaces
 
@@ -128,17 +128,23 @@ class Model:
         weakref.finalize(self, workspaces.drop, self._token)
 
     def run(
-        self, inputs: Mapping[str, Any], *, checkpoint: Checkpoint | None = None
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        checkpoint: Checkpoint | None = None,
+        sequel: Sequel | None = None,
     ) -> dict[str, Array]:
         """Computes every output from arrays, or nested lists, of the inputs.
 
-        A long run calls `checkpoint` between primitives, and stops if that raises.
+        A long run calls `checkpoint` between primitives, and stops if that raises. `sequel` is a
+        shortcut for a decoder's steps, which only a model of one stage calls.
         """
         if self._only_stage is None:
             return self._run(inputs, Run(self._plans, self._token, checkpoint))
         # Walking a schedule would take a third of a small model's time.
         (values, sizes), (plans, reads) = self._intake.take(inputs), self._only_stage
-        results = plans.get(sizes).run([values[each] for each in reads], self._token, checkpoint)
+        read = [values[each] for each in reads]
+        results = plans.get(sizes).run(read, self._token, checkpoint, None, sequel)
         return dict(zip(self._output_names, results))  # noqa: B905
 
     def profile(

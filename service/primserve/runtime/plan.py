@@ -15,7 +15,7 @@ from primserve.graph import dims
 from primserve.graph.checks import ShapeConstraint
 from primserve.ledger import SMALLEST_TRACKED, Charge, Tier, ledger
 from primserve.native import Array, PrimitiveError
-from primserve.native.plan import Pointer, pointer_to
+from primserve.native.plan import FinishedRun, Pointer, pointer_to
 from primserve.native.program import TOO_WIDE, Reshaped
 from primserve.runtime.workspaces import workspaces
 
@@ -23,6 +23,10 @@ Shapes = tuple[tuple[int, ...], ...]
 
 # Called between primitives, every so often. It stops the run by raising.
 Checkpoint = Callable[[], None]
+
+# Called when a run has ended, while its buffers are still in place. It may change the inputs, and
+# run the plan again.
+Sequel = Callable[[FinishedRun], None]
 
 # A plan takes a fraction of a millisecond to make and under a megabyte to keep. A model of
 # thousands of distinct primitives keeps fewer.
@@ -123,6 +127,7 @@ class Plan:
         user: object,
         checkpoint: Checkpoint | None = None,
         seconds: Array | None = None,
+        sequel: Sequel | None = None,
     ) -> list[Array]:
         """`user` stands for the model in the pool of workspaces."""
         try:
@@ -134,24 +139,24 @@ class Plan:
                 outputs = [np.empty(shape, dtype) for shape, dtype, _ in self.outputs]
             else:
                 outputs = [allocate(*each) for each in self.outputs]
-            self._native.run_on_pointers(
-                [
-                    self._constants,
-                    workspace.pointer,
-                    *map(pointer_to, inputs + outputs),
-                    *(self._make_per_shape() if self._per_shape is None else self._per_shape),
-                ],
-                workspace.pointer + self._native.arena_size,
-                seconds,
-                checkpoint,
-            )
+            pointers = [
+                self._constants,
+                workspace.pointer,
+                *map(pointer_to, inputs + outputs),
+                *(self._make_per_shape() if self._per_shape is None else self._per_shape),
+            ]
+            scratch = workspace.pointer + self._native.arena_size
+            self._native.run_on_pointers(pointers, scratch, seconds, checkpoint)
+            if sequel:
+                sequel(FinishedRun(self._native, pointers, scratch, outputs))
         except MemoryError:
             raise InputError("the inputs need too much memory") from None
         except PrimitiveError as error:
             raise _blamed(self._program, error) from None
         finally:
             workspaces.give_back(workspace)
-            del workspace  # or an error's traceback would keep it
+            pointers = []  # or an error's traceback would keep the workspace
+            del workspace
         return outputs
 
     def describe(self, seconds: Array) -> list[StepProfile]:

@@ -83,6 +83,8 @@ class Capacity:
             check_range("logprobs", decode.logprobs, 0, MOST_ALTERNATIVES, whole=True)
         for token in decode.sampling.logit_bias:
             check_range("logit_bias: a token id", token, 0, self._vocabulary - 1, whole=True)
+        for token in decode.stop_tokens:
+            check_range("a stop token", token, 0, self._vocabulary - 1, whole=True)
         if not decode.prompts:
             raise InputError("there is no prompt")
 

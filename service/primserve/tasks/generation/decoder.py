@@ -9,7 +9,7 @@ from primserve import runtime
 from primserve.graph.ops.paged_attention import PAGE_TOKENS
 from primserve.native import DTYPES
 from primserve.native.sampler import TokenSampler
-from primserve.runtime.decoder_inputs import KV_CACHE
+from primserve.runtime.decoder_inputs import KV_CACHE, LOGITS
 from primserve.runtime.kv_cache import KvCache
 from primserve.tasks.generation.capacity import Capacity
 from primserve.tasks.generation.decoding import Decode, Delta
@@ -56,7 +56,10 @@ class Decoder:
         sampler = TokenSampler(vocabulary, model.threads)
         resident = weights + other_bytes + sampler.size + _STEP_BYTES + 4 * vocabulary
         self.capacity = Capacity(self.cache, context, vocabulary, resident)
-        self.scheduler = Scheduler(self.cache, sampler, self.capacity)
+        # To run ahead, the library writes to the very arrays that the plan reads.
+        is_usual = all(each.dtype == "s32" for each in model.inputs if each is not info)
+        is_usual &= model.outputs[0].name == LOGITS
+        self.scheduler = Scheduler(self.cache, sampler, self.capacity, runs_ahead=is_usual)
         self._changed = threading.Condition()
         self._accepted: list[Job] = []
         self._arrivals: list[Job] = []

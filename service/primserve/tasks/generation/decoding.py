@@ -65,7 +65,10 @@ class Reader(Protocol):
     """The text of one choice. The decoder calls it between steps, so it must be quick."""
 
     def allowed(self) -> Array | None:
-        """A bit for each token that may come next, lowest first in int32 words, or None for all."""
+        """A bit for each token that may come next, lowest first in int32 words, or None for all.
+
+        It may be asked more than once for a token.
+        """
 
     def read(self, token: int) -> tuple[str, bool]:
         """The text that the token releases, and whether the choice ends with it."""

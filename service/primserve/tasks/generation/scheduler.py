@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from primserve.errors import Error
+from primserve.graph.ops.paged_attention import PAGE_TOKENS
 from primserve.ledger import PATIENCE_SECONDS, OverBudgetError
 from primserve.native.sampler import TokenSampler
 from primserve.runtime.kv_cache import KvCache
@@ -24,17 +25,23 @@ MOST_RUNNING = 64
 # ledger evicts what other models have cached, so it must not happen at every step.
 _RETRY_SECONDS = 0.25
 
-# A stream's tokens are passed on no more often than a screen is drawn. Each delivery takes a core
-# from the next step, for about a twentieth of a small model's.
-_DELIVERY_SECONDS = 0.016
+# Tokens that come faster than the frames of a film are passed on together, and the library runs for
+# that long by itself. Each return to Python, and each delivery, costs a fraction of a millisecond.
+_DELIVERY_SECONDS = 0.03
 
 
 class Scheduler:
     """Only the decoder's thread uses it."""
 
-    def __init__(self, cache: KvCache, sampler: TokenSampler, capacity: Capacity) -> None:
+    def __init__(
+        self, cache: KvCache, sampler: TokenSampler, capacity: Capacity, runs_ahead: bool
+    ) -> None:
         self._cache, self._sampler, self._capacity = cache, sampler, capacity
         self._chunker = Chunker()
+        # The tokens that a choice may run ahead by, which need at most one more page; and the time
+        # of the last run that had no prompt.
+        self.most_ahead = PAGE_TOKENS - 1 if runs_ahead else 0
+        self._run_seconds = _DELIVERY_SECONDS
         # Told of each step's choices and seconds; and when one choice alone has long had no room.
         self.on_step: Callable[[int, float], None] = lambda choices, seconds: None
         self.on_stall: Callable[[], None] = lambda: None
@@ -61,14 +68,15 @@ class Scheduler:
             self._admit(most_pages)
         batch = self._choose_batch(most_pages)
         prompt_tokens = sum([n for choice, n in batch if choice.length - choice.computed > 1])
+        ahead, started = self._reserve_ahead(batch, most_pages), time.perf_counter()
         # Just before the run releases the interpreter, so the readers' work overlaps with it.
-        started = time.perf_counter()
-        if prompt_tokens or not batch or started >= self._deliver_at:
+        if prompt_tokens or ahead or not batch or started >= self._deliver_at:
             self._deliver(started)
         if not batch:
             return not self.jobs
+        step = Step(batch)
         try:
-            endings = Step(batch).run(runner, self._cache.array, self._sampler)
+            endings = step.run(runner, self._cache.array, self._sampler, ahead)
         except OverBudgetError:
             if prompt_tokens > 1:
                 self._chunker.shrink(prompt_tokens)
@@ -76,10 +84,13 @@ class Scheduler:
             return self._give_way()
         except Exception as error:
             endings = [(choice, error) for choice, _ in batch]
-        seconds, self._stalled_at = time.perf_counter() - started, 0
-        self.on_step(len(batch), seconds)
+        seconds, self._stalled_at = (time.perf_counter() - started) / step.runs, 0
+        for _ in range(step.runs):
+            self.on_step(len(batch), seconds)
         if prompt_tokens:
             self._chunker.record(sum([count for _, count in batch]), seconds)
+        else:
+            self._run_seconds = seconds
         self._note_news(batch)
         for choice, failure in endings:
             self._end_choice(choice, failure)
@@ -164,6 +175,14 @@ class Scheduler:
                 if is_youngest:
                     break
         return batch
+
+    def _reserve_ahead(self, batch: Batch, most_pages: int) -> int:
+        """How many tokens the batch may run ahead by. No one gives way for their pages."""
+        in_time = int(_DELIVERY_SECONDS / self._run_seconds) - 1
+        ahead = min(self.most_ahead, in_time, *[choice.most_ahead for choice, _ in batch])
+        for choice, _ in batch if ahead > 0 else ():
+            ahead = choice.make_room(1 + ahead, most_pages) - 1
+        return max(ahead, 0)
 
     def _give_way(self) -> bool:
         """Pauses the youngest choice, and gives whether it did.

@@ -29,8 +29,8 @@ def fixed_bytes(decode: Decode) -> int:
     """What its choices keep, however short their answers are."""
     tokens, choices = sum(map(len, decode.prompts)), len(decode.prompts) * decode.n
     scores = tokens * (2 + (decode.logprobs or 0)) * decode.scores_prompt
-    biases = 8 * len(decode.sampling.logit_bias)
-    return choices * (CHOICE_BYTES + biases) + 4 * tokens * decode.n + scores * _SCORE_BYTES
+    lists = 8 * len(decode.sampling.logit_bias) + 4 * len(decode.stop_tokens)
+    return choices * (CHOICE_BYTES + lists) + 4 * tokens * decode.n + scores * _SCORE_BYTES
 
 
 class Job:
@@ -81,10 +81,13 @@ class Choice:
         # The choices of a prompt share these.
         self.prompt_scores = job.prompt_scores[number]
         self.reader = decode.reader(index) if decode.reader else None
+        # Whether the reader had a mask when it was last asked.
+        self._is_masked = False
         how = decode.sampling
         self.picker = Picker(
             self.tokens,
             {int(token): float(bias) for token, bias in how.logit_bias.items()},
+            job.stop_tokens,
             prompt_length=self.prompt_length,
             repetition_penalty=how.repetition_penalty,
             presence_penalty=how.presence_penalty,
@@ -107,6 +110,18 @@ class Choice:
     def missing_pages(self) -> int:
         """For the tokens that it has, and the next one."""
         return min(self.length, self.limit - 1) // PAGE_TOKENS + 1 - len(self.pages)
+
+    @property
+    def most_ahead(self) -> int:
+        """How many tokens the library may add by itself, before any is passed on."""
+        is_plain = self.job.decode.logprobs is None and not self._is_masked
+        is_decoding = self.computed + 1 == self.length > self.prompt_length
+        return self.limit - self.length - 1 if is_plain and is_decoding else 0
+
+    def allowed(self) -> Array | None:
+        mask = self.reader.allowed() if self.reader else None
+        self._is_masked = mask is not None
+        return mask
 
     def next_key(self) -> Key | None:
         """Of the page that it is about to fill, if another's copy of that would do."""

@@ -7,9 +7,10 @@ import numpy as np
 
 from primserve.errors import ModelError
 from primserve.native import Array
+from primserve.native.plan import FinishedRun
 from primserve.native.sampler import TokenSampler
 from primserve.runtime.decoder_inputs import LOGITS, step_inputs
-from primserve.runtime.plan import Checkpoint
+from primserve.runtime.plan import Checkpoint, Sequel
 from primserve.tasks.generation.decoding import Scored
 from primserve.tasks.generation.sequences import Choice
 
@@ -24,7 +25,9 @@ _NARROWEST_TABLE = 256
 
 
 class Runner(Protocol):
-    def __call__(self, inputs: dict[str, Array], *, checkpoint: Checkpoint) -> dict[str, Array]: ...
+    def __call__(
+        self, inputs: dict[str, Array], *, checkpoint: Checkpoint, sequel: Sequel | None
+    ) -> dict[str, Array]: ...
 
 
 class _AbandonedError(Exception):
@@ -40,7 +43,7 @@ def _scores(
 
 class Step:
     def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+        self._batch, self.runs = batch, 1
         # The tokens that get logits. Then, by rows of those: each choice whose prompt is scored,
         # with the positions and the first one's row; and each choice that gets a token.
         self._logit_rows: list[int] = []
@@ -59,12 +62,28 @@ class Step:
                 self._picking[choice] = len(rows)
                 rows.append(first - 1)
 
-    def run(self, runner: Runner, kv_cache: Array, sampler: TokenSampler) -> list[Ending]:
-        """If the run raises, nothing has changed, and the step can be taken again."""
+    def run(
+        self, runner: Runner, kv_cache: Array, sampler: TokenSampler, ahead: int
+    ) -> list[Ending]:
+        """If the run raises, nothing has changed, and the step can be taken again.
+
+        The library goes on for up to `ahead` more tokens of each choice. A run leaves the caches
+        cold, so a return to Python after each would add a fifth to a small model's time.
+        """
+
+        def run_ahead(run: FinishedRun) -> None:
+            for choice in self._picking:
+                choice.picker.prepare(choice.length, None)
+            pickers = [choice.picker for choice in self._picking]
+            changing = inputs["input_ids"], inputs["past_lengths"]
+            self.runs += sampler.run_ahead(run, *changing, pickers, ahead)
+
+        inputs, sequel = self._inputs(kv_cache), run_ahead if ahead else None
         try:
-            logits = runner(self._inputs(kv_cache), checkpoint=self._stop_if_abandoned)[LOGITS]
+            logits = runner(inputs, checkpoint=self._stop_if_abandoned, sequel=sequel)[LOGITS]
         except _AbandonedError:
             return []
+        endings = [*self._catch_up()] if self.runs > 1 else []
         for choice, count in self._batch:
             choice.advance(count)
         for choice, positions, row in self._scored:
@@ -74,7 +93,7 @@ class Step:
             following = choice.tokens[positions.start + known + 1 : positions.stop + 1]
             top = choice.job.decode.logprobs or 0
             choice.prompt_scores += _scores(sampler, logits, rows, following, top)
-        return [*self._pick(logits, sampler)]
+        return [*endings, *self._pick(logits, sampler)]
 
     def _inputs(self, kv_cache: Array) -> dict[str, Array]:
         batch = self._batch
@@ -96,6 +115,24 @@ class Step:
         if all(choice.job.is_cancelled for choice, _ in self._batch):
             raise _AbandonedError
 
+    def _catch_up(self) -> Iterator[Ending]:
+        """Passes on the tokens that the library added. A choice may not want them all."""
+        for choice in [*self._picking]:
+            try:
+                for token in choice.tokens[choice.length :][: self.runs - 1].tolist():
+                    if choice.allowed() is not None:  # so the next step picks this token again
+                        break
+                    choice.advance(1)
+                    if choice.append(token, None):
+                        yield choice, None
+                        break
+                else:
+                    continue
+            except Exception as error:
+                yield choice, error
+            del self._picking[choice]
+        self._batch = [(choice, 1) for choice in self._picking]
+
     def _pick(self, logits: Array, sampler: TokenSampler) -> Iterator[Ending]:
         """A reader is the request's own code, so its failure is no one else's."""
         choices, rows = [], []
@@ -105,9 +142,7 @@ class Step:
                     choice.append(None, None)
                     yield choice, None
                     continue
-                choice.picker.prepare(
-                    choice.length, choice.reader.allowed() if choice.reader else None
-                )
+                choice.picker.prepare(choice.length, choice.allowed())
             except Exception as error:
                 yield choice, error
                 continue
