@@ -34,13 +34,14 @@ class Connection(HttpToolsProtocol):
         super().__init__(**arguments)
         self._turns, self._most, self._write_timeout = turns, most, write_timeout
         self._charge = Charge()
-        self._last_heard = self._last_answered = monotonic()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(cast(asyncio.Transport, Transport(transport)))
         # A reply is then finished only once the system has taken all of it.
         transport.set_write_buffer_limits(1, 0)
         self.app_state = {**self.app_state, "abort": self._abort}
+        # Others may have been heard since this was accepted, which must not make it the quietest.
+        self._last_heard = self._last_answered = monotonic()
         self._close_if_idle()
         if len(self.connections) > self._most:
             quietest = min(cast(set[Connection], self.connections), key=Connection._claim)
