@@ -17,6 +17,7 @@ import pytest
 import primserve
 from tests import harness
 from tests.checkpoints import edit_json, write_checkpoint
+from tests.decoders import write_decoder, write_gguf
 from tests.support import DIGITS, OnnxBuilder, primserve_command
 from tests.tasks.support import write_export
 
@@ -122,6 +123,23 @@ def publish(hub, folder):
         f.relative_to(folder).as_posix(): f.read_bytes() for f in files
     }
     hub.repositories[folder.name] |= {"pytorch_model.bin": b"", "vocab.txt": b"", "README.md": b""}
+
+
+def test_gguf_files_are_served_from_the_hub_and_from_an_upload(hub, tmp_path):
+    folder = write_decoder(tmp_path / "hf")
+    (published := tmp_path / "tiny-GGUF").mkdir()
+    whole = write_gguf(published / "tiny-Q8_0.gguf", folder, "Q8_0")
+    write_gguf(published / "tiny-F16.gguf", folder, "F16", split_max_tensors=12)
+    publish(hub, published)
+    assert "name one" in primserve_command("inspect", "hf://org/tiny-GGUF", status=1)
+    (repository := tmp_path / "models").mkdir()
+    files = (whole.name, "tiny-F16-00001-of-00002.gguf")
+    with harness.Server(repository, *(f"hf://org/tiny-GGUF/{each}" for each in files)) as server:
+        assert server.started["models"] == ["tiny-F16", "tiny-Q8_0"]
+        assert server.http.put("/models/mine", content=whole.read_bytes()).is_success
+        assert (repository / "mine/1/model.gguf").is_file()
+        for name in ("tiny-F16", "tiny-Q8_0", "mine"):
+            assert server.http.get(f"/v2/models/{name}").json()["platform"] == "primserve_gguf"
 
 
 def test_a_checkpoint_is_preferred_to_its_export_if_we_can_run_it(hub, tmp_path):

@@ -54,6 +54,19 @@ def test_logits_are_those_of_transformers(tmp_path, family, settings):
     assert_close(logits_of(model, IDS, chunk=47), expected_logits(tmp_path), 1e-4)
 
 
+@pytest.mark.parametrize("case", ["llama3", "mistral", "upper windows", "qwen3"])
+def test_greedy_text_is_that_of_transformers(tmp_path, case):
+    folder = write_decoder(tmp_path, CASES[case][0], **CASES[case][1])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": "user", "content": "the cat sat on the mat"}]
+    prompt = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = oracle(folder).generate(**prompt, max_new_tokens=60, do_sample=False)[0]
+    expected = tokenizer.decode(ids[prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert primserve.load(folder).generate(messages, max_tokens=60, temperature=0).text == expected
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_weights_are_widened_exactly(tmp_path, dtype):
     file = write_decoder(tmp_path, tie_word_embeddings=True) / "model.safetensors"

@@ -22,12 +22,13 @@ from primserve.cli.options import (
     read_inputs,
     refuse_to_replace,
 )
-from primserve.cli.run import read_lines
+from primserve.cli.run import read_lines, read_text
 from primserve.cli.tables import describe_shapes, print_table
 from primserve.graph import dims
 from primserve.graph.graph import Graph
 from primserve.graph.ops.indexing import Gather
 from primserve.native import Array
+from primserve.tasks.generation.requests import Generate
 
 _SAMPLES_HELP = (
     "Typical inputs: a JSON request, an .npz or .npy file, a .txt file with a text on each line, "
@@ -124,11 +125,46 @@ def _report(before: primserve.Model, after: primserve.Model, sample: dict[str, A
     )
 
 
+def _quantize_decoder(
+    before: primserve.Model, path: Path, output: Path, bits: int, samples: Path | None, force: bool
+) -> None:
+    from primserve.formats.checkpoint import save_model
+    from primserve.quantization.blocks import quantize_blocks
+    from primserve.quantization.perplexity import perplexity
+    from primserve.quantization.samples import prepared_texts, usual_texts
+
+    graph = quantize_blocks(path, bits)
+    spec, measured_on = before.description.spec, "the samples" if samples else "built-in texts"
+    # The samples are read first, so that a fault in them leaves nothing behind.
+    if spec and spec.kind == "embed":
+        texts = (
+            [*_read_samples(samples, before)] if samples else prepared_texts(before, usual_texts())
+        )
+    else:
+        before.description.check(Generate)
+        text = read_text(samples) if samples else "\n".join(usual_texts())
+        was, tokens = perplexity(before, text)
+    after = primserve.load(saved := save_model(graph, path, output, force))
+    sizes = (f"{each.memory['weights'] / 1e6:.1f} MB" for each in (before, after))
+    typer.echo(f"{saved}: {after.precision}, from {' of weights to '.join(sizes)}")
+    if spec and spec.kind == "embed":
+        _report_cosines(before, after, texts, spec.output)
+        return
+    now, _ = perplexity(after, text)
+    typer.echo(
+        f"Perplexity on {tokens} tokens of {measured_on}: "
+        f"{was:.3f} before, {now:.3f} after ({now / was - 1:+.1%})"
+    )
+
+
 def quantize(
     path: ModelPath,
     output: OutputFolder,
     calibration: Annotated[
-        Path | None, typer.Option(help=f"{_SAMPLES_HELP} Fixes the scales by them.")
+        Path | None,
+        typer.Option(
+            help=f"{_SAMPLES_HELP} Fixes the scales, which each row otherwise finds itself."
+        ),
     ] = None,
     samples: Annotated[
         Path | None,
@@ -139,10 +175,14 @@ def quantize(
     tolerance: Annotated[
         float, typer.Option(min=0, help="The error to allow, as a share of an output's length.")
     ] = 0.1,
+    bits: Annotated[
+        int | None,
+        typer.Option(help="Give a decoder's weights 4 or 8 bits, in blocks. Default for one: 8."),
+    ] = None,
     sizes: Sizes = None,
     force: Force = False,
 ) -> None:
-    """Save a model with int8 layers. Without --calibration, each row finds its own scale."""
+    """Save a model with int8 layers, or a decoder with weights of 4 or 8 bits."""
     from primserve import quantization
     from primserve.formats.checkpoint import check_output, save_model
     from primserve.quantization.samples import prepared_texts, usual_texts
@@ -151,9 +191,16 @@ def quantize(
         raise typer.BadParameter(
             "the calibration samples are also measured on", param_hint="--samples"
         )
+    if bits not in (None, 4, 8):
+        raise typer.BadParameter("expected 4 or 8", param_hint="--bits")
     refuse_to_replace(output, force)
     model, graph, given = primserve.load(path), formats.read(path), calibration or samples
     check_output(graph, path, output, force)
+    if bits or (model.task and model.task.kind == "generation"):
+        if calibration:
+            raise typer.BadParameter("weights in blocks need none", param_hint="--calibration")
+        _quantize_decoder(model, path, output, bits or 8, samples, force)
+        return
     if given:
         measured_on, inputs = "the samples", [*_read_samples(given, model)]
     elif model.task and not model.task.takes_images and not sizes:

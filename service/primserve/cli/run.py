@@ -19,7 +19,7 @@ _HELP += " A model that generates text takes a whole .txt file as one prompt."
 _TOP_K_HELP = "Only the best labels, or sample from only the best tokens."
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeError as error:
@@ -27,7 +27,7 @@ def _read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    lines = _read_text(path).rstrip().split("\n")
+    lines = read_text(path).rstrip().split("\n")
     for number, line in enumerate(lines, 1):
         # Skipping it would put the results out of step with the lines.
         if not line.strip():
@@ -54,7 +54,7 @@ def _read(argument: str, task: primserve.TaskInfo | None) -> Sequence[object]:
     if not _is_file(argument):
         return [argument]
     is_whole = task and task.kind == "generation"
-    return [_read_text(Path(argument))] if is_whole else read_lines(Path(argument))
+    return [read_text(Path(argument))] if is_whole else read_lines(Path(argument))
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -101,6 +101,8 @@ def is_of_a_known_family(folder: Path) -> bool:
     try:
         if isinstance(config, Family):
             config.check()
+            if not holds(folder, "modules.json"):
+                config.check_architecture()
     except UnsupportedError:
         return False
     return isinstance(config, Family)
@@ -195,8 +197,7 @@ def read_task(path: Path, inputs: Collection[str], outputs: Collection[str]) -> 
         spec = TaskSpec("embed", "image", folder, IMAGE_EMBEDDING)
     if KV_CACHE in inputs:
         # A decoder's tokenizer often states a limit that is not the model's.
-        spec = replace(_with_pooling(spec, modules), kind="generate", output="logits", assumed=())
-        return replace(spec, max_length=config.usable_positions())
+        return replace(spec, kind="generate", output="logits", max_length=config.usable_positions())
     if "logits" in outputs and "scores" in outputs:
         spec = _with_labels(spec, config, modules, "relevance" in outputs)
     elif spec.output not in outputs:

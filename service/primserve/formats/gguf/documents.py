@@ -32,6 +32,7 @@ _ROPE_KEYS = {
     "rope.scaling.factor": "factor",
     "rope.scale_linear": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_truncate": "truncate",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
