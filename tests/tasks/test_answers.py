@@ -216,3 +216,13 @@ def test_whatever_the_grammar_allows_is_valid(tmp_path, style, template):
         either = puppet.answer(rng.choice, tools=strict, schema=PLACE, **single)
         ((name, text),) = either.calls or [("weather", either.content)]
         jsonschema.validate(json.loads(text), schemas[name])
+
+
+@STYLES
+def test_a_schema_may_spell_control_tokens(tmp_path, style):
+    puppet, value = (
+        Puppet(tmp_path, "thinking", style),
+        {"</s>": "a <think> [ARGS] <s> ␛0 ␛1 \uff1c"},
+    )
+    fields = {"schema": {"const": value}, "chat_template_kwargs": {"enable_thinking": False}}
+    assert json.loads(puppet.answer(random.Random(0).choice, **fields).content) == value

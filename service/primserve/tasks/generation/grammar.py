@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from primserve.errors import InputError, ModelError
 from primserve.ledger import Charge
@@ -25,12 +25,14 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 # OpenAI's limit is 120,000 characters of names and values in a schema.
 _LONGEST_GRAMMAR = 2**20
+# A text that leaves no choice is tokenised again at each of its tokens, while other requests wait.
+_LONGEST_DICTATED = 4096
 # A state takes 1 to 2 kB. Real schemas need a few thousand.
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 # What a matcher usually takes, and more for each character of its grammar.
-_MATCHER_BYTES, _BYTES_PER_CHARACTER = 2**20, 200
-# The library's own copy of the tokenizer, and its tries of the vocabulary.
-_BYTES_PER_TOKEN = 900
+_MATCHER_BYTES, _BYTES_PER_CHARACTER = 2**20, 250
+# A token's text, and its places in our tables and in the library's tries.
+_BYTES_PER_TOKEN = 600
 
 
 def _json(schema: Mapping[str, Any], is_strict: bool) -> str:
@@ -132,6 +134,8 @@ class Constraint:
         return Constraint(self._matcher.deep_copy())
 
     def allowed(self) -> Array:
+        if len(self._matcher.compute_ff_bytes()) > _LONGEST_DICTATED:
+            raise InputError(f"the schema dictates more than {_LONGEST_DICTATED} bytes in a row")
         mask = self._matcher.compute_bitmask()
         self._check()
         return np.frombuffer(mask, np.int32)
@@ -148,6 +152,39 @@ class Constraint:
             raise InputError(f"the schema cannot be enforced: {reason}")
 
 
+class _Tokens:
+    """The vocabulary, as llguidance asks for it."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, size: int, end_token: int) -> None:
+        self._vocabulary, self.eos_token_id = vocabulary, end_token
+        self.tokens = [*map(vocabulary.piece, range(size))]
+        control = set(vocabulary.control.values())
+        self.special_token_ids = [id_ for id_ in control if id_ < size]
+        # Of two tokens with one text the later wins, which is not SentencePiece's spare for a byte.
+        self._ids = {piece: id_ for id_, piece in enumerate(self.tokens) if id_ not in control}
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Cuts a text that the grammar dictates as the model is used to, if that keeps its bytes.
+
+        A tokenizer may also normalise it, or put a space before it.
+        """
+        escaped = self._vocabulary.escape(text.decode(errors="replace"))
+        ids: list[int] = self._vocabulary.tokenizer.encode(escaped, add_special_tokens=False).ids
+        pieces = [*map(self._vocabulary.piece, ids)]
+        if b"".join(pieces) == text and all(piece in self._ids for piece in pieces):
+            return ids
+        ids, at = [], 0
+        while at < len(text):
+            ends = range(min(at + self._longest, len(text)), at, -1)
+            end = next((end for end in ends if text[at:end] in self._ids), at + 1)
+            ids.append(self._ids[text[at:end]])
+            at = end
+        return ids
+
+
 class Grammars:
     """Makes the constraints for one model."""
 
@@ -155,14 +192,15 @@ class Grammars:
         self, vocabulary: Vocabulary, size: int, end_tokens: Sequence[int], charge: Charge
     ) -> None:
         self._control = vocabulary.control
-        size = max(size, vocabulary.tokenizer.get_vocab_size())
         with (
             Charge(size * _BYTES_PER_TOKEN) as tables,
             explaining(ModelError, "the model's tokenizer cannot follow a schema"),
         ):
             if not end_tokens:
                 raise ValueError("it has no token that ends a text")
-            self._tokenizer = LLTokenizer(vocabulary.tokenizer.to_str(), size, list(end_tokens))
+            self._tokenizer = LLTokenizer(
+                TokenizerWrapper(_Tokens(vocabulary, size, end_tokens[0])), size, list(end_tokens)
+            )
             charge.size, tables.size = charge.size + tables.size, 0
 
     def constraint(

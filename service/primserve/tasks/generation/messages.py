@@ -134,9 +134,15 @@ def check_conversation(
     tool_choice: str | Mapping[str, Any] | None,
     variables: Mapping[str, Any] | None,
 ) -> Conversation:
-    given = {"messages": messages, "tools": tools or [], "chat_template_kwargs": variables or {}}
+    given = {
+        "messages": messages,
+        "tools": tools,
+        "tool_choice": tool_choice,
+        "chat_template_kwargs": variables,
+    }
+    usual = {"tools": [], "tool_choice": "auto", "chat_template_kwargs": {}}
     try:
-        checked = validate(_CONVERSATION, {**given, "tool_choice": tool_choice or "auto"})
+        checked = validate(_CONVERSATION, usual | {k: v for k, v in given.items() if v is not None})
     except ModelError as error:
         raise InputError(str(error)) from None
     names = [tool["function"]["name"] for tool in checked["tools"]]

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 # OpenAI takes 4 stop strings. Each is looked for after every token.
 _MOST_STOPS, _LONGEST_STOP = 64, 1024
-_MOST_PROMPTS = 2048
+# Of all the prompts of a request together.
+_MOST_IN_ALL = 2048
 # An id as a Python integer, and its place in a list.
 _ID_BYTES = 40
 
@@ -74,8 +75,8 @@ def listed_prompts(prompt: Any) -> list[Any]:
         raise InputError(f"prompt: expected a text or token ids, got a {type(prompt).__name__}")
     if isinstance(prompt, str) or not (prompt and isinstance(prompt[0], str | list | tuple)):
         return [prompt]
-    if len(prompt) > _MOST_PROMPTS or not all(isinstance(p, str | list | tuple) for p in prompt):
-        raise InputError(f"prompt: expected at most {_MOST_PROMPTS} texts or lists of token ids")
+    if not all(isinstance(each, str | list | tuple) for each in prompt):
+        raise InputError("prompt: expected a list of texts, or of lists of token ids")
     return list(prompt)
 
 
@@ -193,14 +194,15 @@ class Prompter:
     ) -> "tuple[list[list[int]], Shape, Constraint | None]":
         if request.tools or request.tool_choice or request.chat_template_kwargs:
             raise InputError("tools and chat_template_kwargs need messages, not a prompt")
-        prompts = []
-        for prompt in listed_prompts(request.prompt):
+        given, prompts = listed_prompts(request.prompt), []
+        if (choices := len(given) * request.n) > _MOST_IN_ALL:
+            raise InputError(f"the prompts ask for {choices} choices; the limit is {_MOST_IN_ALL}")
+        for prompt in given:
             is_text = isinstance(prompt, str)
             prompts.append(self.vocabulary.encode_raw(prompt, "the prompt") if is_text else prompt)
             charge.grow(_ID_BYTES * len(prompts[-1]))
         if request.schema is None:
             return prompts, Shape(), None
-        choices = len(prompts) * request.n
         return prompts, Shape(), self._constraint(Shape(), request.schema, [], choices, charge)
 
     def _chat(

@@ -160,7 +160,7 @@ class Vocabulary:
         }
         self.control = {token.content: id_ for id_, token in control.items()}
         self._pieces |= {id_: text.encode() for text, id_ in self.control.items()}
-        # They must be found before the marks go, and a grammar must not take them for text.
+        # They must be found before the marks go.
         tokenizer.add_special_tokens(
             [
                 AddedToken(
