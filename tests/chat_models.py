@@ -15,6 +15,7 @@ from tokenizers import (
 )
 
 from tests.checkpoints import write_json
+from tests.decoders import write_decoder
 
 SPECIAL = [
     "<unk>",
@@ -29,7 +30,7 @@ SPECIAL = [
 MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 # An added token that is an ordinary word.
 WORD = "primserve"
-VOCABULARY = 448
+VOCABULARY, CONTEXT = 448, 1024
 _CORPUS = [
     "user assistant: the cat sat on the mat, and then the dog said hello to the world. café 日本",
     '{"name": "weather", "arguments": {"city": "there is nothing in this that another thing is"}}',
@@ -133,4 +134,12 @@ def write_chat_files(folder, template, style="bytes", markup=True, **settings):
         TEMPLATES.get(template, template) if isinstance(template, str) else template
     )
     write_json(folder / "tokenizer_config.json", usual | settings)
+    return folder
+
+
+def write_chat_models(folder):
+    """Random decoders. `thinking` has Qwen3's kind of template, and `plain` takes no tools."""
+    for name, style in {"thinking": "bytes", "llama": "sentencepiece", "plain": "bytes"}.items():
+        write_decoder(folder / name, vocab_size=VOCABULARY, max_position_embeddings=CONTEXT)
+        write_chat_files(folder / name, name, style)
     return folder

@@ -6,6 +6,7 @@ from primserve.native import SMALL_TYPES
 from primserve.serving.signature import DATATYPES
 from tests import harness
 from tests.api.task_models import Oracle, write_models
+from tests.chat_models import write_chat_models
 from tests.support import DIGITS, op
 
 
@@ -51,6 +52,17 @@ def task_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def task_server(task_folder):
     with harness.Server(task_folder) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    return write_chat_models(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="session")
+def chat_server(chat_folder):
+    with harness.Server(chat_folder) as running:
         yield running
 
 
