@@ -330,3 +330,33 @@ def test_the_reference_loads_nothing_from_elsewhere(visit, site):
     page = visit(site)
     page.goto(f"{site.url}/docs")
     expect(page.locator('[data-path="/models/{name}/infer"]')).to_be_visible()
+
+
+def test_the_chat_box_streams_and_text_stays_text(visit, chat_server):
+    page, bodies = visit(chat_server, "thinking"), []
+    # The model is random, so the request is steered to an answer that looks like markup.
+    form = {"type": "json_schema", "json_schema": {"schema": {"const": IMAGE}}}
+    steering = {"response_format": form, "chat_template_kwargs": {"enable_thinking": False}}
+
+    def steer(route):
+        bodies.append(route.request.post_data_json)
+        route.continue_(post_data=json.dumps(bodies[-1] | steering))
+
+    page.route("**/v1/chat/completions", steer)
+    for turns, text in ((2, SCRIPT), (4, BOLD)):
+        page.get_by_label("Message").fill(text)
+        page.keyboard.press("Enter")
+        expect(page.locator("#turns li")).to_have_count(turns)
+        expect(page.locator("#chat-status")).to_contain_text("tokens")
+    said = [SCRIPT, json.dumps(IMAGE), BOLD, json.dumps(IMAGE)]
+    assert page.locator("#turns li").all_text_contents() == said
+    assert [each["content"] for each in bodies[-1]["messages"]] == said[:3]
+    assert page.title() == "primserve"
+
+    page.get_by_label("Message").fill("long " * 2000)
+    page.keyboard.press("Enter")
+    expect(page.locator("#chat-fault")).to_contain_text("tokens")
+    expect(page.get_by_label("Message")).to_have_value("long " * 2000)
+    expect(page.locator("#turns li")).to_have_count(4)
+    page.get_by_role("button", name="New chat").click()
+    expect(page.locator("#turns li")).to_have_count(0)

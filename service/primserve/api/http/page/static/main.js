@@ -1,5 +1,6 @@
 // The list of models, and the facts of the one that is shown.
 
+import { showChat, stopChat, takesChat } from "./chat.js";
 import { $, count, make, onSubmit, shapeText } from "./dom.js";
 import { clearReply } from "./reply.js";
 import { endTurns, get, routeOf, watchServer } from "./server.js";
@@ -76,7 +77,8 @@ function notesOf(model) {
 }
 
 function showModel(model) {
-  const ready = model.state === "ready", isTask = takesTask(model);
+  const ready = model.state === "ready", isChat = takesChat(model);
+  const isTask = isChat || takesTask(model);
   $("name").textContent = model.name;
   $("facts").textContent = ready ? factsOf(model).filter(Boolean).join(" · ") : model.state;
   $("facts").title = (!isTask && model.batching_obstacle) || "";
@@ -90,17 +92,22 @@ function showModel(model) {
         make("code", { className: "quiet" }, `${dtype} ${shapeText(shape)}`),
       ])),
   );
-  $("stream").hidden = $("request").hidden = !ready;
+  $("request").hidden = !ready;
+  // A decoder's inputs are the engine's own, so there are no sizes to type.
+  $("stream").hidden = !ready || isChat;
 
   // A refresh keeps what has been typed and timed, unless this is another model.
   const identity = JSON.stringify([model.name, model.versions, model.inputs, model.task]);
   if (identity === shownAs) return;
   shownAs = identity;
   endTurns();
+  stopChat();
   clearReply();
-  $("task-form").hidden = !isTask;
+  $("chat-form").hidden = !isChat;
+  $("task-form").hidden = !isTask || isChat;
   $("tensor-form").hidden = isTask;
   if (!ready) return;
+  if (isChat) return showChat(model);
   showStream(model, isTask ? () => {} : showSample);
   (isTask ? showTaskForm : showTensorForm)(model);
 }
