@@ -58,7 +58,7 @@ def free_port() -> int:
 
 
 @contextmanager
-def start(*command: object) -> Iterator[Server]:
+def start(*command: object, health: str = "/v2/health/ready") -> Iterator[Server]:
     """Runs a command that takes `--port`, from the moment that it is ready."""
     port = free_port()
     with (
@@ -67,7 +67,7 @@ def start(*command: object) -> Iterator[Server]:
     ):
         server, deadline = Server(process, port), time.monotonic() + _START_SECONDS
         try:
-            while not _is_ready(server):
+            while not _is_ready(server, health):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise SystemExit(f"{command} did not start:\n{log.read().decode()}")
@@ -77,9 +77,9 @@ def start(*command: object) -> Iterator[Server]:
             process.kill()
 
 
-def _is_ready(server: Server) -> bool:
+def _is_ready(server: Server, health: str) -> bool:
     with suppress(ConnectionError):
-        return server.ask("GET", "/v2/health/ready")[0] == 200
+        return server.ask("GET", health)[0] == 200
     return False
 
 
