@@ -65,6 +65,8 @@ class Answer(NamedTuple):
     """The times are seconds since the first request of its turn was sent."""
 
     first_token: float
+    # The tokens that came at that time. A server may send several together.
+    early_tokens: int
     end: float
     prompt_tokens: int
     cached_tokens: int
@@ -114,6 +116,7 @@ def _complete(server: Server, prompts: Sequence[str], tokens: int) -> list[Answe
         address = "127.0.0.1", server.port
         users = [stack.enter_context(socket.create_connection(address)) for _ in prompts]
         received, firsts, ends = [b""] * len(users), [0.0] * len(users), [0.0] * len(users)
+        early = [0] * len(users)
         requests, started = [_request(prompt, tokens) for prompt in prompts], time.perf_counter()
         for index, user in enumerate(users):
             user.sendall(requests[index])
@@ -126,16 +129,16 @@ def _complete(server: Server, prompts: Sequence[str], tokens: int) -> list[Answe
                 received[index] += (data := users[index].recv(2**16))
                 if not data or not b"HTTP/1.1 200".startswith(received[index][:12]):
                     raise SystemExit(f"a request failed: {received[index][-500:]!r}")
-                if not firsts[index] and b"data: " in received[index]:
-                    firsts[index] = now
-                if data.endswith(b"0\r\n\r\n") and b"data: " in received[index]:
+                if not early[index]:
+                    firsts[index], early[index] = now, received[index].count(b"data: ")
+                if early[index] and received[index].endswith(b"\r\n0\r\n\r\n"):
                     ends[index] = now
                     selector.unregister(users[index])
     server.process.send_signal(signal.SIGSTOP)
     usages = [_usage(each, tokens) for each in received]
     return [
-        Answer(first, end, each["prompt_tokens"], each["prompt_tokens_details"]["cached_tokens"])
-        for first, end, each in zip(firsts, ends, usages, strict=True)
+        Answer(*timed, each["prompt_tokens"], each["prompt_tokens_details"]["cached_tokens"])
+        for timed, each in zip(zip(firsts, early, ends, strict=True), usages, strict=True)
     ]
 
 
@@ -144,7 +147,7 @@ def _seconds_per_token(work: Work, answers: list[Answer]) -> float:
     if work.new_tokens == 1:
         return one.first_token / (one.prompt_tokens - one.cached_tokens)
     if work.users == 1:
-        return (one.end - one.first_token) / (work.new_tokens - 1)
+        return (one.end - one.first_token) / (work.new_tokens - one.early_tokens)
     # One user's short prompt is read while others decode, so here the prompts' time counts too.
     return max(each.end for each in answers) / (work.users * work.new_tokens)
 

@@ -188,10 +188,13 @@ def test_reasoning_and_then_a_call(chat_server, plain):
         assert "".join(each["arguments"] for each in pieces) == call["function"]["arguments"]
 
 
-def test_the_openapi_file_describes_the_replies(chat_server):
+def test_the_openapi_file_has_examples_and_describes_the_replies(chat_server):
     document = chat_server.http.get("/openapi.json").json()
-    for route, fields in ((CHAT, {"tools": TOOLS, "tool_choice": "required"}), (TEXT, {})):
-        content = document["paths"][route]["post"]["responses"]["200"]["content"]
+    calling = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 300}
+    for route, more in ((CHAT, {}), (CHAT, calling), (TEXT, {"logprobs": 1})):
+        operation = document["paths"][route]["post"]
+        fields = operation["requestBody"]["content"]["application/json"]["example"] | more
+        content = operation["responses"]["200"]["content"]
         assert "text/event-stream" in content
         schema = content["application/json"]["schema"] | {"components": document["components"]}
         jsonschema.validate(ask(chat_server, route, "llama", **fields), schema)

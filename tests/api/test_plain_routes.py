@@ -64,7 +64,9 @@ def test_every_openapi_example_works(server):
     assert "openapi.json" in server.http.get("/docs").text
     tried = set()
     for path, methods in server.http.get("/openapi.json").json()["paths"].items():
-        for method, operation in () if path in TASK_PATHS else methods.items():
+        for method, operation in (
+            () if path in TASK_PATHS or path.endswith("completions") else methods.items()
+        ):
             if method == "delete" or path.endswith("unload"):
                 assert server.http.put("/models/relu").status_code == 200
             values = {
