@@ -65,12 +65,12 @@ Desc random_bias(const Shape& shape) {
 ps_data_type_t result_type() { return pick<ps_data_type_t>({ps_f32, ps_s32, ps_u8, ps_s8}); }
 
 struct RandomWindow {
-  RandomWindow(int inputs, int outputs, int spare_padding = 0)
+  RandomWindow(int inputs, int outputs, int spare_padding = 0, bool is_long = false)
       : from{pick(1, 2), inputs}, to{from[0], outputs} {
-    for (int i = 0, rank = pick(1, 3); i < rank; ++i) {
+    for (int i = 0, rank = is_long ? 1 : pick(1, 3); i < rank; ++i) {
       kernel[i] = pick(1, 3), strides[i] = pick(1, 2), dilates[i] = one_in(4),
       pads[i] = pick(0, kernel[i] - 1 + spare_padding);
-      from.push_back(pick(5, rank == 3 ? 5 : 9));
+      from.push_back(is_long ? 300 : pick(5, rank == 3 ? 5 : 9));
       to.push_back(
           (from.back() + 2 * pads[i] - (kernel[i] - 1) * (dilates[i] + 1) - 1) / strides[i] + 1);
     }
@@ -168,7 +168,7 @@ TEST(int8_sums_never_saturate, 4) {
 }
 
 // Without VNNI, the few K groups that lie far from the zero point are corrected one by one.
-TEST(int8_sums_with_outliers, 30) {
+TEST(int8_sums_with_outliers, 40) {
   const int k = pick<int>({16, 100, 4100}), zero = pick<int>({0, 70, 128, 255});
   const Desc src = row_major_desc({9, k}, ps_u8), weights = open_layout({k, 36}, ps_s8),
              dst = row_major_desc({9, 36}, ps_s32), zero_point = row_major_desc({1, 1}, ps_u8);
@@ -176,9 +176,11 @@ TEST(int8_sums_with_outliers, 30) {
   OK(ps_matmul_desc_init(&op, &src, &weights, nullptr, &dst));
   ps_primitive_attr attr;
   OK(ps_primitive_attr_set_quantization(&attr, PS_ARG_SRC, nullptr, &zero_point));
-  const int rarity = pick<int>({1, 300});
+  // A narrow spread lets four products share 16 bits, and a wide one only two.
+  const int rarity = pick<int>({1, 300}), spread = pick<int>({15, 50});
   const auto input = [=] {
-    return one_in(40) ? pick(0, 255) : std::clamp(zero + pick(-50, 50), 0, 255);
+    return one_in(spread == 15 ? 150 : 40) ? pick<int>({0, 200, 255})
+                                           : std::clamp(zero + pick(-spread, spread), 0, 255);
   };
   const auto weight = [=] { return one_in(rarity) ? pick(-128, 127) : pick(-64, 64); };
   compare(&op,
@@ -308,7 +310,8 @@ TEST(int8_inner_product, 20) {
 
 TEST(int8_pooling, 40) {
   const int channels = pick<int>({1, 11, 40});
-  const RandomWindow w(channels, channels);
+  RandomWindow w(channels, channels);
+  if (one_in(8)) w = RandomWindow(channels, channels, 0, true);
   const Desc src = open_layout(w.from, byte_type()), dst = open_layout(w.to, byte_type());
   ps_pooling_desc_t op;
   OK(ps_dilated_pooling_forward_desc_init(
@@ -372,6 +375,17 @@ TEST(dynamic_quantization, 40) {
   OK(ps_dynamic_quantization_desc_init(&op, &src, &dst, &each));
   const float low = pick<float>({-3, 0, 1}), high = pick<float>({0, 5});
   compare(&op, {.values = {{PS_ARG_SRC, [=] { return pick_real(low, low + high); }}}});
+}
+
+TEST(dynamic_quantization_of_what_is_not_finite, 12) {
+  const Desc src = row_major_desc({6, 37}), dst = open_layout({6, 37}, ps_u8),
+             each = any_layout({6, 1});
+  ps_dynamic_quantization_desc_t op;
+  OK(ps_dynamic_quantization_desc_init(&op, &src, &dst, &each));
+  const auto value = [] {
+    return one_in(40) ? pick<double>({NAN, -NAN, INFINITY, -0.0}) : pick_real(-2, 2);
+  };
+  compare(&op, {.values = {{PS_ARG_SRC, value}}});
 }
 
 TEST(bf16_weights, 20) {

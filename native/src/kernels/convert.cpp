@@ -19,7 +19,7 @@ PS_INLINE void fill_int8(const Conversion& how, uint8_t* dst, int64_t count, Val
   }
   for_each_vector(count - i, [&](int64_t at, int lanes) {
     const Ints bytes = codec.bytes(value(i + at, lanes), Vec{}, Vec{}, Vec{});
-    store_bytes<kLanes>(dst + i + at, &bytes, lanes);
+    store_bytes(dst + i + at, bytes, lanes);
   });
 }
 
@@ -76,10 +76,25 @@ void add_int8(const Conversion* how, const void* a, const void* b, void* dst, in
   });
 }
 
+// As unsigned integers, negative floats come last, in the order of their magnitudes. As signed
+// ones, positive floats do. Either way NaN is beyond infinity.
+void find_range(const float* src, int64_t count, float* low, float* high) {
+  Bits lowest = Bits(splat(-0.f));
+  Ints highest = {};
+  for_each_vector(count, [&](int64_t i, int lanes) {
+    const Ints x = load_ints(src + i, lanes);
+    lowest = Bits(x) > lowest ? Bits(x) : lowest;
+    highest = x > highest ? x : highest;
+  });
+  *low = across_lanes(Vec(lowest), [](Vec a, Vec b) { return Bits(a) > Bits(b) ? a : b; })[0];
+  *high = across_lanes(Vec(highest), [](Vec a, Vec b) { return Ints(a) > Ints(b) ? a : b; })[0];
+}
+
 constexpr ConvertKernels convert_kernels = {
     .from_integers = from_integers,
     .to_integers = to_integers,
     .add_int8 = add_int8,
+    .find_range = find_range,
 };
 
 }  // namespace primserve::PS_ISA

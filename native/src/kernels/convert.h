@@ -11,6 +11,8 @@ struct ConvertKernels {
   void (*to_integers)(const Conversion& how, const float* src, void* dst, int64_t count);
   // dst = a + b, from u8 to s8 or u8. `how` has the conversions of dst, a and b.
   void (*add_int8)(const Conversion* how, const void* a, const void* b, void* dst, int64_t count);
+  // The least and the greatest of the values and 0. A NaN becomes one of the two.
+  void (*find_range)(const float* src, int64_t count, float* low, float* high);
 };
 
 }  // namespace primserve

@@ -56,6 +56,16 @@ PS_INLINE Ints prepare_taps(const Int8DepthwiseBlock& block, int64_t span, int64
   return total;
 }
 
+// One pixel of each of `Count` rows, side by side in the lanes.
+template <bool kIsSigned, int Count>
+PS_INLINE Ints column_at(const uint8_t* const* rows, int64_t offset, int lanes) {
+  Bits lane = {};
+  PS_UNROLL for (int i = 0; i < Count; ++i) {
+    lane |= Bits(load_bytes(rows[i] + offset, lanes)) << i * kBits;
+  }
+  return Ints(kIsSigned ? lane ^ kOnes * 128u : lane);
+}
+
 // Puts `count` rows of the source, at most kDepth, into the lanes of one row of vectors.
 template <bool kIsSigned, int Count = kDepth>
 PS_INLINE void interleave(const Int8DepthwiseBlock& block, const uint8_t* const* sources,
@@ -66,13 +76,53 @@ PS_INLINE void interleave(const Int8DepthwiseBlock& block, const uint8_t* const*
   }
   const uint8_t* rows[Count];
   PS_UNROLL for (int i = 0; i < Count; ++i) rows[i] = sources[i];
-  const int64_t step = block.pixel_stride;
-  for (const Ints* end = to + block.inside; to != end; ++to, channel += step) {
-    Bits lane = {};
-    PS_UNROLL for (int i = 0; i < Count; ++i) {
-      lane |= Bits(load_bytes(rows[i] + channel, lanes)) << i * kBits;
+  for (const Ints* end = to + block.inside; to != end; ++to, channel += block.pixel_stride)
+    *to = column_at<kIsSigned, Count>(rows, channel, lanes);
+}
+
+// The usual 3x3 window slides through the registers, and needs no row of vectors.
+template <bool kIsSigned, int Stride>
+PS_INLINE void slide(const Int8DepthwiseBlock& block, const Tap* taps, Ints padding,
+                     int64_t channel, int lanes, Ints* sums) {
+  constexpr int kLayers = kSweep / 3;
+  struct Column {
+    Ints layers[kLayers];
+  } weights[3];
+  PS_UNROLL for (int i = 0; i < kSweep; ++i) weights[i % 3].layers[i / 3] = taps[i].weights;
+  const auto add = [&](Ints sum, const Column& inputs, int x) {
+    PS_UNROLL for (int i = 0; i < kLayers; ++i) sum =
+        add_products(sum, inputs.layers[i], weights[x].layers[i]);
+    return sum;
+  };
+  const uint64_t step = block.pixel_stride, inside = block.inside * step;
+  for (const uint8_t* const* source = block.sources; source != block.sources + 3 * block.rows;
+       source += 3) {
+    const uint8_t* const rows[] = {source[0] + channel, source[1] + channel, source[2] + channel};
+    uint64_t at = -block.before * step;
+    const auto next = [&] {
+      Column column;
+      if (__builtin_expect(at < inside, 1)) {
+        column.layers[0] = column_at < kIsSigned, kLayers == 1 ? 3 : 2 > (rows, at, lanes);
+        if (kLayers > 1) column.layers[kLayers - 1] = column_at<kIsSigned, 1>(rows + 2, at, lanes);
+      } else {
+        PS_UNROLL for (Ints& layer : column.layers) layer = padding;
+      }
+      at += step;
+      return column;
+    };
+    // The sums of the next window, and without a stride of the one after it, are already begun.
+    Ints first = add(Ints{}, next(), 0), second = {};
+    if constexpr (Stride == 1) {
+      const Column column = next();
+      first = add(first, column, 1), second = add(Ints{}, column, 0);
     }
-    *to = Ints(kIsSigned ? lane ^ kOnes * 128u : lane);
+    for (const Ints* end = sums + block.cols * kTileVectors; sums != end; sums += kTileVectors) {
+      if constexpr (Stride == 2) first = add(first, next(), 1);
+      const Column column = next();
+      *sums = add(first, column, 2);
+      if constexpr (Stride == 1) first = add(second, column, 1);
+      (Stride == 1 ? second : first) = add(Ints{}, column, 0);
+    }
   }
 }
 
@@ -101,10 +151,22 @@ template <bool kIsWhole, bool kIsSigned>
   const Int8DepthwiseBlock block = given;
   if (kIsWhole) lanes = kLanes;
   const int64_t span = block.before + block.inside + block.after;
-  Tap *const taps = static_cast<Tap*>(block.scratch), *const end = taps + padded_taps(block.height,
-                                                                                      block.width);
+  Tap* const taps = static_cast<Tap*>(block.scratch);
+  Tap* const end = taps + padded_taps(block.height, block.width);
   Ints* const inputs = reinterpret_cast<Ints*>(end);
   const Ints weight_sums = prepare_taps(block, span, channel, lanes, taps, end);
+  const Ints padding =
+      Ints{} + int32_t(kOnes * uint32_t(zero_point_of(block.out.epilogue->quant, 0)));
+  if (block.height == 3 && block.width == 3 && block.spacing == 1 && block.stride <= 2 &&
+      block.pixel_stride) {
+    block.stride == 1 ? slide<kIsSigned, 1>(block, taps, padding, channel, lanes, sums)
+                      : slide<kIsSigned, 2>(block, taps, padding, channel, lanes, sums);
+    return weight_sums;
+  }
+  for (Ints* layer = inputs; layer != inputs + layers_of(block.height) * span; layer += span) {
+    for (int64_t x = 0; x < block.before; ++x) layer[x] = padding;
+    for (int64_t x = span - block.after; x < span; ++x) layer[x] = padding;
+  }
   const uint8_t* const* sources = block.sources;
   for (int row = 0; row < block.rows; ++row, sources += block.height) {
     Ints* layer = inputs + block.before;
@@ -120,14 +182,6 @@ template <bool kIsWhole, bool kIsSigned>
 
 void run(const Int8DepthwiseBlock& block) {
   const QuantParams& quant = block.out.epilogue->quant;
-  const int64_t span = block.before + block.inside + block.after;
-  Ints* layer = reinterpret_cast<Ints*>(static_cast<Tap*>(block.scratch) +
-                                        padded_taps(block.height, block.width));
-  const Ints padding = Ints{} + int32_t(kOnes * uint32_t(zero_point_of(quant, 0)));
-  for (int64_t top = 0; top < block.height; top += kDepth, layer += span) {
-    for (int64_t x = 0; x < block.before; ++x) layer[x] = padding;
-    for (int64_t x = span - block.after; x < span; ++x) layer[x] = padding;
-  }
   Int8Epilogue epilogue(block.out, block.rows * block.cols, block.channels);
   Ints sums[kMaxInt8Rows * kTileVectors], weight_sums[kTileVectors];
   const auto whole = quant.flip ? sum_channels<true, true> : sum_channels<true, false>;

@@ -1,9 +1,9 @@
 // The int8 GEMM micro-kernel. It is compiled again for each extension with a dot product.
 //
-// Without VNNI, `dot` adds pairs of products in 16 bits, which is wrong only if the two inputs sum
-// to more than 256 and the two weights to more than 128. The tiles ignore that. The few K groups
-// with such inputs are listed beforehand, and their sums are corrected afterwards. Where there are
-// many, the tiles multiply in 16 bits instead.
+// Without VNNI, products are first added in 16 bits. With any weights, that is right if their
+// inputs sum to at most 256. The tiles take it for granted: the few places where it fails are
+// listed beforehand, and their sums are corrected afterwards. Where there would be many, the tiles
+// add fewer products in 16 bits, or none.
 #include "kernels/gemm_int8.h"
 
 #include "kernels/int8_epilogue.h"
@@ -20,6 +20,15 @@ constexpr int64_t kMaxGroups = kMaxInt8Depth / kKr;
 // This many K groups cover the latency of L2. Skylake does not bring weights into L1 in time by
 // itself.
 constexpr int64_t kGroupsAhead = 8;
+
+// How the products of a K group reach the 32-bit sums. With VNNI, it is always kOneGroup.
+enum Method {
+  kTwoGroups,  // four are added in 16 bits, which takes five instructions for two K groups
+  kOneGroup,   // two are, which takes six
+  kInt16,      // the bytes are widened first, which takes about eleven
+};
+
+constexpr Method kExact = kDotSaturates ? kInt16 : kOneGroup;
 
 // The rows of A, as the tiles read them.
 struct Strip {
@@ -71,11 +80,27 @@ PS_INLINE Bits exact_dot(Bits sums, Int16s even, Int16s odd, Ints weights) {
   return dot_int16(dot_int16(sums, even, even_s8(weights)), odd, odd_s8(weights));
 }
 
+// Adds one K group of a row, or two, times a vector of weights for each. `V` is always Ints: as a
+// parameter, it lets instruction sets with a dot product lack the functions that stand in for one.
+template <Method kMethod, class V>
+PS_INLINE Bits add_products(Bits sums, const V* x, const V* weights) {
+  if constexpr (kMethod == kTwoGroups) {
+    const Uint16s pairs =
+        Uint16s(dot_pairs(x[0], weights[0])) + Uint16s(dot_pairs(x[1], weights[1]));
+    return dot_int16(sums, Int16s(pairs), Int16s{} + 1);
+  }
+  if (kMethod == kInt16) return exact_dot(sums, even_u8(*x), odd_u8(*x), *weights);
+  return Bits(dot(Ints(sums), *x, *weights));
+}
+
+constexpr int groups_of(Method method) { return method == kTwoGroups ? 2 : 1; }
+
 // Sums the rows from `top` in as many tiles of `Rows` as fit, and any others in a lower one.
-template <bool kInInt16, int Vectors, int Rows = kInt8Mr>
+template <Method kMethod, int Vectors, int Rows = kInt8Mr>
 [[gnu::noinline]] void tiles(const Strip& a, const Panel& panel, int top, Sums* out) {
   const int32_t *const first = a.groups.offsets + a.groups.begin, *const last = a.groups.offsets +
                                                                                 a.groups.end;
+  constexpr int kGroups = groups_of(kMethod);
   const int64_t prefetch_step = panel.prefetch_step;
   uintptr_t ahead = panel.ahead;
   for (; top + Rows <= a.count; top += Rows) {
@@ -84,19 +109,24 @@ template <bool kInInt16, int Vectors, int Rows = kInt8Mr>
     Bits sums[Rows][Vectors] = {};
     const int8_t* b = panel.weights + a.groups.begin * kGroupBytes;
     // The loop runs on pointers, since a counter would push a row out of its register.
-    for (const int32_t* offset = first; offset != last; ++offset, b += kGroupBytes) {
+    for (const int32_t* offset = first; offset != last;
+         offset += kGroups, b += kGroups * kGroupBytes) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      ahead += prefetch_step;
-      PS_UNROLL for (int at = 0; kDotSaturates && at < kGroupBytes; at += 64) {
+      ahead += kGroups * prefetch_step;
+      PS_UNROLL for (int at = 0; kDotSaturates && at < kGroups * kGroupBytes; at += 64) {
         __builtin_prefetch(b + kGroupsAhead * kGroupBytes + at);
       }
-      Ints weights[Vectors];
-      PS_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load_ints(b + v * sizeof(Ints));
+      Ints weights[Vectors][kGroups];
+      PS_UNROLL for (int i = 0; i < Vectors * kGroups; ++i) {
+        weights[i / kGroups][i % kGroups] =
+            load_ints(b + i % kGroups * kGroupBytes + i / kGroups * sizeof(Ints));
+      }
       PS_UNROLL for (int row = 0; row < Rows; ++row) {
-        const Ints x = broadcast_group(rows[row], *offset);
+        Ints x[kGroups];
+        PS_UNROLL for (int i = 0; i < kGroups; ++i) x[i] =
+            broadcast_group(rows[row], *offset + i * kKr);
         PS_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[row][v] = kInInt16 ? exact_dot(sums[row][v], even_u8(x), odd_u8(x), weights[v])
-                                  : Bits(dot(Ints(sums[row][v]), x, weights[v]));
+          sums[row][v] = add_products<kMethod>(sums[row][v], x, weights[v]);
         }
       }
     }
@@ -106,58 +136,61 @@ template <bool kInInt16, int Vectors, int Rows = kInt8Mr>
   }
   if constexpr (Rows > 1) {
     if (top < a.count)
-      tiles<kInInt16, Vectors, Rows - 1>(a, {panel.weights, 0, 0, ahead, prefetch_step}, top, out);
+      tiles<kMethod, Vectors, Rows - 1>(a, {panel.weights, 0, 0, ahead, prefetch_step}, top, out);
   }
 }
 
 // The last panel takes no more vectors than its columns need.
-template <bool kInInt16, int Vectors = kTileVectors>
+template <Method kMethod, int Vectors = kTileVectors>
 PS_INLINE void multiply(const Strip& a, const Panel& panel, Sums* out) {
   if constexpr (Vectors > 1) {
-    if (panel.cols <= (Vectors - 1) * kLanes) return multiply<kInInt16, Vectors - 1>(a, panel, out);
+    if (panel.cols <= (Vectors - 1) * kLanes) return multiply<kMethod, Vectors - 1>(a, panel, out);
   }
-  tiles<kInInt16, Vectors>(a, panel, 0, out);
+  tiles<kMethod, Vectors>(a, panel, 0, out);
 }
 
-// The K groups of a strip whose inputs could make `dot` saturate. After a ReLU there are few. There
+// The places in a strip whose inputs are too large for a method. After a ReLU there are few. There
 // are also few around a larger zero point, once that is moved down in a copy of the strip.
 class LargeInputs {
  public:
   // Returns false if there are too many to correct. Else `a` may become the copy.
+  template <Method kMethod>
   PS_INLINE bool find(Strip& a, int64_t kc, int zero_point) {
-    // A correction takes about as long as three K groups of a row, and 16 bits add half a group.
-    const int64_t most = a.count * kc / 6;
-    limit_ = most < kCapacity ? int(most) : kCapacity;
-    // A search of runs this short takes longer than it could save.
-    if (a.groups.run < 4 && a.groups.run != kc) return false;
-    if (zero_point <= kBestZeroPoint || kc > kMaxCopiedGroups || a.count * kc > kCopyGroups)
-      return search<false>(a, 0);
-    const int shift = zero_point - kBestZeroPoint;
-    if (!search<true>(a, shift)) return false;
+    const int64_t run = a.groups.run;
+    // A search of short runs would take longer than it could save.
+    if (kc > kMaxGroups || run % groups_of(kMethod) || (run < 4 && run != kc)) return false;
+    // Around this zero point, a value wraps about as seldom as a sum exceeds 256.
+    const int shift = zero_point - (kMethod == kTwoGroups ? 44 : 76);
+    if (shift <= 0 || kc > kMaxCopiedGroups || a.count * kc > kCopyGroups)
+      return search<kMethod, false>(a, kc, 0);
+    if (!search<kMethod, true>(a, kc, shift)) return false;
     for (int row = 0; row < a.count; ++row) copied_rows_[row] = copy_ + row * kc;
     a = {copied_rows_, a.count, {kAdjacent.offsets, kc, 0, kc}, shift};
     return true;
   }
 
+  template <Method kMethod>
   PS_INLINE void correct(const Panel& panel, int shift, Sums* sums) const {
+    constexpr int kGroups = groups_of(kMethod);
     for (const Found* each = found_; each != found_ + count_; ++each) {
       // A value that wrapped in the copy is wrong with any weights.
-      if (!shift && !panel.is_large(each->group)) continue;
-      const Ints x = each->values + Ints{}, seen = Ints(Uint8s(x) - uint8_t(shift));
-      const Int16s even = even_u8(x) - int16_t(shift), odd = odd_u8(x) - int16_t(shift);
+      if (kMethod == kOneGroup && !shift && !panel.is_large(each->group)) continue;
       PS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const Ints weights =
-            load_ints(panel.weights + each->group * kGroupBytes + v * sizeof(Ints));
-        Bits& sum = sums[each->row][v];
-        sum = exact_dot(sum - Bits(dot(Ints{}, seen, weights)), even, odd, weights);
+        Bits sum = sums[each->row][v];
+        Ints seen[kGroups], weights[kGroups];
+        PS_UNROLL for (int i = 0; i < kGroups; ++i) {
+          const Ints x = broadcast_group(each->values, i * kKr);
+          seen[i] = Ints(Uint8s(x) - uint8_t(shift));
+          weights[i] =
+              load_ints(panel.weights + (each->group + i) * kGroupBytes + v * sizeof(Ints));
+          sum = exact_dot(sum, even_u8(x) - int16_t(shift), odd_u8(x) - int16_t(shift), weights[i]);
+        }
+        sums[each->row][v] = sum - add_products<kMethod>(Bits{}, seen, weights);
       }
     }
   }
 
  private:
-  // A value then wraps as seldom as a pair exceeds 256: at about 2.6 standard deviations, where
-  // the range of a byte is 9.
-  static constexpr int kBestZeroPoint = 76;
   static constexpr int kCapacity = 1024;
   // The copy stays in L1, or nearly.
   static constexpr int kCopyGroups = 8192, kMaxCopiedGroups = kCopyGroups / kMaxMr;
@@ -171,43 +204,87 @@ class LargeInputs {
   }();
 
   struct Found {
-    int32_t values;
-    uint16_t row, group;
+    const uint8_t* values;
+    int row, group;
   };
 
-  template <bool kCopies>
-  PS_INLINE bool search(const Strip& a, int shift) {
+  // A bit for each K group, or for the first of each two, that needs a correction. `y` is `x` less
+  // the shift.
+  template <Method kMethod, bool kIsShifted, class V>
+  PS_INLINE static unsigned large_groups(V x, V y) {
+    using Words = uint64_t __attribute__((vector_size(sizeof(Ints))));
+    Int16s sums = Int16s(dot_pairs(y, V{} + 0x01010101));
+    if (kIsShifted) sums |= Int16s(Uint16s(Uint8s(y) > Uint8s(x)) != 0) & 0x200;
+    if (kMethod == kTwoGroups) sums += Int16s(Words(sums) >> 32);
+    return nonzero_lanes(Ints(sums > 256)) & (kMethod == kTwoGroups ? 0x5555 : 0xffff);
+  }
+
+  template <Method kMethod, bool kCopies>
+  [[gnu::noinline]] bool search(const Strip& a, int64_t kc, int shift) {
+    // With more than one in this many K groups to correct, the next method is as quick.
+    constexpr int kRarity = kMethod == kTwoGroups ? 32 : 6;
     const auto [offsets, run, begin, end] = a.groups;
-    int count = 0;
-    for (int row = 0; row < a.count; ++row) {
+    const int rows = a.count;
+    int count = count_ = 0;
+    for (int row = 0; row < rows; ++row) {
+      // It gives up as soon as the first rows are far above that.
+      const int64_t share = (2 * row + 2 < rows ? 2 * row + 2 : rows) * kc / kRarity + 1;
+      const int limit = share < kCapacity ? int(share) : kCapacity;
       for (int64_t first = begin; first < end; first += run) {
         const uint8_t* values = static_cast<const uint8_t*>(a.rows[row]) + offsets[first];
         for_each_vector(run, [&](int64_t at, int lanes) {
-          const Uint8s x = Uint8s(load_ints(values + at * kKr, lanes)), y = x - uint8_t(shift);
-          Ints large = Ints(even_u8(Ints(y)) + odd_u8(Ints(y)) > 256);
-          if constexpr (kCopies) {
-            __builtin_memcpy(copy_ + row * end + first + at, &y, sizeof y);
-            large |= Ints(y > x);
-          }
-          unsigned bits = nonzero_lanes(large) & ((1u << lanes) - 1);
-          for (; __builtin_expect(bits, 0) && count <= limit_; bits &= bits - 1) {
+          const Ints x = load_ints(values + at * kKr, lanes),
+                     y = kCopies ? Ints(Uint8s(x) - uint8_t(shift)) : x;
+          if (kCopies) __builtin_memcpy(copy_ + row * kc + first + at, &y, sizeof y);
+          unsigned bits = large_groups<kMethod, kCopies>(x, y) & ((1u << lanes) - 1);
+          for (; __builtin_expect(bits, 0) && count <= limit; bits &= bits - 1) {
             const int64_t group = at + __builtin_ctz(bits);
-            found_[count++] = {broadcast_group(values, group * kKr)[0], uint16_t(row),
-                               uint16_t(first + group)};
+            found_[count++] = {values + group * kKr, row, int(first + group)};
           }
         });
       }
-      if (count > limit_) return false;
+      if (count > limit) return false;
     }
     count_ = count;
     return true;
   }
 
-  int count_ = 0, limit_;
+  int count_ = 0;
   Found found_[kCapacity + 1];
   const void* copied_rows_[kMaxInt8Rows];
   alignas(Vec) int32_t copy_[kCopyGroups + kLanes];
 };
+
+template <Method kMethod>
+[[gnu::noinline]] void run_panels(const TileArgs& args, const Strip& a, const LargeInputs* large) {
+  const int tile_count = (args.rows + kInt8Mr - 1) / kInt8Mr;
+  const int prefetch_step = (int(args.prefetch_step) + tile_count - 1) / tile_count;
+  Int8Epilogue epilogue(args.out, args.rows, args.cols);
+  Sums sums[kMaxInt8Rows];
+  for (int64_t left = 0; left < args.cols; left += kNr) {
+    const Panel panel = panel_at(args, left, prefetch_step);
+    kMethod == kInt16 && !panel.has_large() ? multiply<kOneGroup>(a, panel, sums)
+                                            : multiply<kMethod>(a, panel, sums);
+    if (large) large->correct<kMethod>(panel, a.offset, sums);
+    epilogue.finish({sums, panel.weight_sums(), a.offset}, left);
+  }
+}
+
+// Takes the quickest method that suits the strip.
+template <bool kSaturates = kDotSaturates>
+PS_INLINE void run_strip(const TileArgs& args, Strip a, int zero_point) {
+  if constexpr (kSaturates) {
+    LargeInputs large;
+    if (large.find<kTwoGroups>(a, args.kc, zero_point))
+      return run_panels<kTwoGroups>(args, a, &large);
+    bool has_large_weights = false;
+    for (int64_t left = 0; left < args.cols && !has_large_weights; left += kNr)
+      has_large_weights = panel_at(args, left).has_large();
+    if (has_large_weights && large.find<kOneGroup>(a, args.kc, zero_point))
+      return run_panels<kOneGroup>(args, a, &large);
+  }
+  run_panels<kExact>(args, a, nullptr);
+}
 
 // A sum this long could overflow 32 bits, so its parts are added in double.
 [[gnu::noinline]] void long_gemm(const TileArgs& args, int row) {
@@ -221,8 +298,8 @@ class LargeInputs {
     for (int64_t begin = 0; begin < args.kc; begin += kMaxGroups) {
       const int64_t end = args.kc - begin < kMaxGroups ? args.kc : begin + kMaxGroups;
       Sums part;
-      tiles<kDotSaturates, kTileVectors, 1>(
-          {args.a + row, 1, {args.k_groups.offsets, 0, begin, end}, 0}, panel, 0, &part);
+      tiles<kExact, kTileVectors, 1>({args.a + row, 1, {args.k_groups.offsets, 0, begin, end}, 0},
+                                     panel, 0, &part);
       for (int v = 0; v < kTileVectors; ++v)
         wide[v] += __builtin_convertvector(Ints(part[v]), Doubles);
     }
@@ -249,27 +326,7 @@ void gemm_int8(const TileArgs& args) {
   Strip a{args.a, args.rows, args.k_groups, kDotOffset};
   // Padding holds the zero point, so it can be skipped only if that is 0 to the instruction.
   if (zero_point != kDotOffset) a.groups.begin = 0, a.groups.end = args.kc;
-  LargeInputs large;
-  bool corrects = true;
-  for (int64_t left = 0; kDotSaturates && left < args.cols; left += kNr) {
-    if (!panel_at(args, left).has_large()) continue;
-    corrects = args.kc <= kMaxGroups && large.find(a, args.kc, zero_point);
-    break;
-  }
-  const int tile_count = (args.rows + kInt8Mr - 1) / kInt8Mr;
-  const int prefetch_step = (int(args.prefetch_step) + tile_count - 1) / tile_count;
-  Int8Epilogue epilogue(args.out, args.rows, args.cols);
-  Sums sums[kMaxInt8Rows];
-  for (int64_t left = 0; left < args.cols; left += kNr) {
-    const Panel panel = panel_at(args, left, prefetch_step);
-    if (!corrects && panel.has_large()) {
-      multiply<kDotSaturates>(a, panel, sums);
-    } else {
-      multiply<false>(a, panel, sums);
-      if (kDotSaturates) large.correct(panel, a.offset, sums);
-    }
-    epilogue.finish({sums, panel.weight_sums(), a.offset}, left);
-  }
+  run_strip(args, a, zero_point);
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Nothing here fuses a multiply and an add, so every instruction set gives the same bits.
 #include "kernels/int8_epilogue.h"
 
+#include "kernels/convert.h"
+#include "kernels/epilogue.h"
 #include "kernels/math.h"
 #include "kernels/quantization.h"
 
@@ -29,18 +31,23 @@ PS_INLINE Vec column_scales(const QuantParams& quant, int64_t col, int lanes) {
 template <class Value>
 PS_INLINE void write_bytes(const QuantParams& quant, uint8_t* dst, int rows, int cols,
                            Value value) {
+  using Half = int32_t __attribute__((vector_size(sizeof(Ints) / 2)));
   const Int8Codec codec(quant.result);
   const int64_t stride = quant.dst_stride;
   const auto write = [&](int top, int bottom, int count) {
     const Ints bytes = codec.pack(value(top, 0), value(top, 1), value(bottom, 0), value(bottom, 1));
-    const uint8_t* halves = reinterpret_cast<const uint8_t*>(&bytes);
-    store_bytes<2 * kLanes>(dst + top * stride, halves, count);
-    store_bytes<2 * kLanes>(dst + bottom * stride, halves + 2 * kLanes, count);
+    Half first, second;
+    __builtin_memcpy(&first, &bytes, sizeof first);
+    __builtin_memcpy(&second, reinterpret_cast<const Half*>(&bytes) + 1, sizeof second);
+    store_bytes(dst + top * stride, first, count);
+    store_bytes(dst + bottom * stride, second, count);
   };
   const auto write_pairs = [&](int count) {
     for (int row = 0; row + 1 < rows; row += 2) write(row, row + 1, count);
   };
-  cols >= 2 * kLanes ? write_pairs(2 * kLanes) : write_pairs(cols);
+  cols >= 2 * kLanes ? write_pairs(2 * kLanes)
+  : cols == kLanes   ? write_pairs(kLanes)
+                     : write_pairs(cols);
   if (rows % 2) write(rows - 1, rows - 1, cols);
 }
 
@@ -88,7 +95,7 @@ Int8Epilogue::Int8Epilogue(const Output& out, int rows, int64_t cols)
     high_ = e.clamps ? e.high * inverse_ : kInfinity;
     // Saturating to a byte usually does what a ReLU or a ReLU6 would.
     const float lowest = float(-Int8Codec(result).zero);
-    clamps_ = !(low_ <= lowest && high_ >= lowest + 255);
+    clamps_ = !(low_ < lowest + 0.5f && high_ > lowest + 254.5f);
   }
   staged_cols_ = path_ == kStaged ? kMaxInt8Rows / rows * kNr : 0;
 }
@@ -172,14 +179,15 @@ void Int8Epilogue::requantize(const PanelSums& sums, int64_t left) const {
 // registers.
 void Int8Epilogue::dequantize(const PanelSums& sums, const Output& to, int64_t left,
                               int64_t cols) const {
-  constexpr int kRows = 4;
   for_each_vector(cols, [&](int64_t at, int lanes) {
     const int col = int(at);
     const Bits shared = sums.weight_sums ? compensation(sums, to, 0, left, col, lanes) : Bits{};
     const Vec scales = column_scales(to.epilogue->quant, to.col + left + col, lanes);
     int top = 0;
-    for (; top + kRows <= rows_; top += kRows)
-      dequantize_rows<kRows>(sums, to, top, left, col, lanes, shared, scales);
+    for (; top + kMaxMr <= rows_; top += kMaxMr)
+      dequantize_rows<kMaxMr>(sums, to, top, left, col, lanes, shared, scales);
+    for (; top + 3 <= rows_; top += 3)
+      dequantize_rows<3>(sums, to, top, left, col, lanes, shared, scales);
     for (; top < rows_; ++top) dequantize_rows<1>(sums, to, top, left, col, lanes, shared, scales);
   });
 }

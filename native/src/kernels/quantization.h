@@ -1,5 +1,4 @@
-// What comes before and after the epilogue, for quantised operands and results.
-// Nothing here fuses a multiply and an add, so every instruction set gives the same bits.
+// Loads, stores and conversions of quantised values.
 #pragma once
 
 #include "kernels/convert.h"
@@ -28,15 +27,20 @@ PS_INLINE Ints load_bytes(const uint8_t* source, int count) {
   return load_bytes(reinterpret_cast<const uint8_t*>(&some));
 }
 
-// Writes the first `count` of `Size` bytes.
-template <int Size>
-PS_INLINE void store_bytes(uint8_t* destination, const void* bytes, int count) {
-  if (__builtin_expect(count >= Size, 1)) return void(__builtin_memcpy(destination, bytes, Size));
-  if (count == Size / 2) return void(__builtin_memcpy(destination, bytes, Size / 2));
+// Writes the first `count` bytes of a vector, which may be a narrow one.
+template <class Bytes>
+PS_INLINE void store_bytes(uint8_t* destination, Bytes bytes, int count) {
+  constexpr int kSize = sizeof bytes;
+  if (__builtin_expect(count >= kSize, 1))
+    return void(__builtin_memcpy(destination, &bytes, kSize));
+  if (count == kSize / 2) return void(__builtin_memcpy(destination, &bytes, kSize / 2));
   Vec some = {};
-  __builtin_memcpy(&some, bytes, Size);
-  if (count % 4 == 0) return store_partial(reinterpret_cast<float*>(destination), some, count / 4);
-  __builtin_memcpy(destination, &some, count);
+  __builtin_memcpy(&some, &bytes, kSize);
+  if (kLanes > 4 && count % 4 == 0)
+    return store_partial(reinterpret_cast<float*>(destination), some, count / 4);
+  // Only this copy has its address taken, so that the others can stay in registers.
+  const Vec in_memory = some;
+  __builtin_memcpy(destination, &in_memory, count);
 }
 
 PS_INLINE Vec nan_as_zero(Vec x) { return x == x ? x : Vec{}; }
@@ -66,90 +70,5 @@ struct Int8Codec {
   int flip;
   int zero;
 };
-
-// Applies the scales of the source and the weights to a block of the output, from column `left`.
-template <int Rows, int Vectors>
-PS_INLINE void dequantize(Accumulators<Rows, Vectors>& block, const Output& out, int64_t left) {
-  const QuantParams& quant = out.epilogue->quant;
-  const Operand cols = quant.col_scales;
-  Accumulators<1, Vectors> scales{block.last_lanes};
-  scales.each([&](Vec& x, int, int col, int lanes) {
-    x = cols.varies ? load(cols.data + out.col + left + col, lanes) : splat(*cols.data);
-  });
-  const auto apply = [&](int64_t step) {
-    block.each([&](Vec& x, int row, int col, int) {
-      x *= scales.values[0][col / kLanes] * quant.row_scales[(out.row + row) * step];
-    });
-  };
-  quant.row_scale_stride ? apply(quant.row_scale_stride) : apply(0);
-}
-
-// Packs four vectors at a time, which may be of several rows.
-template <int Rows, int Vectors>
-PS_INLINE void write_int8(const Accumulators<Rows, Vectors>& block, const QuantParams& quant,
-                          int64_t top, int64_t left) {
-  constexpr int kPadded = Vectors == 3 ? 4 : Vectors, kRows = 4 / kPadded;
-  const Int8Codec codec(quant.result);
-  const float inverse = 1 / quant.result.scale;
-  const int64_t stride = quant.dst_stride;
-  uint8_t* const dst = static_cast<uint8_t*>(quant.dst) + top * stride + left;
-  PS_UNROLL for (int row = 0; row < Rows; row += kRows) {
-    const auto part = [&](int i) {
-      const bool exists = row + i / kPadded < Rows && i % kPadded < Vectors;
-      return exists ? nan_as_zero(block.values[row + i / kPadded][i % kPadded] * inverse) : Vec{};
-    };
-    const Ints bytes = codec.bytes(part(0), part(1), part(2), part(3));
-    PS_UNROLL for (int i = 0; i < kRows; ++i) {
-      if (row + i >= Rows) break;
-      store_bytes<Vectors * kLanes>(dst + (row + i) * stride,
-                                    reinterpret_cast<const uint8_t*>(&bytes) + i * kPadded * kLanes,
-                                    (Vectors - 1) * kLanes + block.last_lanes);
-    }
-  }
-}
-
-// From sums to results, for an output that `with_staging` made.
-template <int Rows, int Vectors>
-PS_INLINE void finish_sums(Accumulators<Rows, Vectors>& block, const Output& out, int64_t left) {
-  dequantize(block, out, left);
-  block.apply(out, 0, left);
-  if (out.data) return block.write(out, 0, left);
-  write_int8(block, out.epilogue->quant, out.row, out.col + left);
-}
-
-// Calls body(output, first column, columns) to fill rows from `top`, and finishes them. The output
-// has no data if s8 or u8 can be written straight from the registers. Where post-ops or another
-// rounding prevent that, the results are staged as floats on the stack, a few columns at a time.
-template <class Body>
-PS_INLINE void with_staging(const Output& out, int64_t top, int rows, int64_t cols, Body body) {
-  const Epilogue& epilogue = *out.epilogue;
-  const QuantParams& quant = epilogue.quant;
-  const Conversion& result = quant.result;
-  const int64_t first_row = out.row + top, stride = quant.dst_stride;
-  const int64_t size = result.type == ps_s8 || result.type == ps_u8 ? 1 : 4;
-  uint8_t* const dst = static_cast<uint8_t*>(quant.dst) + (first_row * stride + out.col) * size;
-  const bool is_direct =
-      size == 1 ? !epilogue.post_op_count && !epilogue.adds_output && !result.rounds_down
-                : result.type == ps_f32 || quant.stores_sums;
-  // At most 8 KB of floats, which stay in L1.
-  constexpr int64_t kCols = 256;
-  static_assert(kCols % kNr == 0);
-  alignas(Vec) float floats[kMr * kCols];
-  for (int64_t first = 0, count; first < cols; first += count) {
-    count = is_direct || cols - first < kCols ? cols - first : kCols;
-    Output staged{floats, kCols, &epilogue, first_row, out.col + first};
-    if (is_direct)
-      staged.data = size == 1 ? nullptr : reinterpret_cast<float*>(dst), staged.stride = stride;
-    const auto row_at = [&](int row) { return dst + (row * stride + first) * size; };
-    for (int row = 0; !is_direct && epilogue.adds_output && row < rows; ++row) {
-      convert_kernels.from_integers({result.type, 1, 0, false}, row_at(row), floats + row * kCols,
-                                    count);
-    }
-    body(staged, first, count);
-    apply_post_ops(staged, 0, rows, count);
-    for (int row = 0; !is_direct && row < rows; ++row)
-      convert_kernels.to_integers(result, floats + row * kCols, row_at(row), count);
-  }
-}
 
 }  // namespace primserve::PS_ISA

@@ -112,9 +112,10 @@ PS_INLINE void transform_filters(const int8_t* taps, int64_t tap_stride, int gro
   }
 }
 
-// `rows` tiles of one plane times its weights.
+// `rows` tiles of one plane times its weights. Inlined, GCC would copy the sums in every step.
 template <int Rows = kRows>
-PS_INLINE void multiply(const int32_t* a, int rows, const Int16s* b, int pairs, Bits* products) {
+[[gnu::noinline]] void multiply(const int32_t* a, int rows, const Int16s* b, int pairs,
+                                Bits* products) {
   if constexpr (Rows > 1) {
     if (rows < Rows) return multiply<Rows - 1>(a, rows, b, pairs, products);
   }

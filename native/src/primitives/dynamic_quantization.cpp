@@ -1,5 +1,4 @@
 #include "kernels/convert.h"
-#include "kernels/reduce.h"
 #include "primitives/reference.h"
 #include "tensor/loop_nest.h"
 
@@ -57,13 +56,7 @@ struct Span {
 
 Span span_of(const Kernels& kernels, const float* values, Range part) {
   Span span;
-  for (int64_t at = part.begin; at < part.end; at += kChunkInL1) {
-    float least, most;
-    const Axes piece{std::min(kChunkInL1, part.end - at), 1, 1};
-    kernels.reduce->reduce(Fold::kMin, values + at, &least, piece);
-    kernels.reduce->reduce(Fold::kMax, values + at, &most, piece);
-    span.include(least, most);
-  }
+  kernels.convert->find_range(values + part.begin, part.size(), &span.low, &span.high);
   return span;
 }
 

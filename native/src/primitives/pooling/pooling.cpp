@@ -149,7 +149,7 @@ Runner Pooling::backward(Request& request, const Kernels& kernels) const {
 }
 
 Runner plan_int8_pooling(Request& request, const Kernels& kernels) {
-  // The kernel sums in f32, which is exact up to 2^24: this many values of 255.
+  // A sum becomes a float, which is exact up to 2^24: this many values of 255.
   constexpr int64_t kMaxTaps = 65536;
   auto& op = request.op<ps_pooling_desc_t>();
   const bool has_workspace = op.alg_kind == ps_pooling_max && op.prop_kind == ps_forward_training;
