@@ -101,13 +101,11 @@ struct Tile {
     }
   }
 
-  // Starts to fetch the cache lines that lie `distance` bytes after the vectors.
+  // Starts to fetch the cache lines of the vectors at b(v).
   template <class B>
-  PS_INLINE static void prefetch(B b, uintptr_t distance) {
+  PS_INLINE static void prefetch(B b) {
     constexpr int kVectorsPerLine = 64 / sizeof(T) / kLanes;
-    PS_UNROLL for (int v = 0; v < Vectors; v += kVectorsPerLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(b(v)) + distance), 0, 2);
-    }
+    PS_UNROLL for (int v = 0; v < Vectors; v += kVectorsPerLine) __builtin_prefetch(b(v), 0, 2);
   }
 
   Vec sums[Rows][Vectors] = {};
@@ -122,18 +120,19 @@ template <class T, int Rows, int Vectors = tile_vectors(Rows)>
 [[gnu::noinline]] void score(const AttentionSettings& settings, const KeyBlock& block,
                              const QueryTile& tile, Scores& scores, int key) {
   const int64_t size = settings.format.key_size, values = kPageTokens * settings.format.value_size;
-  const bool prefetches = block.next_pages;
+  const bool prefetches = block.ahead_of_keys;
   for (; key + (Vectors - 1) * kLanes < tile.end; key += Vectors * kLanes) {
-    const T* keys[Vectors];
+    const T *keys[Vectors], *ahead[Vectors];
     PS_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const unsigned at = key + v * kLanes;
-      keys[v] = static_cast<const T*>(block.pages[at / kPageTokens]) + values + at % kPageTokens;
+      const unsigned at = key + v * kLanes, index = at / kPageTokens, slot = at % kPageTokens;
+      keys[v] = static_cast<const T*>(block.pages[index]) + values + slot;
+      ahead[v] = prefetches ? static_cast<const T*>(block.ahead_of_keys[index]) + slot : nullptr;
     }
     Tile<T, Rows, Vectors> products;
     for (int64_t k = 0; k < size; ++k) {
-      const auto b = [&](int v) { return keys[v] + k * kPageTokens; };
-      if (prefetches) products.prefetch(b, -(values * sizeof(T)));
-      products.add([&](int row) { return tile.queries[row][k]; }, b);
+      if (prefetches) products.prefetch([&](int v) { return ahead[v] + k * kPageTokens; });
+      products.add([&](int row) { return tile.queries[row][k]; },
+                   [&](int v) { return keys[v] + k * kPageTokens; });
     }
     const Vec scale = splat(settings.scale);
     PS_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -240,20 +239,19 @@ template <class T, int Rows, int Vectors = tile_vectors(Rows)>
                              const QueryTile& tile, const Scores& weights, const Merger& merger,
                              int64_t col) {
   const int64_t size = settings.format.value_size;
-  const bool prefetches = block.next_pages, continues = tile.continues, finishes = tile.finishes;
+  const bool prefetches = block.ahead_of_values, continues = tile.continues,
+             finishes = tile.finishes;
   for (; col + (Vectors - 1) * kLanes < size; col += Vectors * kLanes) {
     Tile<T, Rows, Vectors> products;
     for (int64_t key = tile.begin; key < tile.end;) {
       const int64_t index = key / kPageTokens, end = least((index + 1) * kPageTokens, tile.end);
-      const T* const page = static_cast<const T*>(block.pages[index]);
-      const uintptr_t ahead = prefetches ? uintptr_t(block.next_pages[index]) - uintptr_t(page) +
-                                               kPageTokens * size * sizeof(T)
-                                         : 0;
-      for (const T* values = page + key % kPageTokens * size + col; key < end;
-           ++key, values += size) {
-        const auto b = [&](int v) { return values + v * kLanes; };
-        if (prefetches) products.prefetch(b, ahead);
-        products.add([&](int row) { return weights[row][key]; }, b);
+      const T* const values = static_cast<const T*>(block.pages[index]);
+      const T* const ahead =
+          prefetches ? static_cast<const T*>(block.ahead_of_values[index]) : nullptr;
+      for (int64_t at = key % kPageTokens * size + col; key < end; ++key, at += size) {
+        if (prefetches) products.prefetch([&](int v) { return ahead + at + v * kLanes; });
+        products.add([&](int row) { return weights[row][key]; },
+                     [&](int v) { return values + at + v * kLanes; });
       }
     }
     const int64_t left = size - col - (Vectors - 1) * kLanes;

@@ -36,8 +36,9 @@ struct Tokens {
 
 struct KeyBlock {
   const void* pages[kBlockPages];
-  // Unless NULL, the keys of these pages are prefetched, and so are this block's own values.
-  const void* const* next_pages;
+  // Unless NULL: for each page, what to prefetch while its keys are read, and while its values are.
+  const void* const* ahead_of_keys;
+  const void* const* ahead_of_values;
   const uint8_t* live;  // unless NULL, a flag for each key. The values of the others are zeros
 };
 

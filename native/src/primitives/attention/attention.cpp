@@ -107,7 +107,8 @@ class Attention {
     const auto all_keys = Heads<>::of(args, PS_ARG_KEYS, op_.keys_desc, task.batch);
     const auto values = Heads<>::of(args, PS_ARG_VALUES, op_.values_desc, task.batch);
     const int64_t size = settings_.format.value_size, head = task.head / sharing_;
-    KeyBlock block = {.pages = {}, .next_pages = nullptr, .live = flags ? flags + first : nullptr};
+    KeyBlock block = {};
+    block.live = flags ? flags + first : nullptr;
     for (int64_t key = keys.begin, end; key < keys.end; key = end) {
       const int64_t index = (key - first) / kPageTokens, start = first + index * kPageTokens;
       float* const page = pages + index * page_floats_;

@@ -11,6 +11,10 @@ namespace {
 // rows share each block that is brought into L2.
 constexpr int64_t kPromptTaskRows = 16 * kTileQueries;
 
+// How many halves of pages the prefetches run ahead: 8 KB for heads of 64 values in f16, which
+// covers the latency of memory. Without them, decoding takes twice as long.
+constexpr int kPagesAhead = 2;
+
 // How one sequence's work is cut. The rows of a prompt are shared out, once its pages are written.
 // A single token has few rows and may have many keys, so its blocks are shared out instead, and the
 // task that has the last one writes the token.
@@ -39,6 +43,7 @@ class PagedAttention {
         size_(op_.keys_desc.dims[3]),
         page_bytes_(stride(op_.kv_cache_desc, 0) * size_of(settings_.format.type)),
         head_bytes_(stride(op_.kv_cache_desc, 1) * size_of(settings_.format.type)),
+        keys_offset_(kPageTokens * size_ * size_of(settings_.format.type)),
         // Whole cache lines, since different threads write neighbouring states.
         state_floats_(round_up(group_ * (size_ + 2), kAlignment / int64_t{sizeof(float)})),
         most_blocks_(ceil_div(op_.page_tables_desc.dims[1], kBlockPages)),
@@ -119,26 +124,37 @@ class PagedAttention {
                          int(places.begin - start));
   }
 
-  // The nearest page stands in for those of the block that the sequence does not use.
-  void look_up(std::byte* cache, const PagedSequence& sequence, int64_t head, int64_t block,
-               const void** pages) const {
+  // The pages of a block that the sequence uses.
+  static Range pages_of(const PagedSequence& sequence, int64_t block) {
     const Range used = units_of(sequence.keys, kPageTokens);
-    for (int i = 0; i < kBlockPages; ++i) {
-      pages[i] = page(cache, sequence, head,
-                      std::clamp(block * kBlockPages + i, used.begin, used.end - 1));
-    }
+    return {std::max(used.begin, block * kBlockPages),
+            std::min(used.end, (block + 1) * kBlockPages)};
   }
 
   void add_block(const Args& args, const PagedSequence& sequence, int64_t head, int64_t index,
                  OnlineAttention& online, bool finishes) const {
     std::byte* const cache = args.get<std::byte>(PS_ARG_KV_CACHE);
-    const void* next_pages[kBlockPages];
-    KeyBlock block = {.pages = {}, .next_pages = next_pages, .live = nullptr};
-    look_up(cache, sequence, head, index, block.pages);
+    const Range pages = pages_of(sequence, index);
+    const int64_t first = pages.begin % kBlockPages, count = pages.size();
+    // The halves of pages in the order in which they are read: keys, values, and the next keys.
+    const void* reads[2 * kBlockPages + kPagesAhead];
+    KeyBlock block = {.pages = {},
+                      .ahead_of_keys = reads + kPagesAhead,
+                      .ahead_of_values = reads + kPagesAhead + count,
+                      .live = nullptr};
+    for (int64_t i = 0; i < count; ++i) {
+      const std::byte* own = page(cache, sequence, head, pages.begin + i);
+      reads[first + i] = own + keys_offset_;
+      reads[first + count + i] = block.pages[first + i] = own;
+    }
     // A thread takes neighbouring tasks, so after a head's last block comes the next head's first.
-    const bool moves_on = (index + 1) * kBlockKeys >= sequence.keys.end && head + 1 < groups_;
-    look_up(cache, sequence, head + moves_on,
-            moves_on ? sequence.keys.begin / kBlockKeys : index + 1, next_pages);
+    const bool is_last = (index + 1) * kBlockKeys >= sequence.keys.end;
+    const Range next = pages_of(sequence, is_last ? sequence.keys.begin / kBlockKeys : index + 1);
+    for (int64_t i = 0; i < kPagesAhead; ++i) {
+      reads[first + 2 * count + i] = page(cache, sequence, std::min(head + is_last, groups_ - 1),
+                                          std::min(next.begin + i, next.end - 1)) +
+                                     keys_offset_;
+    }
     online.add_block(block, index * kBlockKeys, {}, finishes);
   }
 
@@ -189,7 +205,9 @@ class PagedAttention {
   ps_attention_desc_t op_;
   AttentionSettings settings_;
   int threads_;
-  int64_t sequences_, groups_, group_, size_, page_bytes_, head_bytes_, state_floats_, most_blocks_;
+  int64_t sequences_, groups_, group_, size_;
+  int64_t page_bytes_, head_bytes_, keys_offset_;
+  int64_t state_floats_, most_blocks_;
   int64_t cuts_, blocks_left_, states_;  // in scratch memory
 };
 
