@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "kernels/elementwise.h"
+#include "kernels/normalization.h"
 #include "kernels/reduce.h"
 #include "platform/scratch.h"
 #include "primitives/normalization/normalization.h"
@@ -16,6 +17,64 @@ Normalization view(const Request& request) {
   return {op.prop_kind,           op.data_desc, op.diff_data_desc,     op.stat_desc,
           op.data_desc.ndims - 1, false,        op.layer_norm_epsilon, op.flags};
 }
+
+class LayerNormForward {
+ public:
+  LayerNormForward(const Kernels& kernels, const Normalization& n, int threads)
+      : kernels_(&kernels),
+        threads_(threads),
+        n_(n),
+        rows_(element_count(n.statistics)),
+        length_(n.channels()),
+        batch_(std::clamp<int64_t>(kBatchValues / length_, 1, kMaxBatch)) {}
+
+  void operator()(const Args& args) const {
+    const float* src = args.get(PS_ARG_SRC);
+    float *dst = args.get(PS_ARG_DST), *means = args.get(PS_ARG_MEAN),
+          *variances = args.get(PS_ARG_VARIANCE);
+    const Operand scale = n_.scale(args), shift = n_.shift(args);
+    parallel_ranges(threads_, rows_, length_, [&](Range rows, int) {
+      float own[2][kMaxBatch];
+      for (int64_t row = rows.begin; row < rows.end; row += batch_) {
+        normalize({src + row * length_, std::min(batch_, rows.end - row), length_},
+                  means ? means + row : own[0], means ? variances + row : own[1], scale, shift,
+                  dst + row * length_);
+      }
+    });
+  }
+
+ private:
+  // A batch of rows takes 8 KB of L1. Sixteen short rows hide the latency of their sums.
+  static constexpr int64_t kBatchValues = 2048, kMaxBatch = 16;
+
+  void normalize(NormRows src, float* means, float* variances, Operand scale, Operand shift,
+                 float* dst) const {
+    const bool is_given = n_.flags & ps_use_global_stats, centres = !(n_.flags & ps_rms_norm);
+    if (!is_given) kernels_->normalization->moments(src, centres, means, variances);
+    for (int64_t first = 0, row = 0; first < src.count; first = ++row) {
+      while (row < src.count &&
+             (is_given || !needs_double(means[row], variances[row] + n_.epsilon)))
+        ++row;
+      kernels_->normalization->normalize({src.data + first * length_, row - first, length_},
+                                         means + first, variances + first, n_.epsilon, scale, shift,
+                                         dst + first * length_);
+      if (row == src.count) return;
+      const float* x = src.data + row * length_;
+      float* y = dst + row * length_;
+      const Moments exact(x, length_, 1, 0, centres);
+      const double factor = 1 / std::sqrt(exact.variance + n_.epsilon);
+      means[row] = float(exact.mean), variances[row] = float(exact.variance);
+      std::transform(x, x + length_, y,
+                     [&](double value) { return (value - exact.mean) * factor; });
+      kernels_->elementwise->standardize(y, kZeros, 1, scale, shift, y, length_);
+    }
+  }
+
+  const Kernels* kernels_;
+  int threads_;
+  Normalization n_;
+  int64_t rows_, length_, batch_;
+};
 
 class LayerNormBackward {
  public:
@@ -110,40 +169,7 @@ Runner vectorised(Request& request, const Kernels& kernels) {
   if (n.channels() == 0) return {};
   if (goes_backward(n.prop_kind))
     return element_count(n.data) ? LayerNormBackward(request, kernels, n) : Runner();
-  return [n, &kernels, threads = request.threads](const Args& args) {
-    const float* src = args.get(PS_ARG_SRC);
-    float *dst = args.get(PS_ARG_DST), *means = args.get(PS_ARG_MEAN),
-          *variances = args.get(PS_ARG_VARIANCE);
-    const Operand scale = n.scale(args), shift = n.shift(args);
-    const int64_t length = n.channels();
-    const bool centres = !(n.flags & ps_rms_norm);
-    parallel_ranges(threads, element_count(n.statistics), length, [&](Range rows, int) {
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const float* x = src + row * length;
-        float *y = dst + row * length, own[2];
-        float &mean = means ? means[row] : own[0], &variance = means ? variances[row] : own[1];
-        if (!(n.flags & ps_use_global_stats)) {
-          // The row stays in L1, so a second pass costs little.
-          mean = 0;
-          if (centres) kernels.reduce->reduce(Fold::kSum, x, &mean, {length, 1, 1});
-          variance = mean /= float(length);
-          kernels.reduce->reduce(Fold::kSquaredDeviation, x, &variance, {length, 1, 1});
-          variance /= float(length);
-          if (needs_double(mean, variance + n.epsilon)) {
-            const Moments exact(x, length, 1, 0, centres);
-            const double factor = 1 / std::sqrt(exact.variance + n.epsilon);
-            mean = float(exact.mean), variance = float(exact.variance);
-            std::transform(x, x + length, y,
-                           [&](double value) { return (value - exact.mean) * factor; });
-            kernels.elementwise->standardize(y, kZeros, 1, scale, shift, y, length);
-            continue;
-          }
-        }
-        kernels.elementwise->standardize(x, {&mean, false}, 1 / std::sqrt(variance + n.epsilon),
-                                         scale, shift, y, length);
-      }
-    });
-  };
+  return LayerNormForward(kernels, n, request.threads);
 }
 
 Runner reference(Request& request, const Kernels&) {
