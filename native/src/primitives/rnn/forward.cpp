@@ -17,7 +17,10 @@ class Forward : RnnPass {
         // Reading a weight costs about as much as using it for one more sample.
         step_threads_(threads_for_macs(
             threads_, double(directions * gates * channels * state_inputs) * double(batch + 1))),
-        parts_(even_parts(step_threads_, directions, 1, panels_)) {}
+        parts_(even_parts(step_threads_, directions, 1, panels_)),
+        sample_parts_(parts_ == 1                              ? 1
+                      : parts_ * kernels.gemm->f32.mr <= batch ? parts_
+                                                               : 0) {}
 
   void operator()(const Args& args) const {
     if (batch == 0) return;
@@ -44,6 +47,11 @@ class Forward : RnnPass {
   }
 
  private:
+  struct Part {
+    int64_t direction;
+    Range samples, cols;
+  };
+
   void read_states(const Args& args, int64_t layer, const Matrices& to) const {
     const RnnData first = data(args, PS_ARG_SRC_ITER, op_.src_iter_desc);
     for_each_state(layer, to, [&](const Index& at, float* state) {
@@ -54,43 +62,63 @@ class Forward : RnnPass {
     });
   }
 
-  // A task takes some channels through all their gates, so that threads synchronise once a time
-  // step.
+  // Directions and samples are independent, so where there are enough of them a task takes some
+  // through all steps, and its weights stay in its cache. Otherwise a task takes some channels
+  // through all their gates, and threads synchronise once a step.
   void recur(const Matrices& all, const Matrices& weights, const Matrices& bias) const {
+    const int first_stage = cell != ps_vanilla_gru;
+    if (sample_parts_) {
+      return parallel_for(step_threads_, directions * sample_parts_, [&](int64_t task, int) {
+        const Part part = {
+            task / sample_parts_, split(batch, sample_parts_, task % sample_parts_), {0, channels}};
+        for (int64_t step = 0; step < steps; ++step) {
+          for (int stage = first_stage; stage < 2; ++stage)
+            advance(part, step, stage, all, weights, bias);
+        }
+      });
+    }
     for (int64_t step = 0; step < steps; ++step) {
-      const Matrices h = all.from(step * batch).field(hidden), now = all.from((step + 1) * batch);
-      for (int stage = cell != ps_vanilla_gru; stage < 2; ++stage) {
+      for (int stage = first_stage; stage < 2; ++stage) {
         parallel_for(step_threads_, directions * parts_, [&](int64_t task, int) {
-          const int64_t d = task / parts_, width = kernels_->gemm->f32.nr;
-          const Range part = split(panels_, parts_, task % parts_);
-          const Range cols = {part.begin * width, std::min(channels, part.end * width)};
-          // Every other step begins with the weights that the last one left in the cache.
-          const auto add = [&](Range which, const Matrices& a) {
-            multiply(*kernels_, 1,
-                     {{d, d + 1}, which, batch, cols, state_inputs, true, {}, step % 2 == 1}, a,
-                     weights, now);
-          };
-          if (cell == ps_gru_linear_before_reset) {
-            add({0, 2}, h);
-            const Matrices fourth = bias.from(0, bias.gate);
-            multiply(*kernels_, 1, {{d, d + 1}, {2, 3}, batch, cols, state_inputs, false, fourth},
-                     h, weights, now.field(kept));
-          } else if (cell == ps_vanilla_gru) {
-            stage == 0 ? add({0, 2}, h) : add({2, 3}, now.field(kept));
-          } else {
-            add({0, gates}, h);
-          }
-          kernels_->rnn->cells_forward(cells(batch, cols.size(), stage == 0),
-                                       now.at(d) + cols.begin);
+          const int64_t width = kernels_->gemm->f32.nr;
+          const Range panels = split(panels_, parts_, task % parts_);
+          const Range cols = {panels.begin * width, std::min(channels, panels.end * width)};
+          advance({task / parts_, {0, batch}, cols}, step, stage, all, weights, bias);
         });
       }
     }
   }
 
+  // A GRU's step has a stage 0 for its reset gate. Stage 1 does the rest.
+  void advance(const Part& part, int64_t step, int stage, const Matrices& all,
+               const Matrices& weights, const Matrices& bias) const {
+    const int64_t d = part.direction, rows = part.samples.size();
+    const Range cols = part.cols;
+    const Matrices before = all.from(step * batch + part.samples.begin);
+    const Matrices h = before.field(hidden), now = before.from(batch);
+    // Every other step begins with the weights that the last one left in the cache.
+    const auto add = [&](Range which, const Matrices& a) {
+      multiply(*kernels_, 1, {{d, d + 1}, which, rows, cols, state_inputs, true, {}, step % 2 == 1},
+               a, weights, now);
+    };
+    if (cell == ps_gru_linear_before_reset) {
+      add({0, 2}, h);
+      const Matrices fourth = bias.from(0, bias.gate);
+      multiply(*kernels_, 1, {{d, d + 1}, {2, 3}, rows, cols, state_inputs, false, fourth}, h,
+               weights, now.field(kept));
+    } else if (cell == ps_vanilla_gru) {
+      stage == 0 ? add({0, 2}, h) : add({2, 3}, now.field(kept));
+    } else {
+      add({0, gates}, h);
+    }
+    kernels_->rnn->cells_forward(cells(rows, cols.size(), stage == 0), now.at(d) + cols.begin);
+  }
+
   bool is_training_;
   int64_t records_, panels_;
   int step_threads_;
-  int64_t parts_;
+  int64_t parts_;         // of each direction's channels
+  int64_t sample_parts_;  // of each direction's samples, or 0 if the channels are shared out
 };
 
 }  // namespace
