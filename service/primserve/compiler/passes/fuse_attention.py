@@ -5,6 +5,8 @@ from itertools import permutations
 from typing import NamedTuple
 
 from primserve.compiler.passes.patterns import matches, scaled
+from primserve.graph import dims
+from primserve.graph.dims import Shape
 from primserve.graph.graph import Graph
 from primserve.graph.ops.attention import Attention
 from primserve.graph.ops.binary import Add, Select
@@ -21,33 +23,73 @@ def _unrepeated(tensor: Tensor) -> Tensor:
     return tensor.inputs[0] if isinstance(tensor.op, Broadcast) else tensor
 
 
+def _before_regrouping(tensor: Tensor) -> Tensor:
+    """Undoes a reshape of the leading axes, such as one that merges the heads into the batch."""
+    regroups = isinstance(tensor.op, StaticReshape) and tensor.rank >= 2
+    same_matrices = regroups and tensor.inputs[0].shape[-2:] == tensor.shape[-2:]
+    return _before_regrouping(tensor.inputs[0]) if same_matrices else tensor
+
+
+class _Mask(NamedTuple):
+    """A tensor that broadcasts to scores whose axes before the last two are `batch`."""
+
+    tensor: Tensor
+    batch: Shape
+
+    def regrouped(self, batch: Shape) -> Tensor:
+        """The same mask, for the scores with their leading axes reshaped to `batch`."""
+        if batch == self.batch:
+            return self.tensor
+        shape = (1,) * (len(self.batch) + 2 - self.tensor.rank) + self.tensor.shape
+        if all(size == 1 for size in shape[:-2]):
+            return reshape(self.tensor, shape[-2:])
+        if batch[-len(self.batch) :] == self.batch:
+            return self.tensor
+        # A mask that is the same for all heads need not be repeated for each.
+        keeps_heads = batch[-1:] == self.batch[-1:]
+        old, new = (
+            (*each[:-1], shape[-3]) if keeps_heads else each for each in (self.batch, batch)
+        )
+        repeated = apply(Broadcast((*old, *shape[-2:])), self.tensor)
+        return reshape(repeated, (*new, *shape[-2:]))
+
+
 class _Scores(NamedTuple):
     """scale * matmul + mask. If it `selects`, the masked scores are replaced and not added to."""
 
     scale: float
     matmul: Tensor
-    mask: Tensor | None = None
+    mask: _Mask | None = None
     selects: bool = False
 
 
 def _split(scores: Tensor, uses: Counter[Tensor], masks_left: int = 3) -> _Scores | None:
     """A position bias, a causal mask and a padding mask make three."""
+    scores = _before_regrouping(scores)
     scale, matmul = scaled(scores)
+    matmul = _before_regrouping(matmul)
     if isinstance(matmul.op, MatMul) and len(matmul.inputs) == 2 and uses[matmul] == 1:
         return _Scores(scale, matmul)
     if not masks_left or not isinstance(scores.op, Add | Select):
         return None
+    batch = scores.shape[:-2]
     for inner, other in permutations(scores.inputs[-2:]):
         found = _split(inner, uses, masks_left - 1) if inner.shape == scores.shape else None
-        if found and isinstance(scores.op, Add):
+        if not found:
+            continue
+        earlier = found.mask.regrouped(batch) if found.mask else None
+        if isinstance(scores.op, Add):
             more = _unrepeated(other)
-            return found._replace(mask=apply(Add(), found.mask, more) if found.mask else more)
-        if found and (other.scalar or 0) <= MASKED:
+            return found._replace(
+                mask=_Mask(apply(Add(), earlier, more) if earlier else more, batch)
+            )
+        if (other.scalar or 0) <= MASKED:
             condition, *choices = scores.inputs
-            kept = found.mask or constant(0, "f32")
-            choices = [kept if each is inner else each for each in choices]
+            choices = [
+                (earlier or constant(0, "f32")) if each is inner else each for each in choices
+            ]
             mask = apply(Select(), _unrepeated(condition), *choices)
-            return found._replace(mask=mask, selects=True)
+            return found._replace(mask=_Mask(mask, batch), selects=True)
     return None
 
 
@@ -60,8 +102,10 @@ def _unscaled(tensor: Tensor) -> tuple[float, Tensor]:
     return scale, tensor
 
 
-def _with_heads(tensor: Tensor) -> Tensor:
-    return reshape(tensor, (1,) * (4 - tensor.rank) + tensor.shape)
+def _samples_and_heads(*batches: Shape) -> Shape:
+    """Two leading axes for the op. The first batch that has its heads apart decides."""
+    batch = next((each for each in batches if len(each) > 1), batches[0])
+    return dims.product(batch[:-1]), dims.product(batch[-1:])
 
 
 def _shared_heads(tensor: Tensor) -> Tensor | None:
@@ -77,30 +121,39 @@ def _shared_heads(tensor: Tensor) -> Tensor | None:
 
 
 def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
-    found = next(matches(tensor, (MatMul, (SoftMax, "scores"), "values")), None)
-    if not found or tensor.rank > 4:
+    if not isinstance(tensor.op, MatMul) or len(tensor.inputs) != 2:
         return None
-    weights, values = tensor.inputs
-    assert isinstance(weights.op, SoftMax)
-    parts = _split(found["scores"], uses)
-    if not parts or weights.op.axis != weights.rank - 1 or uses[weights] != 1:
+    weights, values = _before_regrouping(tensor.inputs[0]), tensor.inputs[1]
+    if not isinstance(weights.op, SoftMax) or weights.op.axis != weights.rank - 1:
+        return None
+    parts = _split(weights.inputs[0], uses)
+    if not parts or uses[weights] != 1 or uses[tensor.inputs[0]] != 1:
         return None
     scale, matmul, mask, selects = parts
     (query_scale, queries), (key_scale, keys) = map(_unscaled, matmul.inputs)
-    if not queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2] == tensor.shape[:-2]:
+    if not (
+        queries.shape[:-2] == keys.shape[:-2]
+        and dims.product(queries.shape[:-2]) == dims.product(tensor.shape[:-2])
+        and tensor.inputs[0].shape[:-2] == values.shape[:-2]
+    ):
         return None
+    batch = _samples_and_heads(
+        *([mask.batch] if mask else []), tensor.shape[:-2], _before_regrouping(queries).shape[:-2]
+    )
     inputs = [queries, move_axis(keys, -1, -2), values]
+    inputs = [reshape(each, (*batch, *each.shape[-2:])) for each in inputs]
     own_keys, own_values = map(_shared_heads, inputs[1:])
     if own_keys and own_values and own_keys.shape[1] == own_values.shape[1]:
         inputs[1:] = own_keys, own_values
     if mask:
-        mask = _with_heads(mask)
-        if mask.shape[3] not in (1, keys.shape[-1]):
+        bias = mask.regrouped(batch)
+        bias = reshape(bias, (1,) * (4 - bias.rank) + bias.shape)
+        if bias.shape[3] not in (1, keys.shape[-1]):
             return None
-        inputs.append(apply(Broadcast(with_size(mask.shape, 3, keys.shape[-1])), mask))
+        inputs.append(apply(Broadcast(with_size(bias.shape, 3, keys.shape[-1])), bias))
     scale *= query_scale * key_scale
     op = Attention(scale, weights.op.algorithm(), MASKED if selects else None)
-    return reshape(apply(op, *map(_with_heads, inputs)), tensor.shape)
+    return reshape(apply(op, *inputs), tensor.shape)
 
 
 def fuse_attention(graph: Graph) -> None:
