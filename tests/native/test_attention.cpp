@@ -28,6 +28,7 @@ TEST(paged_attention, 40) {
   Comparison how = kSums;
   how.expected = "gemm";
   how.opaque = {PS_ARG_KV_CACHE};
+  how.values[PS_ARG_KV_CACHE] = [] { return pick_real(-2, 2); };
   how.values[PS_ARG_LENGTHS] = [&, i = 0]() mutable { return lengths[i++]; };
   how.values[PS_ARG_PAST_LENGTHS] = [&, i = 0]() mutable { return pasts[i++]; };
   how.values[PS_ARG_PAGE_TABLES] = [page = sequences * width]() mutable { return --page; };
@@ -35,10 +36,15 @@ TEST(paged_attention, 40) {
 }
 
 TEST(rotary_embedding, 40) {
-  Shape sizes = random_shape(pick(1, 3)), angles = with_some_ones(sizes);
+  Shape sizes = random_shape(pick(2, 4)), angles = with_some_ones(sizes);
   angles.back() = pick(0, 20);
   sizes.back() = 2 * angles.back() + pick<int>({0, 0, 3});
-  const Desc src = random_layout(sizes), dst = random_layout(sizes), table = any_layout(angles);
+  const auto rows = [&] {
+    Order order = random_order(int(sizes.size()) - 1);
+    order.push_back(int(order.size()));
+    return with_gaps(sizes, ps_f32, order);
+  };
+  const Desc src = rows(), dst = rows(), table = any_layout(angles);
   ps_rotary_embedding_desc_t op;
   OK(ps_rotary_embedding_desc_init(&op, &src, &table, &dst, one_in(2)));
   compare(&op, {.of_largest = 2e-7});

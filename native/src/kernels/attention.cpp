@@ -307,27 +307,41 @@ void write_page(const PageFormat& format, const Tokens& tokens, void* page, int 
 }
 
 // The products are rounded before they are added, as in the frameworks that train the models.
-void rotate(const Rotation& rotation, const float* src, float* dst) {
-  const int64_t pairs = rotation.pairs;
-  if (!rotation.interleaved) {
-    return for_each_vector(pairs, [=](int64_t at, int lanes) {
-      const Vec cos = load(rotation.cos + at, lanes), sin = load(rotation.sin + at, lanes);
-      const Vec x = load(src + at, lanes), y = load(src + pairs + at, lanes);
-      store(dst + at, x * cos - y * sin, lanes);
-      store(dst + pairs + at, y * cos + x * sin, lanes);
-    });
-  }
+PS_INLINE void rotate_halves(int64_t pairs, const float* src, const float* cos, const float* sin,
+                             float* dst) {
+  for_each_vector(pairs, [=](int64_t at, int lanes) {
+    const Vec c = load(cos + at, lanes), s = load(sin + at, lanes);
+    const Vec x = load(src + at, lanes), y = load(src + pairs + at, lanes);
+    store(dst + at, x * c - y * s, lanes);
+    store(dst + pairs + at, y * c + x * s, lanes);
+  });
+}
+
+PS_INLINE void rotate_neighbours(int64_t pairs, const float* src, const float* cos,
+                                 const float* sin, float* dst) {
   for_each_vector(2 * pairs, [=](int64_t at, int lanes) {
     const Vec x = load(src + at, lanes);
-    const Vec cos = load(rotation.cos + at / 2, lanes / 2);
-    const Vec sin = load(rotation.sin + at / 2, lanes / 2);
+    const Vec c = load(cos + at / 2, lanes / 2), s = load(sin + at / 2, lanes / 2);
     Vec partners = {}, cosines = {}, sines = {}, signs = {};
     PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) partners[lane] = x[lane ^ 1];
-    PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) cosines[lane] = cos[lane / 2];
-    PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) sines[lane] = sin[lane / 2];
+    PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) cosines[lane] = c[lane / 2];
+    PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) sines[lane] = s[lane / 2];
     PS_UNROLL for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane % 2 ? 1 : -1;
     store(dst + at, x * cosines + partners * (sines * signs), lanes);
   });
+}
+
+void rotate(const Rotation& rotation, int64_t rows, const float* src, const float* cos,
+            const float* sin, float* dst) {
+  const auto [size, pairs, interleaved, src_stride, angle_stride, dst_stride] = rotation;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float *x = src + row * src_stride, *c = cos + row * angle_stride,
+                *s = sin + row * angle_stride;
+    float* y = dst + row * dst_stride;
+    interleaved ? rotate_neighbours(pairs, x, c, s, y) : rotate_halves(pairs, x, c, s, y);
+    if (size > 2 * pairs)
+      __builtin_memmove(y + 2 * pairs, x + 2 * pairs, (size - 2 * pairs) * sizeof(float));
+  }
 }
 
 }  // namespace

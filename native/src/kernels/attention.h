@@ -76,12 +76,14 @@ struct BlockStates {
   int64_t count;
 };
 
-// The angles of one row.
+// Rows of `size` values to rotate, each by `pairs` angles.
 struct Rotation {
-  const float* cos;
-  const float* sin;
+  int64_t size;
   int64_t pairs;
   bool interleaved;
+  int64_t src_stride;
+  int64_t angle_stride;
+  int64_t dst_stride;
 };
 
 struct AttentionKernels {
@@ -91,7 +93,8 @@ struct AttentionKernels {
   void (*attend)(const AttentionSettings& settings, const KeyBlock& block, const QueryTile& tile);
   // Gives the bits that `attend` would have, had it taken the blocks one after the other.
   void (*merge_blocks)(const AttentionSettings& settings, const BlockStates& blocks, float* dst);
-  void (*rotate)(const Rotation& rotation, const float* src, float* dst);
+  void (*rotate)(const Rotation& rotation, int64_t rows, const float* src, const float* cos,
+                 const float* sin, float* dst);
 };
 
 }  // namespace primserve

@@ -150,10 +150,14 @@ class PagedAttention {
     // A thread takes neighbouring tasks, so after a head's last block comes the next head's first.
     const bool is_last = (index + 1) * kBlockKeys >= sequence.keys.end;
     const Range next = pages_of(sequence, is_last ? sequence.keys.begin / kBlockKeys : index + 1);
-    for (int64_t i = 0; i < kPagesAhead; ++i) {
-      reads[first + 2 * count + i] = page(cache, sequence, std::min(head + is_last, groups_ - 1),
-                                          std::min(next.begin + i, next.end - 1)) +
-                                     keys_offset_;
+    const int64_t next_head = std::min(head + is_last, groups_ - 1);
+    for (int64_t i = 0; i < kBlockPages; ++i) {
+      const std::byte* own =
+          page(cache, sequence, next_head, std::min(next.begin + i, next.end - 1));
+      if (i < kPagesAhead) reads[first + 2 * count + i] = own + keys_offset_;
+      // Pages lie far apart, so their addresses take a while to translate.
+      __builtin_prefetch(own, 0, 1);
+      __builtin_prefetch(own + keys_offset_, 0, 1);
     }
     online.add_block(block, index * kBlockKeys, {}, finishes);
   }

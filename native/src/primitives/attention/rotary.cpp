@@ -52,19 +52,23 @@ Runner vectorised(Request& request, const Kernels& kernels) {
     if (!is_contiguous(desc, last)) return {};
     rows.push_back(collapsed(desc, last));
   }
-  return [nest = LoopNest::over(rows), rotate = kernels.attention->rotate,
-          size = op.src_desc.dims[last], pairs = op.angles_desc.dims[last],
-          interleaved = op.interleaved != 0, threads = request.threads](const Args& args) {
+  LoopNest nest = LoopNest::over(rows);
+  const LoopNest::Loop inner = nest.take_innermost();
+  const Rotation rotation = {.size = op.src_desc.dims[last],
+                             .pairs = op.angles_desc.dims[last],
+                             .interleaved = op.interleaved != 0,
+                             .src_stride = inner.strides[1],
+                             .angle_stride = inner.strides[2],
+                             .dst_stride = inner.strides[0]};
+  return [=, rotate = kernels.attention->rotate, threads = request.threads](const Args& args) {
     const float *src = args.get(PS_ARG_SRC), *cos = args.get(PS_ARG_SRC_1),
                 *sin = args.get(PS_ARG_SRC_2);
     float* dst = args.get(PS_ARG_DST);
-    parallel_ranges(threads, nest.size(), size, [&](Range part, int) {
-      nest.walk(part, [&](const Offsets& at) {
-        const float* x = src + at[1];
-        rotate({cos + at[2], sin + at[2], pairs, interleaved}, x, dst + at[0]);
-        std::copy(x + 2 * pairs, x + size, dst + at[0] + 2 * pairs);
-      });
-    });
+    nest.for_each_chunk(threads, inner, ceil_div(kChunkInL1, rotation.size), rotation.size,
+                        [&](const Offsets& at, int64_t count) {
+                          rotate(rotation, count, src + at[1], cos + at[2], sin + at[2],
+                                 dst + at[0]);
+                        });
   };
 }
 
