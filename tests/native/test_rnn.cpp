@@ -99,6 +99,12 @@ TEST(rnn_of_several_blocks, 3) {
   compare_both_passes({.steps = pick(30, 40), .batch = 9, .hidden = pick(1, 6)});
 }
 
+TEST(rnn_whose_threads_share_out_the_samples, 4) {
+  const Layer layer({.layers = 1, .steps = 3, .batch = pick(40, 50), .hidden = 70, .inputs = 2});
+  const ps_rnn_desc_t op = layer.forward(one_in(2) ? ps_forward_training : ps_forward_inference);
+  compare(&op, layer.comparison());
+}
+
 TEST(rnn_in_int8, 20) {
   const Layer layer({.kind = ps_vanilla_lstm});
   const ps_data_type_t state = one_in(2) ? ps_u8 : ps_f32, dst = one_in(2) ? ps_u8 : ps_f32;

@@ -11,9 +11,9 @@ namespace {
 // rows share each block that is brought into L2.
 constexpr int64_t kPromptTaskRows = 16 * kTileQueries;
 
-// How many halves of pages the prefetches run ahead: 8 KB for heads of 64 values in f16, which
+// How many halves of pages the prefetches run ahead: 16 KB for heads of 64 values in f16, which
 // covers the latency of memory. Without them, decoding takes twice as long.
-constexpr int kPagesAhead = 2;
+constexpr int kPagesAhead = 4;
 
 // How one sequence's work is cut. The rows of a prompt are shared out, once its pages are written.
 // A single token has few rows and may have many keys, so its blocks are shared out instead, and the
@@ -54,14 +54,14 @@ class PagedAttention {
 
   void operator()(const Args& args) const {
     Cut* const cuts = args.scratch<Cut>(cuts_);
-    double macs = 0;
+    double scores = 0;  // of one query head
     int64_t index = 0;
     for_each_paged_sequence(op_, args, [&](const PagedSequence& sequence) {
       cuts[index++].sequence = sequence;
-      macs += double(sequence.tokens.size() * sequence.keys.size()) * double(groups_ * group_);
+      scores += double(sequence.tokens.size() * sequence.keys.size());
     });
-    const int threads = threads_for_macs(threads_, macs * double(2 * size_));
-    cut(args, threads);
+    const int threads = threads_for_macs(threads_, scores * double(2 * size_ * groups_ * group_));
+    cut(args, threads, scores);
     const Cut& all = cuts[sequences_];
     const auto find = [&](int64_t Cut::* first, int64_t number) {
       return std::ranges::upper_bound(cuts, &all, number / groups_, {}, first) - 1;
@@ -85,17 +85,20 @@ class PagedAttention {
   }
 
  private:
-  void cut(const Args& args, int threads) const {
+  void cut(const Args& args, int threads, double scores) const {
     Cut* const cuts = args.scratch<Cut>(cuts_);
     const int64_t even_rows = element_count(op_.dst_desc, 0, 3) / (threads * kTasksPerThread);
     const int64_t task_rows = std::min(kPromptTaskRows, round_up(even_rows + 1, kTileQueries));
+    // A head with no more keys than this is a small enough task as it is.
+    const double few_keys = scores * double(groups_) / (threads * kTasksPerThread);
     cuts[0].first_task = cuts[0].first_write = 0;
     for (int64_t i = 0; i < sequences_; ++i) {
       Cut& cut = cuts[i];
       const PagedSequence& sequence = cut.sequence;
       cut.is_single = sequence.tokens.size() == 1 && group_ <= kMaxTaskRows;
+      const bool is_split = threads > 1 && double(sequence.keys.size()) > few_keys;
       cut.parts = !cut.is_single ? ceil_div(sequence.tokens.size() * group_, task_rows)
-                  : threads > 1  ? units_of(sequence.keys, kBlockKeys).size()
+                  : is_split     ? units_of(sequence.keys, kBlockKeys).size()
                                  : 1;
       const int64_t pages = units_of(sequence.written(), kPageTokens).size();
       cuts[i + 1].first_task = cut.first_task + cut.parts;
