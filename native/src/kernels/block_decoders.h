@@ -33,45 +33,46 @@ struct BlockWords {
 
 // The `count` bits from bit `from` of each byte, moved to bit `to`.
 PS_INLINE Bits byte_fields(Bits word, int from, int count, int to = 0) {
-  const Bits moved = __builtin_constant_p(from < to)
-                         ? (from < to ? word << (to - from) : word >> (from - to))
-                         : word >> from << to;
-  return moved & ((1u << count) - 1) * 0x01010101u << to;
+  // One shift does if its direction is known, and two are cheaper than a branch.
+  const int both = __builtin_constant_p(from) ? (from < to ? from : to) : 0;
+  return word >> (from - both) << (to - both) & ((1u << count) - 1) * 0x01010101u << to;
 }
 
 PS_INLINE Vec as_floats(Bits integers) { return __builtin_convertvector(Ints(integers), Vec); }
 
+// What the kernel knows of a format as it is compiled. No steps means as many as its size gives.
+template <int CodeBits, int Groups, int Steps, bool HasOffsets>
+struct Format {
+  static constexpr int kBits = CodeBits, kGroups = Groups, kSteps = Steps;
+  static constexpr bool kHasOffsets = HasOffsets;
+  // The types of GGUF that have offsets count their codes from 0.
+  static constexpr bool kHasZero = Steps == 0 || !HasOffsets;
+  static int steps(const WeightBlocks& blocks) {
+    return Steps ? Steps : blocks.size / (4 * Groups);
+  }
+};
+
 // ps_weight_blocks_t.
-template <int Bits_, int Groups>
-struct PlainDecoder {
-  static constexpr int kBits = Bits_, kGroups = Groups, kGroupsPerWord = 8 / kBits;
-  static int steps(const WeightBlocks& blocks) { return blocks.size / (4 * kGroups); }
-  static bool has_offsets(const WeightBlocks& blocks) { return blocks.has_offsets; }
+template <int kBits, int kGroups, bool kHasOffsets>
+struct PlainDecoder : Format<kBits, kGroups, 0, kHasOffsets> {
+  PS_INLINE explicit PlainDecoder(BlockWords words) : words(words) {}
 
   PS_INLINE Vec scale(int) const { return Vec(words[0]); }
   PS_INLINE Vec offset(int) const { return Vec(words[1]); }
   PS_INLINE Bits codes(int step, int g) const {
-    const int word =
-        1 + blocks.has_offsets + step * (kGroups / kGroupsPerWord) + g / kGroupsPerWord;
-    return byte_fields(words[word], g % kGroupsPerWord * kBits, kBits);
+    constexpr int kPerWord = 8 / kBits;
+    const int word = 1 + kHasOffsets + step * (kGroups / kPerWord) + g / kPerWord;
+    return byte_fields(words[word], g % kPerWord * kBits, kBits);
   }
 
   BlockWords words;
-  const WeightBlocks& blocks;
-};
-
-template <int Bits_, int Groups, int kSteps, bool kHasOffsets>
-struct GgmlSizes {
-  static constexpr int kBits = Bits_, kGroups = Groups;
-  static constexpr int steps(const WeightBlocks&) { return kSteps; }
-  static constexpr bool has_offsets(const WeightBlocks&) { return kHasOffsets; }
 };
 
 // Q4_0, Q5_0 and Q8_0, whose first word has the scales of two steps; and Q4_1 and Q5_1, where it
 // has the scale and the offset of one.
 template <int kBits, bool kHasOffsets>
-struct SimpleDecoder : GgmlSizes<kBits, 8, kHasOffsets ? 1 : 2, kHasOffsets> {
-  PS_INLINE SimpleDecoder(BlockWords words, const WeightBlocks&)
+struct SimpleDecoder : Format<kBits, 8, kHasOffsets ? 1 : 2, kHasOffsets> {
+  PS_INLINE explicit SimpleDecoder(BlockWords words)
       : words(words), first(words.half<0>(0)), second(words.half<1>(0)) {}
 
   PS_INLINE Vec scale(int step) const { return step ? second : first; }
@@ -89,8 +90,8 @@ struct SimpleDecoder : GgmlSizes<kBits, 8, kHasOffsets ? 1 : 2, kHasOffsets> {
 
 // Q4_K and Q5_K. Three words hold the steps' scales and minimums, in six bits each.
 template <int kBits>
-struct MinimumsDecoder : GgmlSizes<kBits, 8, 8, true> {
-  PS_INLINE MinimumsDecoder(BlockWords words, const WeightBlocks&)
+struct MinimumsDecoder : Format<kBits, 8, 8, true> {
+  PS_INLINE explicit MinimumsDecoder(BlockWords words)
       : words(words), units{words.half<0>(0), -words.half<1>(0)} {}
 
   PS_INLINE Vec scale(int step) const { return factor(0, step); }
@@ -112,9 +113,8 @@ struct MinimumsDecoder : GgmlSizes<kBits, 8, 8, true> {
 };
 
 // Q6_K, whose steps of 16 weights have a scale of eight bits.
-struct SixBitDecoder : GgmlSizes<6, 4, 16, false> {
-  PS_INLINE SixBitDecoder(BlockWords words, const WeightBlocks&)
-      : words(words), unit(words.half<0>(52)) {}
+struct SixBitDecoder : Format<6, 4, 16, false> {
+  PS_INLINE explicit SixBitDecoder(BlockWords words) : words(words), unit(words.half<0>(52)) {}
 
   PS_INLINE Vec scale(int step) const {
     return as_floats(Bits(Ints(words[48 + step / 4] << (24 - step % 4 * 8)) >> 24)) * unit;
@@ -130,22 +130,28 @@ struct SixBitDecoder : GgmlSizes<6, 4, 16, false> {
   Vec unit;
 };
 
-// Calls body.template operator()<Decoder>().
+template <class T>
+struct Tag {};
+
+// Calls body(Tag<Decoder>).
 template <class Body>
 PS_INLINE auto with_decoder(const WeightBlocks& blocks, Body body) {
   switch (int(blocks.ggml_type)) {
-    case ps_ggml_q4_0: return body.template operator()<SimpleDecoder<4, false>>();
-    case ps_ggml_q5_0: return body.template operator()<SimpleDecoder<5, false>>();
-    case ps_ggml_q8_0: return body.template operator()<SimpleDecoder<8, false>>();
-    case ps_ggml_q4_1: return body.template operator()<SimpleDecoder<4, true>>();
-    case ps_ggml_q5_1: return body.template operator()<SimpleDecoder<5, true>>();
-    case ps_ggml_q4_k: return body.template operator()<MinimumsDecoder<4>>();
-    case ps_ggml_q5_k: return body.template operator()<MinimumsDecoder<5>>();
-    case ps_ggml_q6_k: return body.template operator()<SixBitDecoder>();
+    case ps_ggml_q4_0: return body(Tag<SimpleDecoder<4, false>>{});
+    case ps_ggml_q5_0: return body(Tag<SimpleDecoder<5, false>>{});
+    case ps_ggml_q8_0: return body(Tag<SimpleDecoder<8, false>>{});
+    case ps_ggml_q4_1: return body(Tag<SimpleDecoder<4, true>>{});
+    case ps_ggml_q5_1: return body(Tag<SimpleDecoder<5, true>>{});
+    case ps_ggml_q4_k: return body(Tag<MinimumsDecoder<4>>{});
+    case ps_ggml_q5_k: return body(Tag<MinimumsDecoder<5>>{});
+    case ps_ggml_q6_k: return body(Tag<SixBitDecoder>{});
   }
   return with_bits(blocks, [&]<int kBits>(Int<kBits>) {
-    return blocks.step == 32 ? body.template operator()<PlainDecoder<kBits, 8>>()
-                             : body.template operator()<PlainDecoder<kBits, 4>>();
+    const auto plain = [&]<int kGroups>(Int<kGroups>) {
+      return blocks.has_offsets ? body(Tag<PlainDecoder<kBits, kGroups, true>>{})
+                                : body(Tag<PlainDecoder<kBits, kGroups, false>>{});
+    };
+    return blocks.step == 32 ? plain(Int<8>{}) : plain(Int<4>{});
   });
 }
 

@@ -12,8 +12,14 @@ namespace {
 
 // Decoding a step takes as long as one or two rows do.
 constexpr int kTileRows = 32;
-// So many rows at a time give the eight chains that hide the latency of a dot product.
-constexpr int kRowsAtOnce = 4;
+// The codes of so many vectors of columns take half the registers.
+constexpr int kVectors = kVectorRegisters / 16;
+// Several rows at a time hide the latency of a dot product. What stands in for one has no chain.
+constexpr int kRowsAtOnce = kDotSaturates ? 1 : 4;
+// In bytes. A tile's rows are more streams than the CPU follows, and long ones are not in L2.
+constexpr int kSourcePrefetchDistance = 128;
+// The bytes of a source that leaves room in L1 for the weights on their way.
+constexpr int kSmallSource = 20 << 10;
 
 // Where three words lie before the s8 values of a step of the source: its f32 scale; the s32 that
 // begins a dot product, and so centres the codes; and the f32 sum, which an offset multiplies.
@@ -34,17 +40,23 @@ PS_INLINE void write(void* destination, T value) {
   __builtin_memcpy(destination, &value, sizeof value);
 }
 
+PS_INLINE void prefetch_lines(uintptr_t first, int count) {
+  PS_UNROLL for (int line = 0; line < count; ++line) {
+    __builtin_prefetch(reinterpret_cast<const void*>(first + 64 * line));
+  }
+}
+
 PS_INLINE Ints splat_word(const char* source) { return read<int32_t>(source) + Ints{}; }
 
 template <int Rows, class Body>
 PS_INLINE void for_each_sum(Body body) {
   PS_UNROLL for (int row = 0; row < Rows; ++row) {
-    PS_UNROLL for (int v = 0; v < kTileVectors; ++v) body(row, v);
+    PS_UNROLL for (int v = 0; v < kVectors; ++v) body(row, v);
   }
 }
 
-// One step of a panel, decoded. `V` is always Ints: as a parameter, it lets instruction sets with a
-// dot product lack the functions that stand in for one.
+// One step of kVectors vectors of columns, decoded. `V` is always Ints: as a parameter, it lets
+// instruction sets with a dot product lack the functions that stand in for one.
 template <class Decoder, class V = Ints>
 struct Step {
   static constexpr int kGroups = Decoder::kGroups, kSourceBytes = kSourceHeaderBytes + 4 * kGroups;
@@ -53,96 +65,123 @@ struct Step {
   static constexpr int kFitting = INT16_MAX / (2 * 127 * ((1 << Decoder::kBits / kPlanes) - 1));
   static constexpr int kGroupsIn16Bits = kFitting < kGroups ? kFitting : kGroups;
 
-  PS_INLINE void decode(int v, const Decoder& decoder, int step) {
-    scales[v] = decoder.scale(step);
-    offsets[v] = decoder.offset(step);
-    PS_UNROLL for (int g = 0; g < kGroups; ++g) {
-      const Bits whole = decoder.codes(step, g);
-      PS_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-        codes[plane][g][v] = V(kPlanes == 1 ? whole : byte_fields(whole, 4 * plane, 4));
+  PS_INLINE Step(const Decoder* decoders, int step) {
+    PS_UNROLL for (int v = 0; v < kVectors; ++v) {
+      scales[v] = decoders[v].scale(step);
+      offsets[v] = decoders[v].offset(step);
+      PS_UNROLL for (int g = 0; g < kGroups; ++g) {
+        const Bits whole = decoders[v].codes(step, g);
+        PS_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+          codes[v][g][plane] = V(kPlanes == 1 ? whole : byte_fields(whole, 4 * plane, 4));
+        }
       }
     }
   }
 
   template <int Rows>
-  PS_INLINE void add_dots(const char* const (&a)[Rows], V (&dots)[Rows][kTileVectors]) const {
+  PS_INLINE void add_dots(const char* const (&a)[Rows], V (&dots)[Rows][kVectors]) const {
     const auto values = [&](int row, int g) {
       return V(splat_word(a[row] + kSourceHeaderBytes + 4 * g));
     };
     if constexpr (!kDotSaturates) {
       PS_UNROLL for (int g = 0; g < kGroups; ++g) {
         for_each_sum<Rows>([&](int row, int v) {
-          dots[row][v] = dot(dots[row][v], codes[0][g][v], values(row, g));
+          dots[row][v] = dot(dots[row][v], codes[v][g][0], values(row, g));
         });
       }
     } else {
-      PS_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-        PS_UNROLL for (int first = 0; first < kGroups; first += kGroupsIn16Bits) {
-          decltype(dot_pairs(V{}, V{})) pairs[Rows][kTileVectors] = {};
-          PS_UNROLL for (int g = first; g < first + kGroupsIn16Bits; ++g) {
-            for_each_sum<Rows>([&](int row, int v) {
-              pairs[row][v] += dot_pairs(codes[plane][g][v], values(row, g));
-            });
+      PS_UNROLL for (int first = 0; first < kGroups; first += kGroupsIn16Bits) {
+        for_each_sum<Rows>([&](int row, int v) __attribute__((always_inline)) {
+          PS_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+            auto pairs = dot_pairs(codes[v][first][plane], values(row, first));
+            PS_UNROLL for (int g = first + 1; g < first + kGroupsIn16Bits; ++g) {
+              pairs += dot_pairs(codes[v][g][plane], values(row, g));
+            }
+            dots[row][v] += add_pairs(pairs) * (plane ? 16 : 1);
           }
-          for_each_sum<Rows>(
-              [&](int row, int v) { dots[row][v] += add_pairs(pairs[row][v]) * (plane ? 16 : 1); });
-        }
+        });
       }
     }
   }
 
   // The rows' steps lie `at` bytes into them.
   template <int Rows>
-  PS_INLINE void multiply(const void* const* rows, int64_t at, bool has_offsets,
-                          PanelRow* sums) const {
+  PS_INLINE void multiply(const void* const* rows, int64_t at, Vec* sums) const {
     const char* a[Rows];
-    PS_UNROLL for (int row = 0; row < Rows; ++row) a[row] =
-        static_cast<const char*>(rows[row]) + at;
-    V dots[Rows][kTileVectors];
-    for_each_sum<Rows>([&](int row, int v) { dots[row][v] = splat_word(a[row] + kCompensation); });
+    PS_UNROLL for (int row = 0; row < Rows; ++row) {
+      a[row] = static_cast<const char*>(rows[row]) + at;
+    }
+    V dots[Rows][kVectors];
+    for_each_sum<Rows>([&](int row, int v) {
+      dots[row][v] = Decoder::kHasZero || kDotOffset ? splat_word(a[row] + kCompensation) : V{};
+    });
     add_dots(a, dots);
     for_each_sum<Rows>([&](int row, int v) {
-      Vec x = sums[row][v];
-      if (has_offsets) x = fma(splat(read<float>(a[row] + kSum)), offsets[v], x);
-      sums[row][v] =
-          fma(as_floats(Bits(dots[row][v])) * scales[v], splat(read<float>(a[row] + kScale)), x);
+      Vec& sum = sums[row * kTileVectors + v];
+      const Vec x =
+          Decoder::kHasOffsets ? fma(splat(read<float>(a[row] + kSum)), offsets[v], sum) : sum;
+      sum = fma(as_floats(Bits(dots[row][v])) * scales[v], splat(read<float>(a[row] + kScale)), x);
     });
   }
 
-  V codes[kPlanes][kGroups][kTileVectors];
-  PanelRow scales, offsets;
+  V codes[kVectors][kGroups][kPlanes];
+  Vec scales[kVectors], offsets[kVectors];
 };
 
-template <class Decoder, int... Vectors>
-[[gnu::noinline]] void add_panel(const TileArgs& args, const float* words, PanelRow* sums) {
-  if constexpr (sizeof...(Vectors) < kTileVectors) {
-    add_panel<Decoder, Vectors..., sizeof...(Vectors)>(args, words, sums);
-  } else {
-    const WeightBlocks blocks = args.blocks;
-    const void* const* const a = args.a;
-    const int rows = args.rows, steps = Decoder::steps(blocks);
-    const int64_t block_words = blocks.words * kNr, step_bytes = block_words * 4 / steps;
-    // Enough for a step's codes and its share of the scales.
-    constexpr int kLines = ((Decoder::kGroups * Decoder::kBits / 8 + 1) * kNr * 4 + 63) / 64;
+// Adds the products of a panel to the sums of the tile's rows.
+template <class Decoder, bool kIsOneRow>
+void add_panel(const TileArgs& args, const float* words, PanelRow* __restrict sums) {
+  using Decoded = Step<Decoder>;
+  // Enough for a step's codes and its share of the scales.
+  constexpr int kLines =
+      ((Decoder::kGroups * Decoder::kBits / 8 + 1) * kVectors * kLanes + 15) / 16;
+  const void* const* const a = args.a;
+  // Later panels find the source in L2.
+  const int cold_rows = words == args.b ? args.rows : 0;
+  const int rows = kIsOneRow ? 1 : args.rows, steps = Decoder::steps(args.blocks);
+  const int64_t block_words = args.blocks.words * kNr,
+                end = args.kc * steps * Decoded::kSourceBytes,
+                step_bytes = args.blocks.words * int64_t{kVectors * sizeof(Vec)} / steps;
+  for (int64_t block = 0; block < end;
+       block += steps * Decoded::kSourceBytes, words += block_words) {
     uintptr_t ahead = uintptr_t(words) + kPrefetchDistance;
-    int64_t at = 0;
-    for (const float* end = words + args.kc * block_words; words < end; words += block_words) {
-      const Decoder decoders[] = {{{words + Vectors * kLanes}, blocks}...};
-      for (int index = 0; index < steps; ++index, at += Step<Decoder>::kSourceBytes) {
-        PS_UNROLL for (int line = 0; line < kLines; ++line)
-            __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line));
-        ahead += step_bytes;
-        Step<Decoder> step;
-        (step.decode(Vectors, decoders[Vectors], index), ...);
+    for (int v = 0; v < kTileVectors; v += kVectors) {
+      static_assert(kVectors <= 2);
+      const Decoder decoders[] = {Decoder({words + v * kLanes}),
+                                  Decoder({words + (v + kVectors - 1) * kLanes})};
+      const auto add_step = [&](int index) __attribute__((always_inline)) {
+        prefetch_lines(ahead + index * step_bytes, kLines);
+        const int64_t at = block + index * Decoded::kSourceBytes;
+        for (int row = 0; !kIsOneRow && v == 0 && row < cold_rows; ++row)
+          prefetch_lines(uintptr_t(a[row]) + at + kSourcePrefetchDistance, 1);
+        const Decoded step(decoders, index);
         int row = 0;
         for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
-          step.template multiply<kRowsAtOnce>(a + row, at, Decoder::has_offsets(blocks),
-                                              sums + row);
-        for (; row < rows; ++row)
-          step.template multiply<1>(a + row, at, Decoder::has_offsets(blocks), sums + row);
+          step.template multiply<kRowsAtOnce>(a + row, at, sums[row] + v);
+        for (; kRowsAtOnce > 1 && row < rows; ++row)
+          step.template multiply<1>(a + row, at, sums[row] + v);
+      };
+      // For one row, decoding is most of the work, and constant shifts make it shorter.
+      if constexpr (kIsOneRow && Decoder::kSteps) {
+        PS_UNROLL for (int index = 0; index < Decoder::kSteps; ++index) add_step(index);
+      } else {
+        for (int index = 0; index < steps; ++index) add_step(index);
       }
+      ahead += steps * step_bytes;
     }
   }
+}
+
+// With few rows a tile is short, and what it reads first is in memory or in another core's cache.
+// Asked for all at once, that takes one round trip and not a dozen.
+void prefetch_start(const TileArgs& args) {
+  const WeightBlocks& blocks = args.blocks;
+  const int64_t bytes = args.kc * (blocks.size + blocks.size / blocks.step * kSourceHeaderBytes);
+  if (args.rows * bytes <= kSmallSource) {
+    for (int row = 0; row < args.rows; ++row)
+      prefetch_lines(uintptr_t(args.a[row]), int(bytes / 64 + 1));
+  }
+  prefetch_lines(uintptr_t(args.b), kPrefetchDistance / 64);
 }
 
 // Writes the first `cols` columns of a panel, at column `left` of the output.
@@ -172,7 +211,10 @@ PS_INLINE void finish_panel(const TileArgs& args, const PanelRow* sums, int64_t 
 // A gated panel has half as many columns: the gate's are its first vectors, and the others' its
 // last.
 void gemm_blocks_int8(const TileArgs& args) {
-  const auto add = with_decoder(args.blocks, []<class Decoder>() { return &add_panel<Decoder>; });
+  prefetch_start(args);
+  const auto add = with_decoder(args.blocks, [&]<class Decoder>(Tag<Decoder>) {
+    return args.rows == 1 ? add_panel<Decoder, true> : add_panel<Decoder, false>;
+  });
   const int width = args.blocks.gated ? kNr / 2 : kNr;
   const char* panel = static_cast<const char*>(args.b);
   for (int64_t left = 0; left < args.cols; left += width, panel += args.panel_stride) {

@@ -7,8 +7,8 @@
 
 namespace primserve::PS_ISA {
 
-// Bytes. At the rate of memory, this covers its latency.
-constexpr int kPrefetchDistance = 2048;
+// Bytes. At the rate of memory, this covers its latency and that of a miss in the TLB.
+constexpr int kPrefetchDistance = 8192;
 
 // Reads the words of neighbouring panels in order, `Vectors` vectors at a time.
 template <int kBits, int Vectors>

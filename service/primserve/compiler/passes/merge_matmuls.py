@@ -47,7 +47,8 @@ def _merged(layers: list[Tensor]) -> list[Tensor]:
         for layer, width in zip(layers, widths, strict=True)
     ]
     weights = _side_by_side([layer.inputs[1] for layer in layers])
-    whole = apply(MatMul(), layers[0].inputs[0], weights, apply(Concat(0), *biases))
+    bias = [apply(Concat(0), *biases)] if any(len(layer.inputs) > 2 for layer in layers) else []
+    whole = apply(MatMul(), layers[0].inputs[0], weights, *bias)
     name_results(layers[0].name, whole)
     return [apply(Slice(-1, *bounds), whole) for bounds in pairwise(accumulate(widths, initial=0))]
 
