@@ -109,6 +109,16 @@ def test_swiglu_is_one_matmul(tmp_path, gate_kind, up_kind, steps):
     assert primitives(model, inputs) == ["block_matmul"] * steps
 
 
+@pytest.mark.parametrize("kind", ["Q5_0", "bf16"])
+def test_requests_can_merge(tmp_path, kind):
+    ops = [op("Gather", "w.f32 ids", "x"), *linear(kind, "x", "w", "y")]
+    data, weights = stored(kind, 70, 96)
+    model = load_network(tmp_path, network({"ids": ("s64", ["batch"])}, *ops, w=data))
+    found = model.run({"ids": [69, 3]})["y"]
+    assert_close(found, as_multiplied(kind, weights[[69, 3]]) @ weights.T)
+    assert model.batching_obstacle is None
+
+
 def test_a_nan_spoils_its_own_row_alone(tmp_path):
     description = network(
         {"x": [3, 64]}, *linear("Q8_0", "x", "w", "y"), w=stored("Q8_0", 5, 64)[0]

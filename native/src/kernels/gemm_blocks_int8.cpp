@@ -40,6 +40,7 @@ PS_INLINE void write(void* destination, T value) {
   __builtin_memcpy(destination, &value, sizeof value);
 }
 
+// GCC drops a call that only prefetches, so whatever does so is always inlined.
 PS_INLINE void prefetch_lines(uintptr_t first, int count) {
   PS_UNROLL for (int line = 0; line < count; ++line) {
     __builtin_prefetch(reinterpret_cast<const void*>(first + 64 * line));
@@ -108,9 +109,7 @@ struct Step {
   template <int Rows>
   PS_INLINE void multiply(const void* const* rows, int64_t at, Vec* sums) const {
     const char* a[Rows];
-    PS_UNROLL for (int row = 0; row < Rows; ++row) {
-      a[row] = static_cast<const char*>(rows[row]) + at;
-    }
+    PS_UNROLL for (int i = 0; i < Rows; ++i) a[i] = static_cast<const char*>(rows[i]) + at;
     V dots[Rows][kVectors];
     for_each_sum<Rows>([&](int row, int v) {
       dots[row][v] = Decoder::kHasZero || kDotOffset ? splat_word(a[row] + kCompensation) : V{};
@@ -174,7 +173,7 @@ void add_panel(const TileArgs& args, const float* words, PanelRow* __restrict su
 
 // With few rows a tile is short, and what it reads first is in memory or in another core's cache.
 // Asked for all at once, that takes one round trip and not a dozen.
-void prefetch_start(const TileArgs& args) {
+PS_INLINE void prefetch_start(const TileArgs& args) {
   const WeightBlocks& blocks = args.blocks;
   const int64_t bytes = args.kc * (blocks.size + blocks.size / blocks.step * kSourceHeaderBytes);
   if (args.rows * bytes <= kSmallSource) {
@@ -182,6 +181,16 @@ void prefetch_start(const TileArgs& args) {
       prefetch_lines(uintptr_t(args.a[row]), int(bytes / 64 + 1));
   }
   prefetch_lines(uintptr_t(args.b), kPrefetchDistance / 64);
+}
+
+PS_INLINE void prefetch_results(const Output& out, int row, int64_t left, int cols) {
+  const Epilogue* const e = out.epilogue;
+  for (int64_t col = left; col < left + cols; col += 16) {
+    prefetch_lines(uintptr_t(out.data) + (row * out.stride + col) * sizeof(float), 1);
+    if (!e || !e->addend) continue;
+    const int64_t at = (out.row + row) * e->addend_stride + out.col + col;
+    prefetch_lines(uintptr_t(e->addend) + at * sizeof(float), 1);
+  }
 }
 
 // Writes the first `cols` columns of a panel, at column `left` of the output.
@@ -221,7 +230,7 @@ void gemm_blocks_int8(const TileArgs& args) {
     const int64_t cols = args.cols - left < width ? args.cols - left : width;
     PanelRow sums[kTileRows];
     for (int row = 0; row < args.rows; ++row) {
-      Accumulators<1, kTileVectors>{kLanes}.prefetch(args.out, row, left);
+      prefetch_results(args.out, row, left, width);
       for (Vec& x : sums[row]) x = Vec{};
       if (args.accumulate)
         __builtin_memcpy(sums[row], args.out.data + row * args.out.stride + left, cols * 4);
