@@ -350,6 +350,7 @@ def test_a_large_job_takes_turns_with_others(model, monkeypatch):
 def test_a_job_waits_for_memory_that_others_hold(model, monkeypatch, patience):
     monkeypatch.setattr(scheduling, "PATIENCE_SECONDS", patience)
     monkeypatch.setattr(scheduling, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(scheduling, "_MOST_STALLS", 1000)
     expected, hand = alone(model, sampled(70, 0, 100)), Hand(model)
     job = hand.add(sampled(70, 0, 100))
     hand.until(lambda: job.generated == 10)
@@ -363,6 +364,23 @@ def test_a_job_waits_for_memory_that_others_hold(model, monkeypatch, patience):
         assert (job.pauses > 0) == (patience == 0)
     hand.finish()
     assert answer(job) == expected
+
+
+def test_a_job_outlasts_a_share_that_shrinks_but_not_memory_that_never_comes_back(
+    model, monkeypatch
+):
+    def refuse(inputs, **options):
+        raise OverBudgetError("no room", permanent=False)
+
+    expected, hand = alone(model, sampled(70, 0)), Hand(model)
+    job = hand.add(sampled(70, 0))
+    monkeypatch.setattr(Capacity, "pages", 2)
+    hand.finish()
+    assert answer(job) == expected
+    monkeypatch.setattr(scheduling, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(scheduling, "_RETRY_SECONDS", 0)
+    with pytest.raises(OverBudgetError, match="has taken the memory"):
+        [*model.decoder.stream(sampled(5, 0), refuse)]
 
 
 def test_a_chunk_shrinks_to_the_memory_that_there_is(model):

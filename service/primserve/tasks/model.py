@@ -180,7 +180,7 @@ class Model(runtime.Model):
 
         vocabulary = int(next(each.shape[-1] for each in self.outputs if each.name == LOGITS))
         self.prompter = Prompter(folder, context, vocabulary)
-        self.decoder = Decoder(self, context, vocabulary, self.prompter.charge.size, idle_bytes)
+        self.decoder = Decoder(self, context, vocabulary, self.prompter.charge, idle_bytes)
 
     def _prepare(self, prompt: Any, options: dict[str, Any]) -> "Prepared":
         self.description.check(Generate)

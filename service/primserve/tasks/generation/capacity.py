@@ -11,7 +11,7 @@ import numpy as np
 
 from primserve.errors import InputError
 from primserve.graph.ops.paged_attention import PAGE_TOKENS
-from primserve.ledger import OverBudgetError, ledger
+from primserve.ledger import Charge, OverBudgetError, ledger
 from primserve.native import Array
 from primserve.runtime.kv_cache import KvCache
 from primserve.tasks.generation.decoding import MOST_ALTERNATIVES, MOST_CHOICES, Decode, check_range
@@ -29,10 +29,12 @@ def _too_large(what: str, most: int) -> OverBudgetError:
 
 
 class Capacity:
-    def __init__(self, cache: KvCache, context: int, vocabulary: int, resident: int) -> None:
-        """`resident` is the bytes of the model, and of its smallest step."""
+    def __init__(
+        self, cache: KvCache, context: int, vocabulary: int, resident: int, tables: Charge
+    ) -> None:
+        """`resident` is the bytes of the weights and the smallest step. `tables` may grow."""
         self._cache, self._context, self._vocabulary = cache, context, vocabulary
-        self._resident = resident
+        self._resident, self._tables = resident, tables
 
     @property
     def pages(self) -> int:
@@ -73,7 +75,7 @@ class Capacity:
             raise OverBudgetError(f"{message} (--memory-budget)", permanent=False)
 
     def _share(self, share: float) -> int:
-        return int(min(max(ledger.budget - self._resident, 0), 2**60) * share)
+        return int(min(max(ledger.budget - self._resident - self._tables.size, 0), 2**60) * share)
 
     def _check(self, decode: Decode) -> None:
         check_range("n", decode.n, 1, MOST_CHOICES, whole=True)

@@ -7,6 +7,7 @@ from collections.abc import Generator
 
 from primserve import runtime
 from primserve.graph.ops.paged_attention import PAGE_TOKENS
+from primserve.ledger import Charge
 from primserve.native import DTYPES
 from primserve.native.sampler import TokenSampler
 from primserve.runtime.decoder_inputs import KV_CACHE, LOGITS
@@ -41,10 +42,10 @@ class Decoder:
         model: runtime.Model,
         context: int,
         vocabulary: int,
-        other_bytes: int = 0,
+        tables: Charge,
         idle_bytes: int | None = None,
     ) -> None:
-        """`other_bytes` is what the model holds beside its weights, such as its tokenizer."""
+        """`tables` pays for what the model holds beside its weights, such as its tokenizer."""
         weights = model.memory["weights"]
         info = next(each for each in model.inputs if each.name == KV_CACHE)
         self.cache = KvCache(
@@ -54,8 +55,8 @@ class Decoder:
             max(weights // 2, _LEAST_IDLE_BYTES) if idle_bytes is None else idle_bytes,
         )
         sampler = TokenSampler(vocabulary, model.threads)
-        resident = weights + other_bytes + sampler.size + _STEP_BYTES + 4 * vocabulary
-        self.capacity = Capacity(self.cache, context, vocabulary, resident)
+        resident = weights + sampler.size + _STEP_BYTES + 4 * vocabulary
+        self.capacity = Capacity(self.cache, context, vocabulary, resident, tables)
         # To run ahead, the library writes to the very arrays that the plan reads.
         is_usual = all(each.dtype == "s32" for each in model.inputs if each is not info)
         is_usual &= model.outputs[0].name == LOGITS

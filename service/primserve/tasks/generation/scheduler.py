@@ -25,6 +25,10 @@ MOST_RUNNING = 64
 # ledger evicts what other models have cached, so it must not happen at every step.
 _RETRY_SECONDS = 0.25
 
+# After a minute with no room even alone, the memory is not coming back: a model that cannot be
+# evicted has been uploaded, say. Waiting on would hold up every later request too.
+_MOST_STALLS = 12
+
 # Tokens that come faster than the frames of a film are passed on together, and the library runs for
 # that long by itself. Each return to Python, and each delivery, costs a fraction of a millisecond.
 _DELIVERY_SECONDS = 0.03
@@ -167,7 +171,9 @@ class Scheduler:
         counts, batch = self._chunker.share_out(self._running), []
         for choice in self._running:  # which may lose its last ones meanwhile
             while count := counts.get(choice):
-                if count := choice.make_room(count, most_pages):
+                # The cache's share may have shrunk since it accepted this choice.
+                least = len(choice.pages) + 1 if len(self._running) == 1 else 0
+                if count := choice.make_room(count, max(most_pages, least)):
                     batch.append((choice, count))
                     break
                 is_youngest = choice is self._running[-1]
@@ -198,6 +204,12 @@ class Scheduler:
                 return False
             self._stalled_at = 0
             self.on_stall()
+            self._running[0].stalls += 1
+            if self._running[0].stalls >= _MOST_STALLS:
+                message = "something else has taken the memory that the answer needs"
+                error = OverBudgetError(f"{message} (--memory-budget)", permanent=False)
+                self.end(self._running[0].job, error)
+                return True
         choice = self._running.pop()
         choice.release_pages()
         choice.job.pauses += 1
