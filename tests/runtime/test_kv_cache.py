@@ -15,7 +15,7 @@ MOST = 16
 @pytest.fixture
 def cache():
     gc.collect()
-    return KvCache([mmap.PAGESIZE], np.dtype(np.float32), MOST, idle_bytes=21 * mmap.PAGESIZE)
+    return KvCache([mmap.PAGESIZE], np.dtype(np.float32), MOST, kept_bytes=21 * mmap.PAGESIZE)
 
 
 def chain(cache, text):
@@ -53,18 +53,18 @@ def test_a_page_that_was_computed_twice_is_kept_once(cache):
 
 
 def test_idle_pages_go_from_the_end_of_the_oldest_sequence(cache):
-    old, new = chain(cache, "abc"), chain(cache, "wxyz")
-    cache.release(old)
-    cache.release(new)
+    cache.release(old := chain(cache, "abc"))
+    cache.release(new := chain(cache, "wxyz"))
     assert (cache.pages_used, cache.pages_idle) == (0, 5)
     assert cache.find((None, b"a")) is old[0]
     assert cache.find((old[0], b"b")) is None
     assert chain(cache, "wxyz") == new
 
 
-def test_the_last_sequence_stays_whole_however_long(cache):
+def test_pages_that_were_needed_at_once_stay_however_many(cache):
     cache.release(pages := chain(cache, "abcdefghij"))
-    assert chain(cache, "abcdefghij") == pages
+    cache.release(chain(cache, "x"))
+    assert (cache.pages_idle, chain(cache, "abcdefghi")) == (10, pages[:9])
 
 
 def test_idle_pages_are_the_first_to_go_and_held_ones_never(cache):

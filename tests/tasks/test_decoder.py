@@ -217,7 +217,7 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(model, monke
 
 def test_chunks_are_sized_by_time():
     chunker = Chunker()
-    for tokens, seconds, size in (100, 0.1, 48), (100, 100, 16), (100, 1e-6, 512):
+    for tokens, seconds, size in (100, 0.1, 48), (100, 100, 16), (100, 1e-6, 256):
         chunker.record(tokens, seconds)
         assert chunker._size(0.05) == size
 

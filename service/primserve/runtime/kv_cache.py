@@ -50,14 +50,15 @@ class KvCache:
     """
 
     def __init__(
-        self, page_shape: Sequence[int], dtype: np.dtype[Any], most_pages: int, idle_bytes: int
+        self, page_shape: Sequence[int], dtype: np.dtype[Any], most_pages: int, kept_bytes: int
     ) -> None:
+        """Beyond `kept_bytes` it grows only if no page is idle."""
         self._stride = math.prod(page_shape) * dtype.itemsize
         self.page_bytes = self._stride + _RECORD_BYTES
-        self._most_idle = idle_bytes // self.page_bytes
+        self._kept_pages = kept_bytes // self.page_bytes
         # Half of the machine leaves room for the weights, even where no budget is set.
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        most_pages = max(min(most_pages + self._most_idle, machine // 2 // self._stride), 1)
+        most_pages = max(min(max(most_pages, self._kept_pages), machine // 2 // self._stride), 1)
         self._region = _reserve(most_pages, self._stride)
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # a huge page would be memory that no one is charged
             self._region.madvise(mmap.MADV_NOHUGEPAGE)
@@ -88,8 +89,8 @@ class KvCache:
             return None
         with self._lock:
             is_tight = ledger.used + self.page_bytes > ledger.budget
-            spare = min(self._most_idle, most_pages - self.pages_used - 1)
-            if self._idle and (is_tight or len(self._idle) > spare):
+            is_full = self.pages_used + self.pages_idle >= min(self._kept_pages, most_pages)
+            if self._idle and (is_tight or is_full):
                 page = self._forget_oldest()
                 self.pages_used += 1
                 return Page(page.index, page.charge)
@@ -124,13 +125,11 @@ class KvCache:
             return page
 
     def release(self, pages: Sequence[Page]) -> None:
-        """`pages` are one sequence's, in order. However many they are, the full ones stay."""
+        """`pages` are one sequence's, in order."""
         with self._lock:
             now = self.last_used = time.monotonic()
             for page in reversed(pages):
                 self._release(page, now)
-            while pages and len(self._idle) > max(self._most_idle, len(pages)):
-                self._drop(self._forget_oldest())
 
     def evict(self, unused_since: float = math.inf) -> None:
         with self._lock:

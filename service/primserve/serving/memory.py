@@ -28,7 +28,7 @@ _SMALLEST_BUDGET = 16 * MIB
 _SWEEP_SECONDS = 1
 
 # An idle prefix of a KV cache outlasts the pauses of a conversation.
-_PREFIX_SECONDS = 600
+_PREFIX_SECONDS = 300
 
 # A full collection stops every thread, so it waits until it could free at least this much.
 _WORTH_COLLECTING = 8 * MIB

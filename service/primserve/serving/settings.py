@@ -32,7 +32,7 @@ class Settings:
     max_batch_tokens: int = _setting(BATCH_TOKENS, "The tokens of texts that share a run.", min=1)
     prefix_cache_size: int | None = _setting(
         None,
-        "The idle KV cache that a decoder keeps for later prompts. Default: half its weights.",
+        "How far a KV cache grows to keep earlier prompts. Default: a quarter of the weights.",
         metavar="SIZE",
     )
 

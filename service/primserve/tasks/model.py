@@ -175,12 +175,12 @@ class Model(runtime.Model):
         """`run` runs this model. Inputs that could change each other's answers never share it."""
         return self._task.collator.run(examples, run, alone=self.batching_obstacle is not None)
 
-    def _prepare_to_generate(self, folder: Path, context: int, idle_bytes: int | None) -> None:
+    def _prepare_to_generate(self, folder: Path, context: int, kept_bytes: int | None) -> None:
         from primserve.tasks.generation.prompts import Prompter  # takes a while to import
 
         vocabulary = int(next(each.shape[-1] for each in self.outputs if each.name == LOGITS))
         self.prompter = Prompter(folder, context, vocabulary)
-        self.decoder = Decoder(self, context, vocabulary, self.prompter.charge, idle_bytes)
+        self.decoder = Decoder(self, context, vocabulary, self.prompter.charge, kept_bytes)
 
     def _prepare(self, prompt: Any, options: dict[str, Any]) -> "Prepared":
         self.description.check(Generate)

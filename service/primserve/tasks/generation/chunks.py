@@ -10,7 +10,7 @@ _BESIDE_STREAMS_SECONDS, _ALONE_SECONDS = 0.05, 0.5
 
 # Fewer tokens are bound by reading the weights, and take about as long. More run no faster, and
 # need a larger workspace. Sizes are multiples of the first, so their plans are used again.
-_FEWEST_TOKENS, _MOST_TOKENS = 16, 512
+_FEWEST_TOKENS, _MOST_TOKENS = 16, 256
 
 # The size of a model's first chunk, before anything has been timed.
 _FIRST_TOKENS = 64

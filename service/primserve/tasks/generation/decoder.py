@@ -18,8 +18,9 @@ from primserve.tasks.generation.scheduler import MOST_RUNNING, Scheduler
 from primserve.tasks.generation.sequences import Job
 from primserve.tasks.generation.step import Runner
 
-# Unless told otherwise, idle prefixes may take half as much as the weights, and at least this.
-_LEAST_IDLE_BYTES = 32 * 2**20
+# Unless told otherwise, the cache grows to a quarter of the weights for the sake of idle prefixes,
+# and at least to this. That is some thousands of tokens, and little beside the model.
+_LEAST_KEPT_BYTES = 16 * 2**20
 
 # A step of one token needs a plan and the smallest workspace, beyond its own tensors.
 _STEP_BYTES = 2**20
@@ -43,7 +44,7 @@ class Decoder:
         context: int,
         vocabulary: int,
         tables: Charge,
-        idle_bytes: int | None = None,
+        kept_bytes: int | None = None,
     ) -> None:
         """`tables` pays for what the model holds beside its weights, such as its tokenizer."""
         weights = model.memory["weights"]
@@ -52,7 +53,7 @@ class Decoder:
             [int(size) for size in info.shape[1:]],
             DTYPES[info.dtype],
             MOST_RUNNING * -(-context // PAGE_TOKENS),
-            max(weights // 2, _LEAST_IDLE_BYTES) if idle_bytes is None else idle_bytes,
+            max(weights // 4, _LEAST_KEPT_BYTES) if kept_bytes is None else kept_bytes,
         )
         sampler = TokenSampler(vocabulary, model.threads)
         resident = weights + sampler.size + _STEP_BYTES + 4 * vocabulary
