@@ -76,6 +76,12 @@ def test_idle_pages_are_the_first_to_go_and_held_ones_never(cache):
     assert [cache.array[page.index, -1] for page in held] == [*b"ab"]
 
 
+def test_a_new_page_leaves_its_headroom_free(cache):
+    ledger.budget = ledger.used + 2 * cache.page_bytes
+    assert cache.take(MOST, headroom=2**40) is None
+    assert cache.take(MOST, headroom=cache.page_bytes).charge.size == cache.page_bytes
+
+
 def test_any_order_of_use_keeps_each_page_right(cache):
     random, held, before = np.random.default_rng(0), [], ledger.used
     for _ in range(1000):

@@ -83,21 +83,25 @@ class KvCache:
     def size(self) -> int:
         return (self.pages_used + self.pages_idle) * self.page_bytes
 
-    def take(self, most_pages: int) -> Page | None:
-        """A page with any contents, unless `most_pages` are in use or the ledger has no room."""
+    def take(self, most_pages: int, headroom: int = 0) -> Page | None:
+        """A page with any contents. None if `most_pages` are in use, or the ledger has no room.
+
+        A new one must leave `headroom` bytes of the budget free.
+        """
         if self.pages_used >= most_pages:
             return None
         with self._lock:
-            is_tight = ledger.used + self.page_bytes > ledger.budget
+            is_tight = ledger.used + self.page_bytes + headroom > ledger.budget
             is_full = self.pages_used + self.pages_idle >= min(self._kept_pages, most_pages)
             if self._idle and (is_tight or is_full):
                 page = self._forget_oldest()
                 self.pages_used += 1
                 return Page(page.index, page.charge)
         try:
-            charge = Charge(self.page_bytes)
+            charge = Charge(self.page_bytes + headroom)
         except OverBudgetError:
             return None
+        charge.resize(self.page_bytes)
         with self._lock:
             if not self._free:
                 self._free.append(self._untouched)

@@ -13,14 +13,26 @@ from primserve.errors import InputError
 from primserve.graph.ops.paged_attention import PAGE_TOKENS
 from primserve.ledger import Charge, OverBudgetError, ledger
 from primserve.native import Array
+from primserve.runtime import Model
+from primserve.runtime.decoder_inputs import step_inputs
 from primserve.runtime.kv_cache import KvCache
 from primserve.tasks.generation.decoding import MOST_ALTERNATIVES, MOST_CHOICES, Decode, check_range
 from primserve.tasks.generation.sequences import Job, fixed_bytes, token_bytes
 from primserve.tasks.requests import TooLongError
 
-# The shares of the KV cache, of the answers under way and of the requests that wait. The last
-# sixteenth is for the steps' workspace and logits.
-_CACHE_SHARE, _ANSWERS_SHARE, _WAITING_SHARE = 3 / 4, 1 / 8, 1 / 16
+# The shares of the KV cache, of the answers under way, of a step's workspace and logits, and of the
+# requests that wait. The rest is for reading requests and writing replies.
+_CACHE_SHARE, _ANSWERS_SHARE, _STEP_SHARE, _WAITING_SHARE = 3 / 4, 1 / 8, 1 / 16, 1 / 32
+
+# Other models may hold any part of the budget, so the shares alone cannot keep room for steps and
+# replies. New pages leave this share of it free, but no more than a large step needs.
+_HEADROOM_SHARE, _MOST_HEADROOM = 1 / 8, 64 * 2**20
+
+# The smallest step needs a plan and the smallest workspace, beyond its own tensors.
+_STEP_BYTES = 2**20
+
+# Enough tokens for their own part of a workspace to outweigh the rest.
+_TRIAL_TOKENS = 256
 
 
 def _too_large(what: str, most: int) -> OverBudgetError:
@@ -30,11 +42,25 @@ def _too_large(what: str, most: int) -> OverBudgetError:
 
 class Capacity:
     def __init__(
-        self, cache: KvCache, context: int, vocabulary: int, resident: int, tables: Charge
+        self,
+        model: Model,
+        cache: KvCache,
+        context: int,
+        vocabulary: int,
+        resident: int,
+        tables: Charge,
     ) -> None:
-        """`resident` is the bytes of the weights and the smallest step. `tables` may grow."""
+        """Beside the weights, the model keeps `resident` bytes, and `tables`, which may grow."""
+
+        def needed(tokens: int) -> int:
+            ids, table = np.zeros(tokens, np.int32), np.zeros((1, 1), np.int32)
+            inputs = step_inputs(ids, [tokens], [0], table, [0], cache.array)
+            return model.memory_needed({name: each.shape for name, each in inputs.items()})
+
         self._cache, self._context, self._vocabulary = cache, context, vocabulary
-        self._resident, self._tables = resident, tables
+        self._resident = model.memory["weights"] + resident + _STEP_BYTES + needed(1)
+        self._token_bytes = max((needed(_TRIAL_TOKENS) - needed(1)) // _TRIAL_TOKENS, 1)
+        self._tables = tables
 
     @property
     def pages(self) -> int:
@@ -44,6 +70,20 @@ class Capacity:
     @property
     def answers(self) -> int:
         return self._share(_ANSWERS_SHARE)
+
+    @property
+    def headroom(self) -> int:
+        return min(self._share(_HEADROOM_SHARE), _MOST_HEADROOM)
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens of prompts in a step."""
+        return 1 + self._share(_STEP_SHARE) // self._token_bytes
+
+    @property
+    def step_rows(self) -> int:
+        """The most tokens of a step that get logits."""
+        return 1 + self._share(_STEP_SHARE) // (self._token_bytes + 4 * self._vocabulary)
 
     def make_job(self, decode: Decode) -> Job:
         self._check(decode)

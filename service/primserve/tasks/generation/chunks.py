@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+from primserve.tasks.generation.capacity import Capacity
 from primserve.tasks.generation.sequences import Choice
 
 # How long a step with prompts may take. Streams pause for that long, which at the first is hardly
@@ -32,7 +33,7 @@ class Chunker:
         # The largest chunk that there seems to be memory for.
         self._affordable = _MOST_TOKENS
 
-    def share_out(self, running: Sequence[Choice]) -> dict[Choice, int]:
+    def share_out(self, running: Sequence[Choice], capacity: Capacity) -> dict[Choice, int]:
         """The tokens of each choice in the next step. `running` has the oldest first."""
         counts: dict[Choice, int] = {}
         prompts: dict[Hashable, Choice] = {}
@@ -45,15 +46,16 @@ class Chunker:
                 prompts.setdefault(choice.next_key() or choice, choice)
         if not prompts:
             return counts
-        size = room = self._size(_BESIDE_STREAMS_SECONDS if counts else _ALONE_SECONDS)
-        oldest, rows = next(iter(prompts.values())), _MOST_SCORED_ROWS
+        in_time = self._size(_BESIDE_STREAMS_SECONDS if counts else _ALONE_SECONDS)
+        size = room = min(in_time, capacity.step_tokens)
+        most_rows = rows = min(_MOST_SCORED_ROWS, capacity.step_rows)
+        oldest = next(iter(prompts.values()))
         # Short prompts go first, so a long one does not hold them up, but the oldest keeps a half.
         for choice in sorted(prompts.values(), key=_pending):
-            kept = 0 if choice is oldest or oldest in counts else size // 2
-            count = min(_pending(choice), room - kept)
+            spares_oldest = choice is not oldest and oldest not in counts
+            count = min(_pending(choice), room - size // 2 * spares_oldest)
             if choice.unscored:
-                kept = 0 if choice is oldest or oldest in counts else _MOST_SCORED_ROWS // 2
-                count = min(count, rows - kept)
+                count = min(count, rows - most_rows // 2 * spares_oldest)
                 rows -= count
             counts[choice], room = count, room - count
         return counts

@@ -22,9 +22,6 @@ from primserve.tasks.generation.step import Runner
 # and at least to this. That is some thousands of tokens, and little beside the model.
 _LEAST_KEPT_BYTES = 16 * 2**20
 
-# A step of one token needs a plan and the smallest workspace, beyond its own tensors.
-_STEP_BYTES = 2**20
-
 # How often a decoder that waits for memory asks again.
 _WAIT_SECONDS = 0.02
 
@@ -56,8 +53,7 @@ class Decoder:
             max(weights // 4, _LEAST_KEPT_BYTES) if kept_bytes is None else kept_bytes,
         )
         sampler = TokenSampler(vocabulary, model.threads)
-        resident = weights + sampler.size + _STEP_BYTES + 4 * vocabulary
-        self.capacity = Capacity(self.cache, context, vocabulary, resident, tables)
+        self.capacity = Capacity(model, self.cache, context, vocabulary, sampler.size, tables)
         # To run ahead, the library writes to the very arrays that the plan reads.
         is_usual = all(each.dtype == "s32" for each in model.inputs if each is not info)
         is_usual &= model.outputs[0].name == LOGITS

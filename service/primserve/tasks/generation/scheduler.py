@@ -67,12 +67,11 @@ class Scheduler:
         """Takes a step, or gives False if that must wait for memory."""
         for job in [each for each in self.jobs if each.is_cancelled]:
             self.end(job)
-        most_pages = self._capacity.pages
         if (self._paused or self._waiting) and time.perf_counter() >= self._retry_at:
-            self._admit(most_pages)
-        batch = self._choose_batch(most_pages)
+            self._admit()
+        batch = self._choose_batch()
         prompt_tokens = sum([n for choice, n in batch if choice.length - choice.computed > 1])
-        ahead, started = self._reserve_ahead(batch, most_pages), time.perf_counter()
+        ahead, started = self._reserve_ahead(batch), time.perf_counter()
         # Just before the run releases the interpreter, so the readers' work overlaps with it.
         if prompt_tokens or ahead or not batch or started >= self._deliver_at:
             self._deliver(started)
@@ -121,13 +120,14 @@ class Scheduler:
         job.error, job.ended_at, job.has_ended = error, time.perf_counter(), True
         job.notify()
 
-    def _admit(self, most_pages: int) -> None:
+    def _admit(self) -> None:
         """Paused choices come first. Jobs then take turns, so a large one holds up no other."""
-        while len(self._running) < MOST_RUNNING and (self._paused or self._begin_choice()):
+        most = min(MOST_RUNNING, self._capacity.step_rows)
+        while len(self._running) < most and (self._paused or self._begin_choice()):
             choice = self._paused[0]
             choice.reuse_prefix()
             wanted = sum([each.missing_pages for each in (*self._running, choice)])
-            if self._running and self._cache.pages_used + wanted > most_pages:
+            if self._running and self._cache.pages_used + wanted > self._capacity.pages:
                 choice.release_pages()
                 self._retry_at = time.perf_counter() + _RETRY_SECONDS
                 return
@@ -167,13 +167,11 @@ class Scheduler:
         self._deliver_at = 0
         return True
 
-    def _choose_batch(self, most_pages: int) -> Batch:
-        counts, batch = self._chunker.share_out(self._running), []
+    def _choose_batch(self) -> Batch:
+        counts, batch = self._chunker.share_out(self._running, self._capacity), []
         for choice in self._running:  # which may lose its last ones meanwhile
             while count := counts.get(choice):
-                # The cache's share may have shrunk since it accepted this choice.
-                least = len(choice.pages) + 1 if len(self._running) == 1 else 0
-                if count := choice.make_room(count, max(most_pages, least)):
+                if count := self._make_room(choice, count):
                     batch.append((choice, count))
                     break
                 is_youngest = choice is self._running[-1]
@@ -182,13 +180,24 @@ class Scheduler:
                     break
         return batch
 
-    def _reserve_ahead(self, batch: Batch, most_pages: int) -> int:
+    def _reserve_ahead(self, batch: Batch) -> int:
         """How many tokens the batch may run ahead by. No one gives way for their pages."""
         in_time = int(_DELIVERY_SECONDS / self._run_seconds) - 1
         ahead = min(self.most_ahead, in_time, *[choice.most_ahead for choice, _ in batch])
         for choice, _ in batch if ahead > 0 else ():
-            ahead = choice.make_room(1 + ahead, most_pages) - 1
+            ahead = self._make_room(choice, 1 + ahead) - 1
         return max(ahead, 0)
+
+    def _make_room(self, choice: Choice, count: int) -> int:
+        """Takes pages for `count` more tokens, and gives how many of them there is room for."""
+        while choice.room < count:
+            most_pages, headroom = self._capacity.pages, self._capacity.headroom
+            if len(self._running) == 1:  # it was promised its pages, even if their share has shrunk
+                most_pages, headroom = max(most_pages, len(choice.pages) + 1), 0
+            if not (page := self._cache.take(most_pages, headroom)):
+                return choice.room
+            choice.add_page(page)
+        return count
 
     def _give_way(self) -> bool:
         """Pauses the youngest choice, and gives whether it did.

@@ -109,6 +109,11 @@ class Choice:
         return range(len(self.prompt_scores), self.prompt_length - 1 if is_wanted else 0)
 
     @property
+    def room(self) -> int:
+        """For further tokens in the pages that it has."""
+        return len(self.pages) * PAGE_TOKENS - self.computed
+
+    @property
     def missing_pages(self) -> int:
         """For the tokens that it has, and the next one."""
         return min(self.length, self.limit - 1) // PAGE_TOKENS + 1 - len(self.pages)
@@ -140,14 +145,9 @@ class Choice:
             self._cached += (index + 1) * PAGE_TOKENS - self.computed
             self.computed = (index + 1) * PAGE_TOKENS
 
-    def make_room(self, count: int, most_pages: int) -> int:
-        """Takes pages for `count` more tokens, and gives how many of them it has room for."""
-        while (room := len(self.pages) * PAGE_TOKENS - self.computed) < count:
-            if not (page := self._cache.take(most_pages)):
-                return room
-            self.table[len(self.pages)] = page.index
-            self.pages.append(page)
-        return count
+    def add_page(self, page: Page) -> None:
+        self.table[len(self.pages)] = page.index
+        self.pages.append(page)
 
     def advance(self, count: int) -> None:
         first, self.computed = self.computed // PAGE_TOKENS, self.computed + count
