@@ -77,8 +77,10 @@ def test_idle_pages_are_the_first_to_go_and_held_ones_never(cache):
 
 
 def test_a_new_page_leaves_its_headroom_free(cache):
+    ledger.budget = ledger.used
+    ledger._add_evicting(2**40)  # whatever earlier tests have left
     ledger.budget = ledger.used + 2 * cache.page_bytes
-    assert cache.take(MOST, headroom=2**40) is None
+    assert cache.take(MOST, headroom=cache.page_bytes + 1) is None
     assert cache.take(MOST, headroom=cache.page_bytes).charge.size == cache.page_bytes
 
 

@@ -75,7 +75,8 @@ class _Generation(Response):
                 inference.record(decoding, 0)
             else:
                 deltas, started = await stream.collect(), perf_counter()
-                reply = await service.convert(writer.size(deltas), charge, _whole, writer, deltas)
+                await charge.reserve(size := writer.size(deltas))  # it must not fail this late
+                reply = await service.convert(size, charge, _whole, writer, deltas)
                 reply = await service.compress(reply, headers, charge)
                 inference.record(decoding, perf_counter() - started)
             if service.is_traced:
@@ -92,6 +93,7 @@ class _Generation(Response):
                 if size < SMALLEST_TRACKED:
                     await client.write(send, writer.events(deltas))
                     continue
+                await charge.reserve(size)
                 events = await self._service.convert(size, charge, _events, writer, deltas)
                 for piece in events.pieces():
                     await client.write(send, bytes(piece))
@@ -113,12 +115,10 @@ def _writer(body: _Body, model: str, stream: TokenStream) -> Writer:
 
 
 def _whole(writer: Writer, deltas: Sequence[Delta], charge: Charge) -> Reply:
-    charge.resize(writer.size(deltas))
     return encode_json(writer.whole(deltas), charge)
 
 
 def _events(writer: Writer, deltas: Sequence[Delta], charge: Charge) -> Reply:
-    charge.resize(writer.size(deltas))
     return Reply([writer.events(deltas)], [])
 
 
