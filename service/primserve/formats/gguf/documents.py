@@ -53,8 +53,13 @@ _SAMPLING_KEYS = {
 _POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}
 _POOLING_FOLDER = "1_Pooling"
 
-# A byte of the vocabulary becomes a string in a list, a key of a table, and then JSON.
-_CONVERTED_PER_BYTE = 24
+_TOKENIZER = "tokenizer.json"
+_FROM_VOCABULARY = (_TOKENIZER, "tokenizer_config.json", "generation_config.json")
+# The long lists that no other file needs.
+_TOKENIZER_LISTS = ("merges", "scores")
+
+# An item of a list becomes a Python object, and for the tokenizer a key of a table and JSON too.
+_LISTED_PER_BYTE, _TOKENIZER_PER_BYTE = 6, 24
 
 
 def _under(path: Path, prefix: str) -> Json:
@@ -145,7 +150,7 @@ def _vocabulary(path: Path, *unread: str) -> Vocabulary:
 
 
 def _tokenizer_config(path: Path) -> Json:
-    vocabulary = _vocabulary(path, "merges", "scores")
+    vocabulary = _vocabulary(path, *_TOKENIZER_LISTS)
     ids = {
         "bos_token": vocabulary.bos_token_id,
         "eos_token": vocabulary.eos_token_id,
@@ -162,7 +167,7 @@ def _tokenizer_config(path: Path) -> Json:
 
 def _generation_config(path: Path) -> Json:
     sampling = _renamed(_under(path, "general.sampling."), _SAMPLING_KEYS)
-    endings = _vocabulary(path, "merges", "scores").endings()
+    endings = _vocabulary(path, *_TOKENIZER_LISTS).endings()
     return sampling | ({"do_sample": True} if sampling else {}) | {"eos_token_id": endings}
 
 
@@ -170,7 +175,7 @@ def documents(path: Path) -> dict[str, Callable[[], Any]]:
     """What makes each of the files."""
     found: dict[str, Callable[[], Any]] = {
         CONFIG_FILE: lambda: config(path),
-        "tokenizer.json": lambda: _vocabulary(path).tokenizer(),
+        _TOKENIZER: lambda: _vocabulary(path).tokenizer(),
         "tokenizer_config.json": lambda: _tokenizer_config(path),
         "generation_config.json": lambda: _generation_config(path),
     }
@@ -181,5 +186,9 @@ def documents(path: Path) -> dict[str, Callable[[], Any]]:
 
 
 def read_document(path: Path, name: str) -> bytes:
-    with Charge(read_header(path).data_start * _CONVERTED_PER_BYTE):
+    listed = _under(path, "tokenizer.ggml.") if name in _FROM_VOCABULARY else {}
+    if name != _TOKENIZER:
+        listed = {key: value for key, value in listed.items() if key not in _TOKENIZER_LISTS}
+    size = sum(each.length for each in listed.values() if isinstance(each, StoredList))
+    with Charge(size * (_TOKENIZER_PER_BYTE if name == _TOKENIZER else _LISTED_PER_BYTE)):
         return json.dumps(documents(path)[name](), ensure_ascii=False, default=repr).encode()
