@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include "api/handles.h"
+#include "platform/cpu.h"
+#include "platform/team.h"
 #include "primitives/reference.h"
 #include "tensor/copy.h"
 
@@ -11,6 +13,9 @@ namespace {
 
 // As a float it is NaN, so that a kernel which reads a gap spoils its result.
 constexpr std::byte kUnused{0xff};
+
+// A few, a prime, a whole server, and the most.
+constexpr int kManyThreads[] = {12, 61, 192, kMaxThreads};
 
 using Values = std::vector<long double>;  // exact for every type
 using Tensors = std::map<int, Values>;
@@ -136,6 +141,20 @@ Tensors inputs_for(const Operation& operation, const Comparison& how) {
 
 }  // namespace
 
+std::vector<Cut> as_many_cores(const std::function<void()>& body) {
+  std::vector<Cut> regions;
+  // Backwards, and on every thread's scratch memory, to show a task that leans on an earlier one.
+  const auto run = [&](int threads, int64_t tasks, Job job) {
+    regions.push_back({threads, tasks});
+    for (int64_t task = tasks; task-- > 0;) job(task, int(task % threads));
+  };
+  const RegionRunner runner = run;
+  const std::shared_ptr<void> restore(nullptr, [](void*) { divert_regions(nullptr); });
+  divert_regions(&runner);
+  body();
+  return regions;
+}
+
 std::shared_ptr<ps_engine> make_engine(int threads) {
   ps_engine_t engine;
   OK(ps_engine_create(&engine, ps_cpu, 0));
@@ -167,10 +186,13 @@ std::shared_ptr<std::byte> guarded(size_t bytes) {
 }
 
 void compare(const Create& create, const Comparison& how) {
-  const auto threaded = implementations(create, pick(2, 5)), serial = implementations(create, 1);
+  const int threads = pick(2, 5);
+  const auto threaded = implementations(create, threads), serial = implementations(create, 1),
+             wide = implementations(create, kManyThreads[threads - 2]);
   const Operation& reference = *threaded.back().operation;
   const std::string problem = reference.resolved.family->describe(reference.resolved);
-  CHECK(reference.implementation() == "ref:any" && serial.size() == threaded.size());
+  CHECK(reference.implementation() == "ref:any" && serial.size() == threaded.size() &&
+        wide.size() == threaded.size());
   const Tensors tensors = inputs_for(reference, how);
   const auto results = [&](const ps_primitive_desc& pd) {
     Tensors outputs = execute(pd, tensors);
@@ -187,6 +209,9 @@ void compare(const Create& create, const Comparison& how) {
       const Tensors outputs = results(threaded[i]);
       check_close(outputs, expected, how.relative, how.of_largest);
       check_close(results(serial[i]), outputs, 0, 0);
+      // Cuts are the same code on every instruction set, so the best one stands for all.
+      if (name.ends_with(join(":", usable_kernels().front().isa)))
+        as_many_cores([&] { check_close(results(wide[i]), outputs, 0, 0); });
     } catch (const Error& error) {
       fail(ps_runtime_error, name, " on ", problem, ": ", error.what());
     }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <random>
 
+#include "platform/partition.h"
 #include "primitives/selection.h"
 
 using namespace primserve;
@@ -53,6 +54,10 @@ std::shared_ptr<T> owned(T* handle, ps_status_t (*destroy)(T*)) {
 std::shared_ptr<ps_engine> make_engine(int threads);
 std::shared_ptr<ps_primitive_desc> memory_pd(const Desc& desc, ps_engine_t engine);
 std::shared_ptr<ps_primitive> make_memory(const Desc& desc, void* data);
+
+// Runs the parallel regions of `body` on this thread alone, though as they are cut for all their
+// threads, and returns how that was.
+std::vector<Cut> as_many_cores(const std::function<void()>& body);
 
 // Ends where a page without access begins.
 std::shared_ptr<std::byte> guarded(size_t bytes);

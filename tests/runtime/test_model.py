@@ -145,7 +145,7 @@ if os.fork() == 0:
 else:
     print(os.wait()[1])
 """)
-    assert result.stdout.split() == ["True", "2", "0"]
+    assert result.stdout.split() == ["True", str(min(2, len(os.sched_getaffinity(0)))), "0"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity")

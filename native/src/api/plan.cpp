@@ -3,6 +3,9 @@
 #include <chrono>
 #include <cmath>
 
+#include "api/thread_usage.h"
+#include "platform/team.h"
+
 using namespace primserve;
 
 namespace {
@@ -38,6 +41,8 @@ void run_steps(const ps_plan& plan, void* const* buffers, void* scratchpad, doub
   using Clock = std::chrono::steady_clock;
   using Seconds = std::chrono::duration<double>;
   void** data = reinterpret_cast<void**>(round_up(intptr_t(scratchpad), alignof(void*)));
+  Team team;
+  ThreadUsage& usage = ThreadUsage::own();
   const auto start = Clock::now();
   for (auto before = start; index < plan.steps.size();) {
     const ps_plan::Step& step = plan.steps[index];
@@ -47,6 +52,7 @@ void run_steps(const ps_plan& plan, void* const* buffers, void* scratchpad, doub
     step.operation->execute(data, static_cast<std::byte*>(scratchpad) + plan.pointer_bytes());
     const auto now = Clock::now();
     if (seconds) seconds[index] = Seconds(now - before).count();
+    usage.add_step(Seconds(now - before).count(), team.take_width());
     before = now;
     ++index;
     if (Seconds(now - start).count() >= limit) break;

@@ -100,6 +100,19 @@ ps_status_t ps_program_reshape(ps_plan_t* plan, const ps_program_t* program, con
 ps_status_t ps_program_describe_step(ps_primitive_desc_t* primitive_desc, const_ps_plan_t plan,
                                      size_t step);
 
+/* What the plans that this thread has run since its last call have taken: `seconds`, and the same
+ * with each step's multiplied by the threads that it could use. */
+typedef struct {
+  double seconds, thread_seconds;
+} ps_usage_t;
+ps_usage_t ps_program_take_usage(void);
+
+/* Until the log is taken, this thread runs all the tasks of its parallel regions itself, and times
+ * them. The log has an entry for each region: its threads, its number of tasks, and the seconds of
+ * each. After each step it has 0, 1 and the step's seconds. It lasts until the next recording. */
+ps_status_t ps_program_record_regions(void);
+const double* ps_program_take_regions(size_t* count);
+
 #if defined(__GNUC__)
 #pragma GCC visibility pop
 #endif

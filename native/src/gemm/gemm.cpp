@@ -10,6 +10,12 @@ namespace {
 constexpr int64_t kMaxRowTiles = 40;
 // With fewer row tiles than this, waiting for the first block shows, so blocks are half as large.
 constexpr int64_t kFewRowTiles = 8;
+// What it costs to expand one block-quantised weight to f32, in multiply-adds.
+constexpr double kMacsPerUnpacked = 16;
+// Weights come from memory no faster than this, so a thread with few rows waits for them.
+constexpr double kMacsPerStreamedByte = 8;
+// About half a microsecond, of which taking the task and setting it up are a tenth.
+constexpr double kMacsPerTask = 65536;
 
 // A block of B and the prefetched next one leave half of L2 for A and C.
 int64_t block_bytes() { return l2_bytes() / 4; }
@@ -44,39 +50,48 @@ class Blocking {
       tap_blocks_ = ceil_div(shape.taps, std::clamp<int64_t>(longest / k, 1, kMaxTileTaps));
     }
     const int64_t kc = ceil_div(shape.taps * k, k_blocks());
-    col_blocks_ = ceil_div(
-        panels_, std::max<int64_t>(1, block_groups / (row_tiles_ < kFewRowTiles ? 2 : 1) / kc));
-    row_blocks_ = ceil_div(row_tiles_, kMaxRowTiles);
-    const int64_t depth = shape.taps * k * std::max(1, kernel.blocks.size);
-    threads_ = threads_for_macs(threads, double(shape.batch * shape.m * shape.n) * double(depth));
-    // Cut by rows, each thread reads all the weights, but its activations stay in its own cache
-    // from layer to layer. Prefetching hides about half the cost of the weights, but not that of
-    // unpacking them.
+    const int64_t block_panels =
+        std::max<int64_t>(1, block_groups / (row_tiles_ < kFewRowTiles ? 2 : 1) / kc);
+    const double macs = double(shape.batch * shape.m * shape.n) * double(depth(kernel));
+    threads_ = threads_for_macs(threads, macs);
+    if (threads_ > 1 && row_tiles_ > 0) share_out(kernel);
+
+    const Grid cell{ceil_div(row_tiles_, cells_.rows), ceil_div(panels_, cells_.cols)};
+    blocks_ = {ceil_div(cell.rows, kMaxRowTiles), ceil_div(cell.cols, block_panels)};
     by_rows_ = !shape.unpacking && shape.taps * k * shape.n < 2 * shape.m * (k + shape.n);
-    int64_t &first = by_rows_ ? row_blocks_ : col_blocks_,
-            &second = by_rows_ ? col_blocks_ : row_blocks_;
-    first = even_parts(threads_, shape.batch * second, first, by_rows_ ? row_tiles_ : panels_,
-                       kTasksPerThread / 2);
-    if (tasks() < threads_)
-      second = even_parts(threads_, shape.batch * first, second, by_rows_ ? panels_ : row_tiles_);
+    if (threads_ == 1 || row_tiles_ == 0) return;
+    // A few tasks for each thread let the others make up for one that is late or missing.
+    const double tasks = std::min<double>(threads_ * kTasksPerThread / 2, macs / kMacsPerTask);
+    const int64_t wanted = ceil_div(int64_t(tasks), shape.batch * cells_.size());
+    const auto refine = [&](int64_t& parts, int64_t others, int64_t most) {
+      parts = std::max(parts, std::min(most, ceil_div(wanted, others)));
+    };
+    by_rows_ ? refine(blocks_.rows, blocks_.cols, cell.rows)
+             : refine(blocks_.cols, blocks_.rows, cell.cols);
+    // Not where each block of rows would unpack its weights again.
+    if (blocks_.size() == 1 && !shape.unpacking)
+      refine(blocks_.rows, 1, std::min<int64_t>(cell.rows, 2));
   }
 
   int threads() const { return threads_; }
-  int64_t tasks() const { return shape_.batch * row_blocks_ * col_blocks_; }
+  int64_t tasks() const { return shape_.batch * cells_.size() * blocks_.size(); }
   int64_t k_blocks() const { return tap_blocks_ * blocks_per_tap_; }
 
+  // A cell's tasks are neighbours, so they go to one thread. Those of a small cell may be empty.
   Task task(int64_t index) const {
-    const int64_t block = index % (row_blocks_ * col_blocks_);
-    const int64_t row = by_rows_ ? block / col_blocks_ : block % row_blocks_;
-    const int64_t col = by_rows_ ? block % col_blocks_ : block / row_blocks_;
-    return {index / (row_blocks_ * col_blocks_), spread(row_tiles_, row_blocks_, row),
-            spread(panels_, col_blocks_, col)};
+    const int64_t block = index % blocks_.size(), cell = index / blocks_.size() % cells_.size();
+    const int64_t row = by_rows_ ? block / blocks_.cols : block % blocks_.rows;
+    const int64_t col = by_rows_ ? block % blocks_.cols : block / blocks_.rows;
+    return {index / (blocks_.size() * cells_.size()),
+            spread(row_tiles_, cells_.rows * blocks_.rows, cell / cells_.cols * blocks_.rows + row),
+            spread(panels_, cells_.cols * blocks_.cols, cell % cells_.cols * blocks_.cols + col)};
   }
 
   // Tiles are of even height, since a last one of a single row would take nearly as long as a full
   // one.
   Range rows(int64_t tile) const {
-    return shape_.row_tiles ? (*shape_.row_tiles)[tile] : split(shape_.m, row_tiles_, tile);
+    if (shape_.row_tiles) return (*shape_.row_tiles)[tile];
+    return {shape_.m * tile / row_tiles_, shape_.m * (tile + 1) / row_tiles_};
   }
 
   KBlock k_block(int64_t index) const {
@@ -85,17 +100,41 @@ class Blocking {
   }
 
  private:
-  // Like split, but the larger parts do not all go to the first thread.
-  static Range spread(int64_t total, int64_t parts, int64_t index) {
-    return {total * index / parts, total * (index + 1) / parts};
+  int64_t depth(const GemmKernel& kernel) const {
+    return shape_.taps * std::max<int64_t>(shape_.k, 1) * std::max(1, kernel.blocks.size);
+  }
+
+  // Cuts each GEMM of the batch into a cell for each of its threads. Cut by rows alone, a thread
+  // reads all the weights, but its activations stay in its own cache from layer to layer.
+  void share_out(const GemmKernel& kernel) {
+    const double k = double(depth(kernel));
+    const double b_bytes = double(shape_.taps * shape_.k * kernel.b_bytes),
+                 b_cost = shape_.unpacking ? k * kMacsPerUnpacked : b_bytes;
+    const auto cost = [&](Grid grid) {
+      const double rows = double(shape_.row_tiles ? ceil_div(row_tiles_, grid.rows) * kernel.mr
+                                                  : ceil_div(shape_.m, grid.rows)),
+                   cols = double(ceil_div(panels_, grid.cols) * kernel.nr);
+      // Fetching a byte costs about a multiply-add. The next layer has to fetch C.
+      const double a_and_c = double(shape_.k * kernel.a_bytes) + 2 * cols * kFloatBytes;
+      return cols * (std::max(rows * k, b_bytes * kMacsPerStreamedByte) + b_cost) +
+             (grid.cols > 1 ? rows * a_and_c : 0);
+    };
+    const Grid most{row_tiles_, panels_};
+    const int64_t threads =
+        shape_.batch == 1 ? threads_ : few_parts(threads_, shape_.batch, 1, most.size());
+    cells_ = cheapest_grid(threads, most, cost);
+    threads_ = int(std::min<int64_t>(threads_, shape_.batch * cells_.size()));
+    // With as many tiles in each cell, their rows differ by one at most.
+    if (!shape_.row_tiles) row_tiles_ = round_up(row_tiles_, cells_.rows);
   }
 
   GemmShape shape_;
   int64_t row_tiles_, panels_;
   int64_t tap_blocks_ = 1, blocks_per_tap_ = 1;
-  int64_t row_blocks_, col_blocks_;
+  Grid cells_{1, 1};  // of one GEMM
+  Grid blocks_;       // of one cell, each of which is a task
   int threads_;
-  bool by_rows_;
+  bool by_rows_;  // whether neighbouring tasks share their rows, and not their weights
 };
 
 // Replaces the tile's B by its f32 values.
@@ -128,6 +167,7 @@ void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
   };
   parallel_for(blocking.threads(), blocking.tasks(), [&](int64_t index, int thread) {
     const Task task = blocking.task(index);
+    if (task.row_tiles.size() == 0 || task.panels.size() == 0) return;
     const GemmOperands own = operands(task.batch);
     const int64_t left = task.panels.begin * kernel.nr;
     const void* pointers[kMaxTileTaps * kMaxMr];

@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "core/function_ref.h"
 #include "core/range.h"
 
 namespace primserve {
@@ -10,32 +11,40 @@ namespace primserve {
 // Enough tasks for stealing to even out a late or slow thread.
 constexpr int kTasksPerThread = 8;
 
+// Like split, but the larger parts lie among the others, so that they do not all go to one thread.
+inline Range spread(int64_t total, int64_t parts, int64_t index) {
+  const int64_t size = total / parts, rest = total % parts;
+  return {index * size + index * rest / parts, (index + 1) * size + (index + 1) * rest / parts};
+}
+
 // How many of `threads` are worth waking for work that touches this many elements.
-inline int threads_for(int threads, int64_t elements) {
-  // About 3 microseconds of work, which is several times the cost of handing it over.
-  constexpr int64_t kElementsPerThread = 8192;
-  return int(std::clamp<int64_t>(elements / kElementsPerThread, 1, threads));
-}
+int threads_for(int threads, int64_t elements);
+// The same for multiply-adds.
+int threads_for_macs(int threads, double macs);
 
-// The same for multiply-adds, eight of which take as long as moving one element.
-inline int threads_for_macs(int threads, double macs) {
-  return threads_for(threads, int64_t(std::min(macs / 8, 0x1p50)));
-}
+struct Cut {
+  int threads;
+  int64_t tasks;
+};
 
-// The fewest parts to cut each of `items` into, from `least` to `most`, so that all threads get the
-// same number of tasks, and at least `per_thread`.
-inline int64_t even_parts(int threads, int64_t items, int64_t least, int64_t most,
-                          int per_thread = 1) {
-  if (threads == 1 || items == 0) return least;
-  const int64_t enough = std::max(least, ceil_div(threads * per_thread, items));
-  return std::max(least, std::min(most, round_up(enough, threads / std::gcd(items, threads))));
-}
+// For `count` items that each touch `cost` elements, and may be cut anywhere.
+Cut cut_range(int threads, int64_t count, int64_t cost);
+
+// The parts to cut each of `items` into, where an item has `units` that cannot be cut. They are at
+// least `least`, and otherwise the fewest that give each thread `per_thread` tasks and about the
+// same number of units.
+int64_t even_parts(int threads, int64_t items, int64_t least, int64_t units, int per_thread = 1);
 
 // As even_parts, where each part repeats some work: it stops once stealing can even out the tasks.
-inline int64_t few_parts(int threads, int64_t items, int64_t least, int64_t most) {
-  return even_parts(
-      threads, items, least,
-      std::min(most, ceil_div(threads * kTasksPerThread, std::max<int64_t>(items, 1))));
-}
+int64_t few_parts(int threads, int64_t items, int64_t least, int64_t units);
+
+struct Grid {
+  int64_t rows, cols;
+  int64_t size() const { return rows * cols; }
+};
+
+// Of the grids within `most` that have no more than `cells`, the one whose largest cell costs
+// least. A further row or column must never make a cell cost more.
+Grid cheapest_grid(int64_t cells, Grid most, FunctionRef<double(Grid)> cost);
 
 }  // namespace primserve

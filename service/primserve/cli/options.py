@@ -26,7 +26,9 @@ ModelPath = Annotated[
         help="A checkpoint's folder, a .json, .onnx or .gguf file, or hf://OWNER/NAME.",
     ),
 ]
-Threads = Annotated[int | None, typer.Option(min=1, help="Default: all the cores that we may use.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, help="Default: the physical cores that we may use.")
+]
 Sizes = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=SIZE", help="The size of a free dimension. Repeatable."),

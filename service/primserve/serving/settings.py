@@ -25,7 +25,7 @@ class Settings:
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8000, "The HTTP port. 0 picks a free one.", min=0, max=65535)
     grpc_port: int | None = _setting(None, "Also serve gRPC, on this port.", min=0, max=65535)
-    threads: int | None = _setting(None, "Default: all the cores that we may use.", min=1)
+    threads: int | None = _setting(None, "Default: the physical cores that we may use.", min=1)
     skip_padding: bool = _setting(False, "Give zeros for masked tokens, and spend no time on them.")
     fpmath: Literal["f32", "bf16"] = _setting("f32", FPMATH_HELP)
     truncate: bool = _setting(False, "Cut over-long texts, unless a request says not to.")

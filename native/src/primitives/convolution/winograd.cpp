@@ -22,6 +22,8 @@ namespace {
 // A plane of freshly transformed weights. Six this large outgrow L1, but measure faster than
 // smaller ones, whose GEMMs are too short to repay their calls.
 constexpr int64_t kPlaneFloats = 2048;
+// With fewer rows than this, a GEMM tile has too few accumulators to keep the FMA units busy.
+constexpr int64_t kFewestTiles = 4;
 
 // Whether it beats the direct convolution, in multiply-adds for each pair of channels. It looks at
 // one image, so that an answer's rounding does not depend on the batch that it came in.
@@ -57,16 +59,19 @@ class Winograd {
       kc_ = round_up(conv.inputs, kernels.lanes);
       const int64_t row_tiles = ceil_div(tiles_, kernels.gemm->f32.mr);
       const int64_t fitting = task_floats / (kWinogradPlanes * kc_ * kernels.gemm->f32.mr);
-      // A single row tile would wait for the weights to come from L3.
-      tasks_ =
-          even_parts(threads_, 1, ceil_div(row_tiles, std::max<int64_t>(fitting, 2)), row_tiles);
-      tiles_per_task_ = ceil_div(row_tiles, tasks_) * kernels.gemm->f32.mr;
+      // A single row tile would wait for the weights to come from L3, but beats an idle thread.
+      const int64_t least = ceil_div(row_tiles, std::max<int64_t>(fitting, 2));
+      tasks_ = even_parts(threads_, 1, least, std::max(least, tiles_ / kFewestTiles));
+      tiles_per_task_ =
+          round_up(ceil_div(tiles_, std::max<int64_t>(tasks_, 1)), kernels.gemm->f32.mr);
       panels_at_once_ =
           std::clamp<int64_t>(task_floats / (kWinogradPlanes * tiles_per_task_ * cols), 1, panels_);
     } else {
       kc_ = round_up(ceil_div(conv.inputs, ceil_div(conv.inputs, kPlaneFloats / cols)),
                      kernels.lanes);
-      tasks_ = panels_;
+      // With too few panels for the threads, the planes are shared out too.
+      plane_parts_ = few_parts(threads_, panels_, 1, kWinogradPlanes);
+      tasks_ = panels_ * plane_parts_;
       tiles_per_task_ = tiles_;
     }
     input_plane_ = spaced(tiles_per_task_ * kc_);
@@ -77,7 +82,11 @@ class Winograd {
 
     shared_ = request.reserve_scratch(shares_weights_ ? weights : inputs);
     is_safe_ = request.reserve_scratch<bool>(tiles_);
-    products_ = {request, kWinogradPlanes * product_plane_};
+    if (plane_parts_ > 1) {
+      shared_products_ = request.reserve_scratch(panels_ * kWinogradPlanes * product_plane_);
+    } else {
+      products_ = {request, kWinogradPlanes * product_plane_};
+    }
     own_ = {request, shares_weights_ ? inputs : weights};
   }
 
@@ -104,17 +113,18 @@ class Winograd {
   void run_group(const Args& args, const Group& group) const {
     float* shared = args.scratch(shared_);
     if (shares_weights_) {
-      parallel_for(threads_, panels_,
-                   [&](int64_t panel, int) { transform_panel(group.filters, panel, shared); });
+      parallel_ranges(threads_, panels_ * kWinogradInputs, kWinogradInputs * tap_floats(),
+                      [&](Range rows, int) { transform_panels(group.filters, rows, shared); });
     } else {
       parallel_ranges(threads_, tiles_, kWinogradPlanes * conv_.inputs, [&](Range tiles, int) {
         transform_inputs(group, tiles, shared + tiles.begin * kc_);
       });
     }
+    if (plane_parts_ > 1) return run_by_planes(args, group);
     parallel_for(threads_, tasks_, [&](int64_t task, int thread) {
       float *products = products_.of(args, thread), *own = own_.of(args, thread);
       if (!shares_weights_) {
-        multiply_by_filters(shared, group.filters + task * panel_floats(), own, products);
+        multiply_by_filters(shared, group.filters, task, {0, kWinogradPlanes}, own, products);
         return write_outputs(products, {0, tiles_}, {task, task + 1}, group);
       }
       const Range tiles = split(tiles_, tasks_, task);
@@ -123,6 +133,26 @@ class Winograd {
         const Range panels{first, std::min(panels_, first + panels_at_once_)};
         multiply_by_shared(own, tiles.size(), shared, panels, products);
         write_outputs(products, tiles, panels, group);
+      }
+    });
+  }
+
+  // A tile's outputs need all of its planes, so they wait for a region of their own.
+  void run_by_planes(const Args& args, const Group& group) const {
+    const auto products = [&](int64_t panel) {
+      return args.scratch(shared_products_) + panel * kWinogradPlanes * product_plane_;
+    };
+    parallel_for(threads_, tasks_, [&](int64_t task, int thread) {
+      const int64_t panel = task / plane_parts_;
+      multiply_by_filters(args.scratch(shared_), group.filters, panel,
+                          spread(kWinogradPlanes, plane_parts_, task % plane_parts_),
+                          own_.of(args, thread), products(panel));
+    });
+    const int64_t nr = kernels_->gemm->f32.nr;
+    parallel_ranges(threads_, panels_ * tiles_, 2 * kWinogradPlanes * nr, [&](Range part, int) {
+      for (int64_t item = part.begin; item < part.end; ++item) {
+        const int64_t panel = item / tiles_, tile = item % tiles_;
+        write_outputs(products(panel) + tile * nr, {tile, tile + 1}, {panel, panel + 1}, group);
       }
     });
   }
@@ -184,9 +214,11 @@ class Winograd {
     kernels_->winograd->weights(conv_.transposed ? taps - 8 * step : taps, step, row, out);
   }
 
-  // To [planes][panels][inputs][nr].
-  void transform_panel(const float* filters, int64_t panel, float* out) const {
-    for (int row = 0; row < kWinogradInputs; ++row) {
+  // To [planes][panels][inputs][nr]. Each panel has six of the `rows`.
+  void transform_panels(const float* filters, Range rows, float* out) const {
+    for (int64_t index = rows.begin; index < rows.end; ++index) {
+      const int64_t panel = index / kWinogradInputs;
+      const int row = int(index % kWinogradInputs);
       float* planes = out + row * kWinogradInputs * weights_plane_ + panel * tap_floats();
       transform_weights(filters + panel * panel_floats(), row,
                         {planes, weights_plane_, tap_floats()});
@@ -216,16 +248,18 @@ class Winograd {
   }
 
   // All tiles by one panel of filters, transformed a few channels and six planes at a time.
-  void multiply_by_filters(const float* inputs, const float* panel, float* weights,
-                           float* products) const {
+  void multiply_by_filters(const float* inputs, const float* filters, int64_t index, Range planes,
+                           float* weights, float* products) const {
+    const float* const panel = filters + index * panel_floats();
     const GemmKernel& kernel = kernels_->gemm->f32;
     const int64_t nr = kernel.nr;
-    for (int64_t first = 0; first < conv_.inputs; first += kc_) {
+    for (int64_t first = 0; first < conv_.inputs;
+         first += kc_, inputs += kWinogradPlanes * input_plane_) {
       TileArgs gemm = plane_gemm(1, std::min(kc_, conv_.inputs - first), first > 0);
       const int64_t next = first + kc_ < conv_.inputs ? (first + kc_) * nr : panel_floats();
-      for (int plane = 0; plane < kWinogradPlanes; ++plane, inputs += input_plane_) {
+      for (int plane = int(planes.begin); plane < planes.end; ++plane) {
         const int row = plane / kWinogradInputs, col = plane % kWinogradInputs;
-        if (col == 0)
+        if (col == 0 || plane == planes.begin)
           transform_weights(panel + first * nr, row, {weights, weights_plane_, gemm.kc * nr});
         gemm.b = weights + col * weights_plane_;
         // The 36 GEMMs of a chunk prefetch the next one's nine taps from memory, a quarter each.
@@ -233,7 +267,7 @@ class Winograd {
                         (next + plane / 4 * tap_floats() + plane % 4 * kc_ * nr / 4) * kFloatBytes;
         gemm.prefetch_step = nr * kFloatBytes / 4;
         gemm.out.data = products + plane * product_plane_;
-        gemm_block(kernel, gemm, inputs, kc_ * kFloatBytes, int(tiles_));
+        gemm_block(kernel, gemm, inputs + plane * input_plane_, kc_ * kFloatBytes, int(tiles_));
       }
     }
   }
@@ -286,9 +320,9 @@ class Winograd {
   int64_t tiles_across_, tiles_per_image_, tiles_, panels_;
   bool shares_weights_;
   int64_t kc_;  // input channels in a chunk
-  int64_t tasks_, tiles_per_task_, panels_at_once_ = 1;
+  int64_t tasks_, tiles_per_task_, panels_at_once_ = 1, plane_parts_ = 1;
   int64_t input_plane_, weights_plane_, product_plane_;  // strides
-  int64_t shared_, is_safe_;
+  int64_t shared_, is_safe_, shared_products_ = 0;
   PerThread<> own_, products_;
 };
 

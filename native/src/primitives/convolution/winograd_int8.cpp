@@ -18,13 +18,13 @@ constexpr int64_t kOutputs = 4, kPlanes = 36;
 // Enough tiles to repay transforming the filters, and few enough to be listed on the stack.
 constexpr int64_t kMaxTiles = 64;
 
-struct Cut {
+struct Blocks {
   int64_t tile_blocks, panel_blocks;
   double cost;  // of all that one thread does, in multiply-adds of the int8 GEMM
 };
 
 // The quickest way to cut the work into tasks. More of them repeat more transforms.
-Cut best_cut(const Kernels& kernels, const Convolution& conv, int64_t tiles, int threads) {
+Blocks best_cut(const Kernels& kernels, const Convolution& conv, int64_t tiles, int threads) {
   // As measured, in products of 16 bits: the transform of a tile's channel, of a filter, and of a
   // tile's sums over up to 128 channels.
   constexpr double kInput = 130, kFilter = 90, kOutput = 400;
@@ -36,7 +36,7 @@ Cut best_cut(const Kernels& kernels, const Convolution& conv, int64_t tiles, int
   int64_t most_tiles = kMaxTiles;
   while (most_tiles > 16 && kernel.scratch_size(most_tiles, groups) > l2_bytes() * 3 / 4)
     most_tiles -= 8;
-  Cut best{0, 0, INFINITY};
+  Blocks best{0, 0, INFINITY};
   for (int64_t blocks = 1; blocks <= std::min<int64_t>(panels, threads); ++blocks) {
     const int64_t tile_blocks = even_parts(threads, blocks, ceil_div(tiles, most_tiles), tiles);
     const double own_tiles = double(ceil_div(tiles, tile_blocks)),
@@ -80,7 +80,7 @@ Runner plan_int8_winograd(Request& request, const Kernels& kernels) {
     return {};
   const Window window = in_tiles(conv.window);
   const int64_t tiles = window.batch * window.output_pixels() / (kOutputs * kOutputs);
-  const Cut cut = best_cut(kernels, conv, tiles, request.threads);
+  const Blocks cut = best_cut(kernels, conv, tiles, request.threads);
   const double direct = 9 * double(element_count(op.dst_desc)) * double(conv.inputs);
   if (!was_asked_for && cut.cost * request.threads > 0.9 * direct) return {};
   const auto source = stage_int8_source(request, op.src_desc, window, false, conv.inputs);
