@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from primserve import InputError
+from primserve.native.thread_usage import Usage
 from primserve.runtime.plan import Plan
+from primserve.serving import scheduler
 from primserve.serving.core import Core
 from primserve.serving.errors import RequestError
 from primserve.serving.scheduler import Request
@@ -20,9 +22,10 @@ class Bench:
         self._repository = repository
         self.gate, self.runs, self.threads = threading.Event(), [], set()
 
-    async def start(self, *names, **settings):
+    async def start(self, *names, cores=1, **settings):
         """The first model waits at the gate, and the shape of each of its runs is noted."""
         self.core = Core([self._repository / name for name in names], Settings(**settings))
+        self.core.scheduler.cores = cores
         await self.core.repository.load_all()
         self.served = self.core.repository.find(names[0])
         run = self.served.model.run
@@ -188,6 +191,49 @@ async def test_a_stuck_model_holds_up_no_other(bench):
     outputs = await bench.infer("log", {"x": np.ones((300, 300), np.float32)})
     assert not outputs["y"].any()
     await bench.finish(tasks)
+
+
+@pytest.mark.parametrize(
+    ("cores", "width", "side_by_side"), [(3, 1, 3), (5, 2, 2), (4, 4, 1), (24, 24, 3)]
+)
+@in_a_loop
+async def test_batches_of_one_model_run_side_by_side_on_free_cores(
+    bench, monkeypatch, cores, width, side_by_side
+):
+    monkeypatch.setattr(scheduler, "_LEAST_MEASURED_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "_INLINE_SECONDS", -1)
+    monkeypatch.setattr(scheduler, "take_usage", lambda: Usage(100, 100 * width))
+    await bench.start("double", cores=cores)
+    # Until a run has shown what it can use, it is taken to need all the cores.
+    await bench.occupy()
+    await bench.finish([await bench.submit(rows(1)), await bench.submit(rows(1))])
+    assert bench.runs == [(2, 2)]
+
+    bench.gate.clear(), bench.runs.clear()
+    inputs, tasks = [rows(1, start=start) for start in range(5)], []
+    for x in inputs:
+        tasks.append(await bench.submit(x))
+        while len(bench.runs) < min(len(tasks), side_by_side):
+            await asyncio.sleep(0.001)
+    for x, outputs in zip(inputs, await bench.finish(tasks), strict=True):
+        np.testing.assert_array_equal(outputs["y"], 2 * x, strict=True)
+    assert bench.runs == [(1, 2)] * side_by_side + [(5 - side_by_side, 2)]
+
+
+@in_a_loop
+async def test_models_take_turns_when_too_many_are_busy(bench, monkeypatch):
+    monkeypatch.setattr(scheduler, "_RUNNING_MODELS", 1)
+    await bench.start("mixing", "log")
+    await bench.occupy()
+    order, other = [], bench.core.repository.find("log")
+    other.price(other.model, ((1, 2),))
+    tasks = [await bench.submit(rows(1)), await bench.submit(rows(2))]
+    tasks.append(asyncio.create_task(bench.infer("log", {"x": rows(1, start=1)})))
+    await asyncio.sleep(0)
+    for task in tasks:
+        task.add_done_callback(order.append)
+    await bench.finish(tasks)
+    assert order == [tasks[2], tasks[0], tasks[1]]
 
 
 @in_a_loop

@@ -60,6 +60,7 @@ class Gate:
 
     def __init__(self, core):
         self.core, self.served = core, core.repository.find("embedder")
+        core.scheduler.cores = 1  # or the order of runs would depend on the machine
         self.runs, self.open, run = [], threading.Event(), self.served.model.run
 
         def gated(inputs, **options):

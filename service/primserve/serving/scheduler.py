@@ -7,9 +7,13 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from primserve.ledger import ledger
+from primserve.native import Engine
+from primserve.native.thread_usage import take_usage
 from primserve.serving import batching
 from primserve.serving.batching import BATCH_MEMORY, Job, Run
 from primserve.serving.errors import RequestError, too_large
@@ -21,9 +25,15 @@ _Result = TypeVar("_Result")
 # The trip to a thread and back costs about this much, so anything quicker runs on the event loop.
 _INLINE_SECONDS = 250e-6
 
-# Models that may run at the same moment. They share the native pool, and the system's scheduler
-# keeps a short run from waiting for a long one. Further models take turns, a batch at a time.
+# Models that may run at the same moment, however few the cores. The native pool shares those out,
+# so a short run does not wait for a long one. Further models take turns, a batch at a time.
 _RUNNING_MODELS = 4
+
+# A batch of a small model gains less from more cores than these than another batch would.
+_TEAM_CORES = 8
+
+# Shorter runs gain more from being merged than from running side by side.
+_LEAST_MEASURED_SECONDS = 1e-3
 
 # A run's workspace is rounded up to less than this, however little it needs.
 _ALWAYS_ALLOWED_BYTES = 2**20
@@ -43,6 +53,13 @@ class Request:
     priority: float = math.inf
 
 
+@dataclass(eq=False, slots=True)
+class _Running:
+    served: ServedModel
+    batch: list[Job]
+    cores: int
+
+
 def expired() -> RequestError:
     return RequestError(504, "the request's timeout expired before its run had ended")
 
@@ -52,26 +69,35 @@ def _expire(job: Job) -> None:
         job.answer.set_exception(expired())
 
 
+def _is_wanted(queue: _Queue) -> bool:
+    return not all(job.answer.done() for job in queue)
+
+
 def _patiently(work: Callable[..., _Result], *arguments: object) -> _Result:
     with ledger.waiting():
         return work(*arguments)
 
 
-def _run_and_time(batch: list[Job], limit: int) -> list[Run]:
+def _run_and_time(batch: list[Job], limit: int) -> tuple[list[Run], int | None]:
+    """Also returns the cores that the batch could keep busy, if it was long enough to tell."""
+
     def check_array(size: int) -> None:
         """A size that depends on values could not be checked before the run."""
         if size > max(limit, _ALWAYS_ALLOWED_BYTES):
             raise too_large("a stage of the run", size, limit, "max-request-memory")
 
     # The thread's own time leaves out waiting for the interpreter, which an inline run is spared.
-    before = time.thread_time()
+    before, _ = time.thread_time(), take_usage()
     runs = batching.run_batch(batch, check_array)
-    seconds = time.thread_time() - before
+    seconds, native = time.thread_time() - before, take_usage()
     # A run that failed or was stopped may have been quick.
     if len(runs) == 1 and runs[0].jobs is batch and not isinstance(runs[0].results, Exception):
         for job in batch:
             job.cost.seconds = min(job.cost.seconds, seconds)
-    return runs
+    # Runs that are mostly Python could not overlap.
+    if seconds < _LEAST_MEASURED_SECONDS or native.seconds < seconds / 2:
+        return runs, None
+    return runs, min(round(native.thread_seconds / native.seconds), _TEAM_CORES)
 
 
 def _deliver(served: ServedModel, runs: list[Run]) -> None:
@@ -88,20 +114,25 @@ def _deliver(served: ServedModel, runs: list[Run]) -> None:
 
 
 class Scheduler:
-    """A model runs one batch at a time, and what arrives meanwhile makes up the next."""
+    """What arrives while a model runs makes up its next batch, which starts once cores are free."""
 
     def __init__(self, settings: Settings) -> None:
         self._batch_memory = min(BATCH_MEMORY, settings.max_request_memory)
         self._limit = settings.max_request_memory
         self._batch_tokens = settings.max_batch_tokens
-        self._threads = ThreadPoolExecutor(_RUNNING_MODELS, "model")
+        cores = Engine().threads
+        self.cores = min(settings.threads or cores, cores)
+        self._threads = ThreadPoolExecutor(_RUNNING_MODELS + self.cores, "model")
         self._planners = ThreadPoolExecutor(_RUNNING_MODELS, "planner")
         self._preparers = ThreadPoolExecutor(_RUNNING_MODELS, "preparer")
-        self._turns = asyncio.Semaphore(_RUNNING_MODELS)
-        self._tasks: set[asyncio.Task[None]] = set()
-        # Each busy model's jobs: those for the event loop, and those for a thread.
+        # Each busy model's jobs: those for the event loop, and those for a thread. The model whose
+        # turn is next comes first.
         self._quick: dict[ServedModel, _Queue] = {}
         self._slow: dict[ServedModel, _Queue] = {}
+        self._running: set[_Running] = set()
+        # The cores that each model's last batch could keep busy.
+        self._widths: WeakKeyDictionary[ServedModel, int] = WeakKeyDictionary()
+        self._is_closed = False
 
     def plan(self, work: Callable[..., _Result], *arguments: object) -> Awaitable[_Result]:
         """Runs work that may make a plan on a thread, where it waits for no model's run."""
@@ -127,8 +158,10 @@ class Scheduler:
 
     def close(self) -> None:
         """Runs that are under way stop at their next checkpoint."""
-        for task in self._tasks:
-            task.cancel()
+        self._is_closed = True
+        for jobs in (*self._slow.values(), *(each.batch for each in self._running)):
+            for job in jobs:
+                job.answer.cancel()
         for threads in (self._threads, self._planners, self._preparers):
             threads.shutdown(wait=False, cancel_futures=True)
 
@@ -145,11 +178,11 @@ class Scheduler:
 
     def _queue_for_thread(self, served: ServedModel, job: Job) -> None:
         loop = job.answer.get_loop()
-        if served not in self._slow:
-            self._slow[served] = {}
-            self._tasks.add(task := loop.create_task(self._work_off_on_thread(served)))
-            task.add_done_callback(self._tasks.discard)
-        queue = self._slow[served]
+        if self._is_closed:
+            job.answer.cancel()
+            return
+        queue = self._slow.setdefault(served, {})
+        loop.call_soon(self._start_batches)  # by when the jobs that came with this one are queued
         queue[job] = None
         timer = loop.call_later(job.deadline - time.perf_counter(), _expire, job)
 
@@ -159,25 +192,51 @@ class Scheduler:
 
         job.answer.add_done_callback(forget)
 
-    async def _work_off_on_thread(self, served: ServedModel) -> None:
-        loop, queue = asyncio.get_running_loop(), self._slow[served]
-        batch: list[Job] = []
+    def _start_batches(self) -> None:
+        """Each waiting model gets one batch before any gets a further one."""
+        self._slow = {served: queue for served, queue in self._slow.items() if _is_wanted(queue)}
+        busy = {each.served for each in self._running}
+        for served in self._slow:
+            if served not in busy:
+                if len(busy) >= _RUNNING_MODELS and not self._has_cores_for(served):
+                    return
+                if self._start_batch(served):
+                    busy.add(served)
+        for served in self._slow:
+            while self._has_cores_for(served) and self._start_batch(served):
+                pass
+
+    def _width(self, served: ServedModel) -> int:
+        return self._widths.get(served, self.cores)
+
+    def _has_cores_for(self, served: ServedModel) -> bool:
+        return sum([each.cores for each in self._running]) + self._width(served) <= self.cores
+
+    def _start_batch(self, served: ServedModel) -> bool:
+        if not (batch := self._take_batch(self._slow[served])):
+            return False
+        self._running.add(running := _Running(served, batch, self._width(served)))
+        loop = batch[0].answer.get_loop()
+        run = loop.run_in_executor(self._threads, _run_and_time, batch, self._limit)
+        run.add_done_callback(partial(self._end_batch, running))
+        return True
+
+    def _end_batch(
+        self, running: _Running, run: "asyncio.Future[tuple[list[Run], int | None]]"
+    ) -> None:
+        served = running.served
         try:
-            while queue:
-                async with self._turns:
-                    if not (batch := self._take_batch(queue)):
-                        break
-                    _deliver(
-                        served,
-                        await loop.run_in_executor(
-                            self._threads, _run_and_time, batch, self._limit
-                        ),
-                    )
-                    batch = []
+            if not run.cancelled():
+                runs, width = run.result()
+                _deliver(served, runs)
+                if width:
+                    self._widths[served] = width
         finally:
-            del self._slow[served]
-            for job in (*batch, *queue):
-                job.answer.cancel()
+            for job in running.batch:
+                job.answer.cancel()  # those that have their answers keep them
+            self._running.remove(running)
+            self._slow[served] = self._slow.pop(served, {})
+            self._start_batches()
 
     def _take_batch(self, queue: _Queue) -> list[Job]:
         if not (wanted := [job for job in queue if not job.answer.done()]):
