@@ -24,7 +24,7 @@ def kind(step: StepProfile) -> str:
     return f"{step.primitive} ({step.implementation.partition(':')[0]})"
 
 
-def _form(step: StepProfile) -> str:
+def form(step: StepProfile) -> str:
     """What steps have in common that differ only in their weights."""
     tensors = (
         f"{role} {'x'.join(map(str, shape))}"
@@ -69,7 +69,7 @@ def main() -> None:
         print(row(case, f"{total:.2f}", ", ".join(cells)), flush=True)
         slowest += [
             row(case, name, len(group), f"{_milliseconds(group) / total:.1%}{_rate(group)}")
-            for name, group in ranked(steps, _form)[:listed]
+            for name, group in ranked(steps, form)[:listed]
         ]
     print("", header("Kind", "Mean share", "Largest"), sep="\n")
     for name, each in sorted(shares.items(), key=lambda item: -sum(item[1].values())):

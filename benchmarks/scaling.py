@@ -1,10 +1,16 @@
-"""What a second thread gains, and what a run and a sequence length not seen before cost.
+"""How a run scales with threads, and what a run and a sequence length not seen before cost.
 
-python -m benchmarks.scaling
+    python -m benchmarks.scaling [--turns N] [--steps N --threads N] [WORD...]
+
+Prints Markdown tables. Words pick the cases of `benchmarks.compare` to project. With `--steps`, it
+only lists the steps that lose most on `--threads`. Run nothing else meanwhile.
 """
 
 import random
 import time
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -14,9 +20,72 @@ import numpy as np
 import onnx.parser
 
 import primserve
-from benchmarks import zoo
+from benchmarks import options, projection, zoo
+from benchmarks.compare import CASES, Case
+from benchmarks.ranking import form
 from benchmarks.report import header, row
 from primserve.bench.compare import Entry, compare_engines
+
+_CASES = ["resnet-50 1", "minilm 1x128"]
+_THREADS = (2, 8, 32, 64, 192)
+
+# Many more than the two cores that the CPU time is measured on.
+_TOO_MANY_THREADS = 16
+
+
+def _record(case: Case, counts: Sequence[int], turns: int) -> list[projection.Recording]:
+    """The machine's speed drifts, so the numbers of threads take turns."""
+    path, inputs = zoo.fetch(case.model), case.inputs()
+    runs = [partial(primserve.load(path, threads).run, inputs) for threads in counts]
+    # The first of each pair brings that copy's weights back into the cache.
+    rounds = [[[projection.record(run) for _ in "ab"][1] for run in runs] for _ in range(turns)]
+    return [projection.typical(recordings) for recordings in zip(*rounds, strict=True)]
+
+
+def _projected(case: Case, turns: int) -> str:
+    one, *many = map(projection.run_seconds, _record(case, (1, *_THREADS), turns))
+    entries = [Entry("primserve", threads) for threads in (2, 1)]
+    pair, alone = compare_engines(zoo.fetch(case.model), case.inputs(), entries, turns, 0.2)
+    efficiencies = [one / (threads * each) for threads, each in zip(_THREADS, many, strict=True)]
+    measured = pair.speedup_over(alone) / 2
+    return row(case, f"{one * 1e3:.1f}", *(f"{each:.2f}" for each in (measured, *efficiencies)))
+
+
+def _worst_steps(case: Case, threads: int, turns: int, count: int) -> list[str]:
+    """Steps of one form are added up."""
+    one, many = _record(case, (1, threads), turns)
+    profile = primserve.load(zoo.fetch(case.model), 1).profile(case.inputs(), 1)
+    forms = [form(step) for step in profile if step.primitive != "host"]
+    seconds: dict[str, Any] = defaultdict(lambda: np.zeros(3))
+    cuts = {}
+    for name, alone, shared in zip(forms, one.steps, many.steps, strict=True):
+        seconds[name] += alone.seconds, shared.seconds, projection.step_seconds(shared) * threads
+        cuts[name] = " ".join(f"{len(tasks)}/{used}" for used, tasks in shared.regions[:4])
+    total = projection.run_seconds(many) * threads
+    seconds["the whole run"] = np.array(
+        [projection.run_seconds(one), sum(step.seconds for step in many.steps), total]
+    )
+    worst = sorted(seconds.items(), key=lambda item: item[1][0] - item[1][2])[: count + 1]
+    return [
+        row(case, name, cuts.get(name, ""), f"{work / alone:.2f}", f"{alone / spent:.2f}", lost)
+        for name, (alone, work, spent) in worst
+        for lost in [f"{(spent - alone) / total:.1%}"]
+    ]
+
+
+def _cost_of_too_many_threads(case: Case, turns: int) -> float:
+    """The process's CPU time for a run, over that with the default number of threads."""
+    path, inputs = zoo.fetch(case.model), case.inputs()
+    models = [primserve.load(path, threads) for threads in (_TOO_MANY_THREADS, None)]
+
+    def cpu_seconds(model: primserve.Model) -> float:
+        model.run(inputs)
+        start = time.process_time()
+        for _ in range(5):
+            model.run(inputs)
+        return time.process_time() - start
+
+    return median(cpu_seconds(models[0]) / cpu_seconds(models[1]) for _ in range(turns))
 
 
 def _seconds(model: primserve.Model, inputs: dict[str, Any]) -> float:
@@ -47,13 +116,30 @@ def _fixed_costs() -> list[float]:
     return [each.latency for each in results]
 
 
-if __name__ == "__main__":
-    entries = [Entry("primserve", threads) for threads in (2, 1)]
-    path, inputs = zoo.fetch("resnet-50"), zoo.sample_inputs("resnet-50", (1,))
-    two, one = compare_engines(path, inputs, entries, turns=15)
-    print(header("Case", "Figure", "Measured"))
-    print(row("resnet-50 1", "speed-up of two threads over one", f"{two.speedup_over(one):.2f}"))
+def main() -> None:
+    parser = options.parser(__doc__, seconds=0)
+    parser.add_argument("--steps", type=int, default=0)
+    timing, given = options.parse(parser, CASES), parser.parse_args()
+    cases = [CASES[name] for name in timing.names if given.words]
+    cases = cases or [each for each in CASES.values() if str(each) in _CASES]
+    if given.steps:
+        print(header("Case", "Steps", "Tasks/threads", "Work", "Efficiency", "Share lost"))
+        for case in cases:
+            print(*_worst_steps(case, timing.threads, timing.turns, given.steps), sep="\n")
+        return
+    projected = [f"{threads}, projected" for threads in _THREADS]
+    print(header("Case", "ms on 1 thread", "Efficiency on 2, measured", *projected))
+    for case in cases:
+        print(_projected(case, timing.turns), flush=True)
+    print("", header("Case", "Figure", "Measured"), sep="\n")
+    for case in cases:
+        figure = f"CPU time on {_TOO_MANY_THREADS} threads, over that on the default"
+        print(row(case, figure, f"{_cost_of_too_many_threads(case, timing.turns):.2f}"))
     cost = f"{_new_length_cost('minilm') * 1e3:.2f} ms"
     print(row("minilm", "extra time of the first run at a new length", cost))
     costs = " and ".join(f"{each * 1e6:.1f}" for each in _fixed_costs())
     print(row("a ReLU of 8 values", "a run from Python, ours and ONNX Runtime's", f"{costs} us"))
+
+
+if __name__ == "__main__":
+    main()
