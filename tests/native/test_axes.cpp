@@ -203,6 +203,10 @@ TEST(normalization_of_flat_data_large_means_and_outliers, 60) {
   OK(ps_layer_normalization_forward_desc_init(&layer, ps_forward_inference, &rows, nullptr, 1e-12f,
                                               ps_use_scaleshift));
   compare(&batch, {.of_largest = 1e-5, .values = {{PS_ARG_SRC, value}}});
+  ps_layer_normalization_desc_t instance;
+  OK(ps_layer_normalization_forward_desc_init(&instance, ps_forward_inference, &data, nullptr,
+                                              1e-12f, 0));
+  compare(&instance, {.of_largest = 1e-5, .values = {{PS_ARG_SRC, value}}, .expected = "simd"});
   compare(&layer, {.of_largest = 1e-5, .values = {{PS_ARG_SRC, value}}});
 }
 

@@ -112,3 +112,15 @@ TEST(binary_with_post_ops, 30) {
   OK(ps_binary_desc_init(&op, ps_binary_mul, &a, &b, &dst));
   compare(&op, {.of_largest = 2e-6}, random_attributes(shape, random_order(3), false).get());
 }
+
+TEST(binary_on_short_rows_with_gaps, 30) {
+  const Shape shape = {pick(1, 3), pick(1, 70), pick(1, 90)};
+  const Order order = channels_last(3);
+  const auto layout = [&](const Shape& sizes) {
+    return one_in(2) ? with_gaps(sizes, ps_f32, order) : dense_desc(sizes, ps_f32, order);
+  };
+  const Desc a = layout(shape), b = layout(with_some_ones(shape)), dst = layout(shape);
+  ps_binary_desc_t op;
+  OK(ps_binary_desc_init(&op, ps_binary_sub, &a, &b, &dst));
+  compare(&op, {.of_largest = 2e-6}, random_attributes(shape, order, false).get());
+}

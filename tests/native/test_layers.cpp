@@ -99,6 +99,9 @@ TEST(resampling, 60) {
   ps_resampling_desc_t op;
   OK(ps_resampling_forward_desc_init(&op, ps_forward_inference, alg, nullptr, &src, &dst));
   compare(&op, {.of_largest = 1e-6});
+  const Desc spaced = with_gaps(out, ps_f32, channels_last(rank + 2));
+  OK(ps_resampling_forward_desc_init(&op, ps_forward_inference, alg, nullptr, &src, &spaced));
+  compare(&op, {.of_largest = 1e-6});
   OK(ps_resampling_backward_desc_init(&op, alg, nullptr, &src, &dst));
   compare(&op, kSums);
 }

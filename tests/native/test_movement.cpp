@@ -37,6 +37,17 @@ double dyadic() { return pick(-40, 40) / 8.0; }
 
 }  // namespace
 
+TEST(transposition, 60) {
+  const auto side = [] { return one_in(2) ? pick(2, 4) : pick(5, one_in(4) ? 700 : 70); };
+  const Shape shape = {pick(1, 2), side(), side()};
+  const Desc src = row_major_desc(shape), dst = dense_desc(shape, ps_f32, channels_last(3));
+  compare(joining({src, dst},
+                  [](ps_primitive_desc_t* pd, const_ps_primitive_desc_t* ends) {
+                    return ps_reorder_primitive_desc_create(pd, ends[0], ends[1]);
+                  }),
+          {.expected = "simd"});
+}
+
 TEST(reorder, 300) {
   Shape shape = random_shape(pick(1, 6));
   if (shape.size() > 1 && one_in(3))

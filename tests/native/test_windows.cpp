@@ -276,7 +276,9 @@ TEST(chain, 30) {
     }
     const bool is_dense = stages.empty() || one_in(3);
     const Shape out = g.with_spatial({in[0], is_dense ? pick(9, 20) : in[1]}, g.outputs);
-    const Desc src = any_layout(in), dst = any_layout(out);
+    const Desc src = any_layout(in), dst = left == 1 && one_in(2)
+                                               ? with_gaps(out, ps_f32, channels_last(4))
+                                               : any_layout(out);
     if (is_dense || one_in(2)) {
       stages.push_back({convolution_op(g, src, dst, is_dense ? 1 : int(in[1])),
                         random_attributes(out, channels_last(4), left == 1)});

@@ -31,6 +31,7 @@ Vec any_power(Vec x, float exponent) {
 template <class Map>
 PS_INLINE void map_power(float factor, float exponent, Map map) {
   if (exponent == 0.5f) return map([=](Vec x) { return sqrt(x) * factor; });
+  if (exponent == 2) return map([=](Vec x) { return x * x * factor; });
   // A few multiplications are exact where exp and log would not be.
   if (exponent >= -8 && exponent <= 8 && exponent == float(int(exponent))) {
     return map([=](Vec x) { return whole_power(x, int(exponent)) * factor; });
@@ -181,11 +182,15 @@ void eltwise_backward(const PostOpArgs& op, const float* saved, const float* dif
   }
 }
 
-void binary(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count) {
+void binary_rows(ps_alg_kind_t alg, OperandRows a, OperandRows b, float* dst, int64_t dst_stride,
+                 int64_t rows, int64_t cols) {
   const auto map = [=](auto function) {
-    for_each_vector(count, [=](int64_t i, int lanes) {
-      store(dst + i, function(values_of(a, i, lanes), values_of(b, i, lanes)), lanes);
-    });
+    for (int64_t row = 0; row < rows; ++row) {
+      const Operand x{a.data + row * a.stride, a.varies}, y{b.data + row * b.stride, b.varies};
+      for_each_vector(cols, [=, to = dst + row * dst_stride](int64_t i, int lanes) {
+        store(to + i, function(values_of(x, i, lanes), values_of(y, i, lanes)), lanes);
+      });
+    }
   };
   const Vec yes = splat(1), no = {};
   switch (alg) {
@@ -206,6 +211,10 @@ void binary(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count) 
   }
 }
 
+void binary(ps_alg_kind_t alg, Operand a, Operand b, float* dst, int64_t count) {
+  binary_rows(alg, {a.data, a.varies, 0}, {b.data, b.varies, 0}, dst, 0, 1, count);
+}
+
 void standardize(const float* src, Operand mean, float factor, Operand scale, Operand shift,
                  float* dst, int64_t count) {
   for_each_vector(count, [=](int64_t i, int lanes) {
@@ -218,6 +227,7 @@ constexpr ElementwiseKernels elementwise_kernels = {
     .eltwise = eltwise,
     .eltwise_backward = eltwise_backward,
     .binary = binary,
+    .binary_rows = binary_rows,
     .standardize = standardize,
 };
 

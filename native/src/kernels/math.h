@@ -43,6 +43,7 @@ PS_INLINE Vec sinusoid(Vec x) {
   const Vec sine = r * polynomial(r * r, 1.f, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f,
                                   -1 / 39916800.f, 1 / 6227020800.f);
   Vec y = Vec(Bits(sine) ^ Bits(__builtin_convertvector(turns, Ints)) << 31);
+  if (!nonzero_lanes(near != x)) return y;
   for (int lane = 0; lane < kLanes; ++lane) {
     if (near[lane] != x[lane])
       y[lane] = kIsCosine ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);

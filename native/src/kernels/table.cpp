@@ -22,6 +22,7 @@ constexpr Kernels PS_LEVEL::kernels = {
     .int8 = &int8_kernels,
     .int8_blocks = &int8_blocks_kernels,
     .normalization = &normalization_kernels,
+    .sampling = &sampling_kernels,
     .int8_winograd = &int8_winograd_kernels,
     .int8_depthwise = &int8_depthwise_kernels,
 };

@@ -40,7 +40,7 @@ void gather_rows(const Op& op, int threads, const Args& args) {
   const int64_t count = element_count(op.indices_desc), size = op.src_desc.dims[op.axis];
   const int64_t length = element_count(op.src_desc, op.axis + 1);
   const int64_t bytes = length * size_of(op.src_desc.data_type);
-  for (int64_t i = 0; i < count; ++i) check_index(indices[i], size);
+  check_all(indices, count, size);
   parallel_ranges(
       threads, element_count(op.src_desc, 0, op.axis) * count, length, [&](Range rows, int) {
         with_row_size(bytes, [=](auto bytes) {

@@ -125,7 +125,7 @@ class Lrn {
           kernels_->elementwise->eltwise(term, src + at, terms + at, count);
         });
       }
-      return within_->weighted_sum(*kernels_, args, terms, dst, &rest);
+      return within_->weighted_sum(*kernels_, args, terms, {dst, channels_, &rest, 0, 0});
     }
     parallel_ranges(threads_, size_ / channels_, channels_, [&](Range pixels, int thread) {
       float* row = rows_.of(args, thread);

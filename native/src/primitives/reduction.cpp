@@ -41,13 +41,6 @@ std::vector<Argument> arguments(const Request& request) {
   return {{PS_ARG_SRC, op.src_desc}, {PS_ARG_DST, op.dst_desc, true}};
 }
 
-std::string describe(const Request& request) {
-  const Op& op = request.op<Op>();
-  return join("undef,fsrc:", format_name(op.src_desc), " fdst:", format_name(op.dst_desc),
-              ",alg:", ps_alg_kind2str(op.alg_kind), ",", shape_text(op.src_desc), ":",
-              shape_text(op.dst_desc));
-}
-
 // For the 64-bit types, which no kernel takes.
 template <class Number>
 void reduce_lines(const AxisLayout& layout, const Rule& rule, int threads, const Args& args) {
@@ -126,7 +119,7 @@ const Registration kFamily({
     .data_types = kAllTypes,
     .check = check_op,
     .arguments = arguments,
-    .describe = describe,
+    .describe = describe_src_to_dst<Op>,
     .implementations = {{"simd", vectorised, kReduce}},
     .reference = reference,
 });

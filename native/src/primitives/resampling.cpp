@@ -85,11 +85,13 @@ Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   const auto [in, out] = ends(op);
   resolve_layout(in, channels_last(in.ndims));
-  if (!resolve_layout(out, channels_last(out.ndims)) || !is_contiguous(in, 1)) return {};
-  if (!all_f32({&in, &out})) return {};
+  resolve_layout(out, channels_last(out.ndims));
+  if (!is_contiguous(in, 1) || !is_contiguous(out, 1) || !all_f32({&in, &out})) return {};
+  const auto pixel_stride = row_stride(out, out, 1);
+  if (!pixel_stride) return {};
   return [stencil = Stencil(request, spatial_taps(op), in), from = input_role(op),
-          to = output_role(op), &kernels](const Args& args) {
-    stencil.weighted_sum(kernels, args, args.get(from), args.get(to));
+          to = output_role(op), stride = *pixel_stride, &kernels](const Args& args) {
+    stencil.weighted_sum(kernels, args, args.get(from), {args.get(to), stride, nullptr, 0, 0});
   };
 }
 

@@ -47,7 +47,7 @@ void scatter_rows(const Op& op, const Kernels* kernels, const Args& args) {
   std::byte* dst = args.get<std::byte>(PS_ARG_DST);
   const int64_t count = op.indices_desc.dims[0], size = op.data_desc.dims[0];
   const int64_t length = element_count(op.data_desc, 1);
-  for (int64_t i = 0; i < count; ++i) check_index(indices[i], size);
+  check_all(indices, count, size);
   with_row_size(length * size_of(op.data_desc.data_type), [&](auto bytes) {
     std::memmove(dst, args.get<void>(PS_ARG_SRC), bytes * size);
     for (int64_t i = 0; i < count; ++i) {

@@ -27,4 +27,13 @@ std::string describe_copy(const Desc& src, const Desc& dst, size_t sources);
 std::string describe_data(ps_prop_kind_t prop_kind, const Desc& data, const std::string& aux,
                           const Desc& diff = {});
 
+// For a descriptor with `src_desc`, `dst_desc` and `alg_kind`.
+template <class Op>
+std::string describe_src_to_dst(const Request& request) {
+  const Op& op = request.op<Op>();
+  return join("undef,fsrc:", format_name(op.src_desc), " fdst:", format_name(op.dst_desc),
+              ",alg:", ps_alg_kind2str(op.alg_kind), ",", shape_text(op.src_desc), ":",
+              shape_text(op.dst_desc));
+}
+
 }  // namespace primserve

@@ -16,6 +16,9 @@ constexpr int64_t kLongestRun = 4096;
 // A call for fewer elements than this costs more than their copy.
 constexpr int64_t kShortestRun = 8;
 
+// Up to this length, rows of words are copied many to a call.
+constexpr int64_t kShortRow = 256;
+
 // Squares of 32 floats use whole cache lines on both sides, and fit L1 whatever the strides.
 constexpr int64_t kTransposedSide = 32;
 
@@ -115,6 +118,9 @@ Copy::Copy(const Kernels& kernels, const Desc& src, const Desc& dst)
           std::ranges::find(outer.loops(), 1, [](auto& loop) { return loop.strides[1]; });
       if (found != outer.loops().end()) across = outer.take(found - outer.loops().begin());
     }
+    const bool has_short_rows = moves_words_ && inner.strides[0] == 1 && inner.strides[1] == 1 &&
+                                0 < inner.size && inner.size <= kShortRow;
+    if (has_short_rows) across = outer.take_innermost();
     parts_.push_back({origin, std::move(outer), inner, across});
   }
 }
@@ -131,21 +137,40 @@ void Copy::run(int threads, const void* src, void* dst) const {
           });
       continue;
     }
-    const int64_t rows = part.inner.size;
+    const float* words_from = reinterpret_cast<const float*>(from);
+    float* words_to = reinterpret_cast<float*>(to);
+    const int64_t rows = part.inner.size, cols = part.across.size,
+                  col_step = part.across.strides[0];
+    if (src_step == 1) {
+      part.outer.for_each_chunk(
+          threads, part.across, kLongestRun / rows, rows, [&](const Offsets& at, int64_t count) {
+            kernels_->copy->copy_rows(words_from + at[1], part.across.strides[1], words_to + at[0],
+                                      col_step, count, rows);
+          });
+      continue;
+    }
     // A thin transposition, such as an image's three channels, makes up for it in length.
-    const int64_t longest = kTransposedSide * std::max<int64_t>(1, kTransposedSide / rows);
+    const auto side = [](int64_t other) {
+      return kTransposedSide * std::max<int64_t>(1, kTransposedSide / other);
+    };
+    const auto transpose = [&](const Offsets& at, int64_t row, int64_t height, int64_t width) {
+      kernels_->copy->transpose(words_from + at[1] + row * src_step, src_step,
+                                words_to + at[0] + row, col_step, height, width);
+    };
+    if (moves_words_ && cols < std::min(rows, kTransposedSide)) {
+      part.outer.for_each_chunk(
+          threads, part.inner, side(cols), cols,
+          [&](const Offsets& at, int64_t count) { transpose(at, 0, count, cols); });
+      continue;
+    }
     part.outer.for_each_chunk(
-        threads, part.across, longest, rows, [&](const Offsets& at, int64_t cols) {
+        threads, part.across, side(rows), rows, [&](const Offsets& at, int64_t count) {
           for (int64_t row = 0; !moves_words_ && row < rows; ++row) {
             convert_(from + (at[1] + row * src_step) * src_size_, 1, to + (at[0] + row) * dst_size_,
-                     part.across.strides[0], cols);
+                     col_step, count);
           }
-          for (int64_t row = 0; moves_words_ && row < rows; row += kTransposedSide) {
-            kernels_->copy->transpose(reinterpret_cast<const float*>(from) + at[1] + row * src_step,
-                                      src_step, reinterpret_cast<float*>(to) + at[0] + row,
-                                      part.across.strides[0], std::min(kTransposedSide, rows - row),
-                                      cols);
-          }
+          for (int64_t row = 0; moves_words_ && row < rows; row += kTransposedSide)
+            transpose(at, row, std::min(kTransposedSide, rows - row), count);
         });
   }
   padding_.clear(dst);

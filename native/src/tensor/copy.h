@@ -42,8 +42,9 @@ class Copy {
   struct Part {
     Offsets origin;
     LoopNest outer;
-    LoopNest::Loop inner;   // dst's innermost loop
-    LoopNest::Loop across;  // src's, when the two are to be transposed; else of size 1
+    LoopNest::Loop inner;  // dst's innermost loop
+    LoopNest::Loop
+        across;  // src's, to be transposed with it; the next one, if rows are short; or of size 1
   };
 
   const Kernels* kernels_;

@@ -3,6 +3,7 @@
 #include "core/hoisted.h"
 #include "kernels/convert.h"
 #include "kernels/elementwise.h"
+#include "kernels/transpose.h"
 #include "tensor/copy.h"
 #include "tensor/quantization.h"
 
@@ -36,6 +37,14 @@ class Binary {
     adds_int8_ = kIsFloat && alg == ps_binary_add && post_ops_.empty() && tensors_[0].quantized &&
                  tensors_[1].quantized == ps_u8 && tensors_[2].quantized == ps_u8 &&
                  std::count(&inner_.strides[0], &inner_.strides[3], 1) == 3;
+    const auto is_vector = [](const auto& op) {
+      return !op.second || has_vector_form(op.first.alg);
+    };
+    if (kIsFloat && alg && alg != ps_binary_select && has_vector_form(alg) &&
+        std::ranges::all_of(post_ops_, is_vector) && 0 < inner_.size &&
+        inner_.size <= kChunkInL1 / 2 &&
+        std::ranges::none_of(tensors_, [](const Tensor& each) { return each.converter; }))
+      rows_ = outer_.take_innermost();
   }
 
   void operator()(const Args& args) const {
@@ -46,6 +55,11 @@ class Binary {
       if (tensors_[i].quantized)
         how[i] = conversion_of(args, tensors_[i].role, tensors_[i].quantized);
     }
+    if (rows_.size != 1) {
+      return outer_.for_each_chunk(
+          threads_, rows_, kChunkInL1 / inner_.size, inner_.size,
+          [&](const Offsets& at, int64_t rows) { run_chunk(data, how, at, rows, inner_.size); });
+    }
     how[0].by_reciprocal = alg_ != ps_alg_kind_undef;
     // With a large ratio of scales, the zero points would not cancel to within a rounding.
     const auto is_like = [&](const Conversion& source) {
@@ -54,7 +68,7 @@ class Binary {
     const bool in_int8 = adds_int8_ && is_like(how[1]) && is_like(how[2]);
     const int64_t longest = in_int8 ? kChunkInL1 * sizeof(float) : kChunkInL1;
     outer_.for_each_chunk(threads_, inner_, longest, 1, [&](const Offsets& at, int64_t count) {
-      if (!in_int8) return run_chunk(data, how, at, count);
+      if (!in_int8) return run_chunk(data, how, at, 1, count);
       kernels_->convert->add_int8(how.data(), data[1] + at[1], data[2] + at[2], data[0] + at[0],
                                   count);
     });
@@ -79,14 +93,21 @@ class Binary {
   struct Row {
     const Number* data;
     bool varies;
+    int64_t stride = 0;  // to the next row of a chunk
     Number operator[](int64_t i) const { return data[varies ? i : 0]; }
   };
 
-  void combine(ps_alg_kind_t alg, Row a, Row b, Number* dst, int64_t count) const {
+  void combine(ps_alg_kind_t alg, Row a, Row b, Number* dst, int64_t dst_stride, int64_t rows,
+               int64_t count) const {
     if constexpr (kIsFloat) {
-      if (has_vector_form(alg))
-        return kernels_->elementwise->binary(alg, {a.data, a.varies}, {b.data, b.varies}, dst,
-                                             count);
+      if (has_vector_form(alg)) {
+        // Rows without gaps are one long row, which fills the vectors.
+        const auto joins = [&](Row row) { return row.stride == (row.varies ? count : 0); };
+        if (dst_stride == count && joins(a) && joins(b)) count *= std::exchange(rows, 1);
+        return kernels_->elementwise->binary_rows(alg, {a.data, a.varies, a.stride},
+                                                  {b.data, b.varies, b.stride}, dst, dst_stride,
+                                                  rows, count);
+      }
     }
     with_binary_function<Number>(alg, [=](auto function) {
       if (a.varies && b.varies) {
@@ -111,7 +132,7 @@ class Binary {
     return {buffer, step != 0};
   }
 
-  void run_chunk(const Pointers& data, const Conversions& how, const Offsets& at,
+  void run_chunk(const Pointers& data, const Conversions& how, const Offsets& at, int64_t rows,
                  int64_t count) const {
     alignas(kAlignment) Number buffers[3][kChunkInL1];
     size_t next = 1;
@@ -119,7 +140,8 @@ class Binary {
       const size_t i = next++;
       const void* source = data[i] + at[i] * tensors_[i].element_size;
       const bool varies = inner_.strides[i] != 0;
-      if (!tensors_[i].converter) return Row{static_cast<const Number*>(source), varies};
+      if (!tensors_[i].converter)
+        return Row{static_cast<const Number*>(source), varies, rows_.strides[i]};
       if constexpr (kIsFloat) {
         if (tensors_[i].quantized)
           return dequantized(how[i], source, inner_.strides[i], buffer, count);
@@ -128,7 +150,17 @@ class Binary {
       return Row{buffer, varies};
     };
     void* dst = data[0] + at[0] * tensors_[0].element_size;
-    Number* result = tensors_[0].converter ? buffers[2] : static_cast<Number*>(dst);
+    // Only the last step writes to dst, which may be an operand of any step.
+    size_t steps_left = post_ops_.size() + 1;
+    Number* result;
+    int64_t stride;
+    const auto next_step = [&](bool takes_gaps) {
+      const bool is_final = --steps_left == 0 && !tensors_[0].converter &&
+                            (takes_gaps || rows == 1 || rows_.strides[0] == count);
+      result = is_final ? static_cast<Number*>(dst) : buffers[2];
+      stride = is_final ? rows_.strides[0] : count;
+    };
+    next_step(true);
     const Row a = read(buffers[0]), b = alg_ ? read(buffers[1]) : a;
     if (!alg_) {
       a.varies ? std::copy_n(a.data, count, result) : std::fill_n(result, count, *a.data);
@@ -138,13 +170,18 @@ class Binary {
       for (int64_t i = 0; i < count; ++i)
         result[i] = condition[i * step] != std::byte{} ? a[i] : b[i];
     } else {
-      combine(alg_, a, b, result, count);
+      combine(alg_, a, b, result, stride, rows, count);
     }
     if constexpr (kIsFloat) {
       for (const auto& [step, is_binary] : post_ops_) {
-        is_binary ? combine(step.alg, {result, true}, read(buffers[0]), result, count)
-                  : kernels_->elementwise->eltwise(step, result, result, count);
+        next_step(is_binary);
+        is_binary ? combine(step.alg, {buffers[2], true, count}, read(buffers[0]), result, stride,
+                            rows, count)
+                  : kernels_->elementwise->eltwise(step, buffers[2], result, rows * count);
       }
+      if (rows > 1 && result != dst)
+        kernels_->copy->copy_rows(result, count, static_cast<float*>(dst), rows_.strides[0], rows,
+                                  count);
       if (tensors_[0].quantized) return kernels_->convert->to_integers(how[0], result, dst, count);
     }
     if (tensors_[0].converter) tensors_[0].converter(result, 1, dst, inner_.strides[0], count);
@@ -155,6 +192,7 @@ class Binary {
   ps_alg_kind_t alg_;
   LoopNest outer_;
   LoopNest::Loop inner_;
+  LoopNest::Loop rows_;  // Short rows of floats go several to a chunk. Otherwise its size is 1.
   std::vector<Tensor> tensors_;
   std::vector<std::pair<PostOpArgs, bool>> post_ops_;
   bool adds_int8_;  // a residual connection, which needs no buffers

@@ -2,6 +2,7 @@
 // pooling.
 #pragma once
 
+#include "kernels/sampling.h"
 #include "kernels/window.h"
 #include "platform/scratch.h"
 #include "platform/thread_pool.h"
@@ -30,45 +31,52 @@ class Stencil {
   template <class Body, class Combine = std::multiplies<>>
   void run(const Args& args, const float* src, const Output& out, const Body& body,
            Combine combine = {}) const {
-    const int64_t depth = axes_[0].size(), height = axes_[1].size(), width = axes_[2].size();
-    parallel_ranges(
-        threads_, batch_ * depth * height * width, channels_ * 2, [&](Range part, int thread) {
-          Tap* taps = taps_.of(args, thread);
-          float* weights = weights_.of(args, thread);
-          for (int64_t pixel = part.begin; pixel < part.end;) {
-            const int64_t row = pixel / width, end = std::min(part.end, (row + 1) * width);
-            const float* image = src + row / (height * depth) * batch_stride_;
-            const auto &zs = axes_[0][row / height % depth], &ys = axes_[1][row % height];
-            for (; pixel < end; ++pixel) {
-              int64_t count = 0;
-              for (const AxisTap& z : zs) {
-                for (const AxisTap& y : ys) {
-                  for (const AxisTap& x : axes_[2][pixel - row * width]) {
-                    double weight = rank_ > 1 ? combine(y.weight, x.weight) : x.weight;
-                    weights[count] = float(rank_ > 2 ? combine(z.weight, weight) : weight);
-                    taps[count] = {image + z.from + y.from + x.from, weights + count};
-                    ++count;
-                  }
-                }
-              }
-              const Output at{out.data + pixel * out.stride, out.stride, out.epilogue, pixel, 0};
-              body(WindowRun{taps, count, 0, 1, channels_, at}, thread);
+    for_each_row([&](int64_t row, Range xs, int thread) {
+      Tap* taps = taps_.of(args, thread);
+      float* weights = weights_.of(args, thread);
+      const auto [image, zs, ys] = locate(src, row);
+      for (int64_t column = xs.begin; column < xs.end; ++column) {
+        int64_t count = 0;
+        for (const AxisTap& z : zs) {
+          for (const AxisTap& y : ys) {
+            for (const AxisTap& x : axes_[2][column]) {
+              double weight = rank_ > 1 ? combine(y.weight, x.weight) : x.weight;
+              weights[count] = float(rank_ > 2 ? combine(z.weight, weight) : weight);
+              taps[count] = {image + z.from + y.from + x.from, weights + count};
+              ++count;
             }
           }
-        });
+        }
+        body(WindowRun{taps, count, 0, 1, channels_, from_pixel(out, row, column)}, thread);
+      }
+    });
   }
 
-  // Sets `dst`, which is dense with channels last, to the weighted sums.
-  void weighted_sum(const Kernels& kernels, const Args& args, const float* src, float* dst,
-                    const Epilogue* epilogue = nullptr) const;
+  // Sets `out`, whose rows are the pixels, to the weighted sums.
+  void weighted_sum(const Kernels& kernels, const Args& args, const float* src,
+                    const Output& out) const;
 
  private:
+  struct Row {
+    const float* image;
+    const std::vector<AxisTap>&zs, &ys;
+  };
+
+  // Calls body(row, columns, thread), with the rows of all images and depths counted together.
+  void for_each_row(FunctionRef<void(int64_t, Range, int)> body) const;
+  Row locate(const float* src, int64_t row) const;
+  Output from_pixel(const Output& out, int64_t row, int64_t column) const;
+
   std::vector<AxisTaps> axes_;  // depth, height and width, with `from` counting floats
   int rank_;
   int threads_;
   int64_t batch_, batch_stride_, channels_;
   PerThread<Tap> taps_;
   PerThread<> weights_;
+  // The taps along the width, end to end, and where each pixel's begin.
+  std::vector<StencilTap> columns_;
+  std::vector<int64_t> bounds_ = {0};
+  PerThread<StencilTap> rows_;
 };
 
 }  // namespace primserve

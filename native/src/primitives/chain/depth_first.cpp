@@ -20,7 +20,7 @@ auto with_op(Request& request, Body body) {
 
 class Stage {
  public:
-  explicit Stage(const Operation& whole) : whole_(&whole), request_(whole.resolved) {
+  Stage(const Operation& whole, bool is_last) : whole_(&whole), request_(whole.resolved) {
     request_.threads = 1;
     request_.scratch_bytes = 0;
     with_op(request_, [&]<class Op>(const Op& op) {
@@ -31,8 +31,9 @@ class Stage {
       }
       // Winograd would round differently in each block.
       Desc dst = op.dst_desc;
-      suits_ = op.alg_kind != ps_convolution_winograd && resolve_layout(dst, channels_last(4)) &&
-               op.padding[0][0] < span() && op.padding[1][0] < span();
+      suits_ = op.alg_kind != ps_convolution_winograd &&
+               (is_last || resolve_layout(dst, channels_last(4))) && op.padding[0][0] < span() &&
+               op.padding[1][0] < span();
       row_bytes_ = int64_t{dst.dims[1]} * dst.dims[3] * size_of(dst.data_type);
     });
   }
@@ -207,7 +208,7 @@ Runner plan_depth_first(Request& request, const Kernels& kernels) {
     const Desc& src = whole->arguments[0].desc;
     if (chosen.kernels != &kernels || chosen.is_reference || src.ndims != 4 || !all_f32({&src}))
       return {};
-    if (!stages.emplace_back(*whole).suits()) return {};
+    if (!stages.emplace_back(*whole, whole == request.stages.back()).suits()) return {};
   }
   const DepthFirstChain chain(request, stages);
   return chain.is_complete() ? chain : Runner{};

@@ -4,6 +4,7 @@
 #include "kernels/normalization.h"
 #include "kernels/reduce.h"
 #include "platform/scratch.h"
+#include "primitives/normalization/columns.h"
 #include "primitives/normalization/normalization.h"
 #include "tensor/unbroadcast.h"
 
@@ -162,7 +163,8 @@ class LayerNormBackward {
 
 Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
-  if (!resolve_layout(op.data_desc, row_major(op.data_desc.ndims))) return {};
+  if (!resolve_layout(op.data_desc, row_major(op.data_desc.ndims)))
+    return plan_column_norm(request, kernels, view(request));
   if (!resolve_layer(op.data_desc, op.diff_data_desc)) return {};
   if (!resolve_layout(op.stat_desc, row_major(op.stat_desc.ndims))) return {};
   const Normalization n = view(request);

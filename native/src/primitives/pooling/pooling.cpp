@@ -143,9 +143,11 @@ Runner Pooling::backward(Request& request, const Kernels& kernels) const {
                                                             : axis.taps_inside(out).size());
   });
   for (int i = 0; i < window.rank; ++i) axes[i] = transposed(axes[i], src.dims[2 + i]);
-  return [stencil = Stencil(request, axes, dst), &kernels](const Args& args) {
-    stencil.weighted_sum(kernels, args, args.get(PS_ARG_DIFF_DST), args.get(PS_ARG_DIFF_SRC));
-  };
+  return
+      [stencil = Stencil(request, axes, dst), channels = src.dims[1], &kernels](const Args& args) {
+        stencil.weighted_sum(kernels, args, args.get(PS_ARG_DIFF_DST),
+                             {args.get(PS_ARG_DIFF_SRC), channels, nullptr, 0, 0});
+      };
 }
 
 Runner plan_int8_pooling(Request& request, const Kernels& kernels) {

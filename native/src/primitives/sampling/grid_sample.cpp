@@ -112,13 +112,6 @@ std::vector<Argument> arguments(const Request& request) {
   return {{PS_ARG_SRC, op.src_desc}, {PS_ARG_SRC_1, op.grid_desc}, {PS_ARG_DST, op.dst_desc, true}};
 }
 
-std::string describe(const Request& request) {
-  const Op& op = request.op<Op>();
-  return join("undef,fsrc:", format_name(op.src_desc), " fdst:", format_name(op.dst_desc),
-              ",alg:", ps_alg_kind2str(op.alg_kind), ",", shape_text(op.src_desc), ":",
-              shape_text(op.dst_desc));
-}
-
 const Registration kFamily({
     .kind = ps_grid_sample,
     .op_query = ps_query_grid_sample_d,
@@ -128,7 +121,7 @@ const Registration kFamily({
     .data_types = {ps_f32},
     .check = check_op,
     .arguments = arguments,
-    .describe = describe,
+    .describe = describe_src_to_dst<Op>,
     .implementations = {{"simd", sample_channels_last<GridSampler>, kWindow}},
     .reference = sample_elements<GridSampler>,
 });

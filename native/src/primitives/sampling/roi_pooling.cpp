@@ -136,13 +136,6 @@ std::vector<Argument> arguments(const Request& request) {
           {PS_ARG_DST, op.dst_desc, true}};
 }
 
-std::string describe(const Request& request) {
-  const Op& op = request.op<Op>();
-  return join("undef,fsrc:", format_name(op.src_desc), " fdst:", format_name(op.dst_desc),
-              ",alg:", ps_alg_kind2str(op.alg_kind), ",", shape_text(op.src_desc), ":",
-              shape_text(op.dst_desc));
-}
-
 const Registration kFamily({
     .kind = ps_roi_pooling,
     .op_query = ps_query_roi_pooling_d,
@@ -152,7 +145,7 @@ const Registration kFamily({
     .data_types = {ps_f32},
     .check = check_op,
     .arguments = arguments,
-    .describe = describe,
+    .describe = describe_src_to_dst<Op>,
     .implementations = {{"simd", sample_channels_last<RoiSampler>, kWindow}},
     .reference = sample_elements<RoiSampler>,
 });
