@@ -35,6 +35,24 @@ def convolutional(folder):
     return b.save(folder, b.Gemm(features, b.weight(10, 64), b.weight(10), transB=1))
 
 
+def detector(folder):
+    """An upsampling neck, and a head that works on patches."""
+    b = OnnxBuilder()
+    large = _convolve(b, b.input("image", "batch", 3, 8, 12), 3, 8)
+    small = b.Resize(_convolve(b, large, 8, 48, 3, 2), "", np.float32([1, 1, 2, 2]), mode="linear")
+    x = _convolve(b, b.Concat(small, large, axis=1), 56, 16, 1)
+    x = b.Add(_convolve(b, x, 16, 16), x)
+    x = b.Transpose(b.Reshape(x, [-1, 2, 6, 2]), perm=[0, 2, 1, 3])
+    x = b.MatMul(b.Transpose(b.Reshape(x, [-1, 16, 24, 4]), perm=[0, 3, 2, 1]), b.weight(16, 5))
+    return b.save(folder, b.Relu(b.Reshape(x, [-1, 96, 5])))
+
+
+def one_hot_classifier(folder):
+    b = OnnxBuilder()
+    hot = b.OneHot(b.input("ids", "count", dtype=np.int64), 6, np.float32([0, 1]))
+    return b.save(folder, _dense(b, hot, 6, 4))
+
+
 def images(batch, height=33, width=30):
     return {"image": normal(batch, 3, height, width)}
 

@@ -15,7 +15,9 @@ from tests.architectures import (
     LOWEST,
     TRANSFORMER_STYLES,
     convolutional,
+    detector,
     images,
+    one_hot_classifier,
     quantized,
     tokens,
     transformer,
@@ -36,6 +38,7 @@ CLASSIFIERS = [
     for style in TRANSFORMER_STYLES
 ]
 CONVOLUTIONAL = (convolutional, images(2))
+DETECTOR = (detector, images(2, 8, 12))
 QUANTIZED = (quantized, images(2))
 MODELS_FOR_PASS = {
     "arrange_quantization": [QUANTIZED],
@@ -52,7 +55,11 @@ MODELS_FOR_PASS = {
     "fuse_post_ops": [CONVOLUTIONAL, CLASSIFIERS[0]],
     "join_chains": [CONVOLUTIONAL],
     "concat_in_place": [CONVOLUTIONAL],
-    "add_in_place": [CONVOLUTIONAL],
+    "compute_in_place": [DETECTOR],
+    "sink_views": [DETECTOR],
+    "shrink_pointwise": [DETECTOR],
+    "merge_transposes": [DETECTOR],
+    "gather_one_hot": [(one_hot_classifier, {"ids": np.arange(-7, 9)})],
 }
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from primserve import native
 from primserve.compiler.chains import join_chains
-from primserve.compiler.in_place import add_in_place, concat_in_place
+from primserve.compiler.in_place import compute_in_place
+from primserve.compiler.joins import concat_in_place
 from primserve.compiler.recipes import PrimitiveSpec, native_program
 from primserve.compiler.sizes import SizeTable
 from primserve.graph.dims import Dim
@@ -16,7 +17,7 @@ from primserve.graph.tensor import Tensor
 from primserve.graph.view import Buffer, View
 from primserve.native import DTYPES, Engine
 
-CALL_PASSES = [join_chains, concat_in_place, add_in_place]
+CALL_PASSES = [concat_in_place, join_chains, compute_in_place]
 
 
 class Step(NamedTuple):

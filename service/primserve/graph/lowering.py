@@ -26,6 +26,10 @@ class Call:
     accumulates: bool = False
     # Whether it runs as fast as a stage of a depth-first chain as it does alone.
     chainable: bool = False
+    # Whether `dst` may be the same memory as an argument that has its layout.
+    overwrites: bool = False
+    # Whether its tensors may have gaps after each run along their innermost axis.
+    allows_gaps: bool = False
     stages: tuple["Call", ...] = ()
 
     @property
@@ -38,7 +42,7 @@ def result_role(roles: Collection[str]) -> str:
     return next(each for each in ("diff_src", "diff_weights", "dst_layer", "dst") if each in roles)
 
 
-_FACTS = ("flops", "accumulates", "chainable")
+_FACTS = ("flops", "accumulates", "chainable", "overwrites", "allows_gaps")
 
 
 class Lowering:
@@ -83,7 +87,7 @@ class Lowering:
         return self.view(equivalent)
 
     def copy(self, source: Tensor, src: View, dst: View) -> View:
-        return self.call(source, operations.reorder, src=src, dst=dst)
+        return self.call(source, operations.reorder, src=src, dst=dst, allows_gaps=True)
 
     def dense(self, tensor: Tensor, order: Order | None = None) -> View:
         """Returns a dense view with the axes in `order`, and copies the tensor if necessary."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from primserve.compiler import Program, batching_obstacle, compile_graph
+from primserve.compiler.precompute import precompute
 from primserve.compiler.stages import HostCall, Stage
 from primserve.errors import ModelError
 from primserve.graph import dims
@@ -84,6 +85,7 @@ class Model:
         # The names of the classes, for each output that the file gives some.
         self.labels = graph.labels
         try:
+            precompute(graph, lambda part: Model(part, threads).run({}))
             compiled = compile_graph(graph, engine, skip_padding, fpmath == "bf16")
         except (PrimitiveError, MemoryError) as error:
             raise ModelError(f"cannot compile the model: {error}") from error

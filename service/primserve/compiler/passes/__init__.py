@@ -10,10 +10,14 @@ from primserve.compiler.passes.fuse_block_weights import fuse_block_weights
 from primserve.compiler.passes.fuse_int8_gemms import fuse_int8_gemms
 from primserve.compiler.passes.fuse_post_ops import fuse_post_ops
 from primserve.compiler.passes.fuse_requantization import fuse_requantization
+from primserve.compiler.passes.gather_one_hot import gather_one_hot
 from primserve.compiler.passes.hoist_slices import hoist_slices
 from primserve.compiler.passes.merge_matmuls import merge_matmuls
+from primserve.compiler.passes.merge_transposes import merge_transposes
 from primserve.compiler.passes.recognise import recognise
+from primserve.compiler.passes.shrink_pointwise import shrink_pointwise
 from primserve.compiler.passes.simplify import simplify
+from primserve.compiler.passes.sink_views import sink_views
 from primserve.compiler.passes.skip_padding import skip_padding
 from primserve.graph.graph import Graph
 
@@ -25,12 +29,16 @@ PASSES: list[Pass] = [
     recognise,
     fuse_attention,
     simplify,  # so that layers share their mask
+    sink_views,
     fold_affine,
+    gather_one_hot,
     hoist_slices,
     merge_matmuls,
     skip_padding,
     fuse_block_weights,
     fuse_int8_gemms,
+    shrink_pointwise,
+    merge_transposes,
     fuse_post_ops,
     fuse_requantization,
 ]

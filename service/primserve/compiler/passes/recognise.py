@@ -8,7 +8,22 @@ from itertools import permutations
 from primserve.compiler.passes.patterns import Pattern, factors, matches, near, scaled
 from primserve.graph.graph import Graph
 from primserve.graph.ops.binary import Add, Divide, Multiply, NotEqual, Select, Subtract
-from primserve.graph.ops.eltwise import GELU, Erf, Pow, Reciprocal, Sigmoid, Sqrt, Swish, Tanh
+from primserve.graph.ops.eltwise import (
+    GELU,
+    Clamp,
+    Erf,
+    HardSigmoid,
+    HardSwish,
+    Mish,
+    Pow,
+    Reciprocal,
+    ScaledSwish,
+    Sigmoid,
+    SoftPlus,
+    Sqrt,
+    Swish,
+    Tanh,
+)
 from primserve.graph.ops.normalization import LayerNorm, RMSNorm
 from primserve.graph.ops.reduction import ReduceMean
 from primserve.graph.ops.softmax import SoftMax
@@ -20,14 +35,26 @@ def _is_multiple(tensor: Tensor, number: float, x: Tensor) -> bool:
     return base is own_base and near(total, number * own)
 
 
+def _is_power(tensor: Tensor, weight: float, x: Tensor, exponent: int) -> bool:
+    """Whether it is weight x^exponent, with the factors in any order."""
+    number, power = scaled(tensor)
+    if (power.op, power.inputs) == (Pow(float(exponent)), (x,)):
+        return near(number, weight)
+    products = (factors(power, depth) for depth in (exponent - 1, exponent))
+    return any(near(number * more, weight) and each == [x] * exponent for more, each in products)
+
+
 def _is_tanh_argument(tensor: Tensor, x: Tensor) -> bool:
     """sqrt(2 / pi) (x + 0.044715 x^3)"""
     number, inner = scaled(tensor)
     for found in matches(inner, (Add, "x", "term"), {"x": x}):
-        weight, cube = scaled(found["term"])
-        is_cube = factors(cube) == (1, [x] * 3) or (cube.op, cube.inputs) == (Pow(3.0), (x,))
-        if is_cube and near(weight, 0.044715) and near(number, math.sqrt(2 / math.pi)):
+        if near(number, math.sqrt(2 / math.pi)) and _is_power(found["term"], 0.044715, x, 3):
             return True
+    # The same with x factored out.
+    for linear, rest in permutations(inner.inputs) if isinstance(inner.op, Multiply) else ():
+        if number and _is_multiple(linear, math.sqrt(2 / math.pi) / number, x):
+            terms = (found["term"] for found in matches(rest, (Add, 1, "term")))
+            return any(_is_power(term, 0.044715, x, 2) for term in terms)
     return False
 
 
@@ -46,8 +73,33 @@ def _gelu(tensor: Tensor) -> Tensor | None:
 
 
 def _swish(tensor: Tensor) -> Tensor | None:
-    for found in matches(tensor, (Multiply, "x", (Sigmoid, "x"))):
-        return apply(Swish(), found["x"])
+    for found in matches(tensor, (Multiply, "x", (Sigmoid, "u"))):
+        x, (alpha, sources) = found["x"], factors(found["u"], 1)
+        if found["u"] is x:
+            return apply(Swish(), x)
+        if sources == [x]:
+            return apply(ScaledSwish(alpha), x)
+    return None
+
+
+def _mish(tensor: Tensor) -> Tensor | None:
+    for found in matches(tensor, (Multiply, "x", (Tanh, (SoftPlus, "x")))):
+        return apply(Mish(), found["x"])
+    return None
+
+
+def _hard_gate(tensor: Tensor) -> Tensor | None:
+    """Hard sigmoid and hard swish, which older exporters write with ReLU6(x + 3) / 6."""
+    for depth in (1, 2):
+        number, tensors = factors(tensor, depth)
+        for gate, *rest in permutations(tensors) if len(tensors) < 3 else ():
+            sources = [m["x"] for m in matches(gate, (Clamp(0, 6), (Add, "x", 3)))]
+            whole = near(number, 1 / 6)
+            if isinstance(op := gate.op, HardSigmoid) and rest:
+                sources = [*gate.inputs]
+                whole = number == 1 and near(op.alpha, 1 / 6) and op.beta == 0.5
+            if whole and sources and rest in ([], sources):
+                return apply(HardSwish() if rest else HardSigmoid(1 / 6, 0.5), *sources)
     return None
 
 
@@ -88,7 +140,7 @@ def _softmax_without_nan(tensor: Tensor) -> Tensor | None:
 def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     if tensor.dtype != "f32" or not isinstance(tensor.op, Multiply | Divide | Select):
         return None
-    finders = (_gelu, _swish, _layer_norm, _rms_norm, _softmax_without_nan)
+    finders = (_gelu, _swish, _mish, _hard_gate, _layer_norm, _rms_norm, _softmax_without_nan)
     found = next(filter(None, (each(tensor) for each in finders)), None)
     # A scalar of higher rank would have changed the shape.
     return found if found and found.shape == tensor.shape else None

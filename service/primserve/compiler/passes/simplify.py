@@ -6,8 +6,9 @@ from collections.abc import Hashable
 from primserve.compiler.passes.patterns import matches
 from primserve.graph import dims
 from primserve.graph.graph import Graph
-from primserve.graph.ops.layout import StaticReshape, StaticTranspose, move_axis, reshape
-from primserve.graph.tensor import Input, Tensor
+from primserve.graph.ops.indexing import Gather
+from primserve.graph.ops.layout import Broadcast, StaticReshape, StaticTranspose, move_axis, reshape
+from primserve.graph.tensor import Input, Tensor, apply
 
 # Only constants this short are deduplicated. Exporters repeat scalars and short lists, and
 # comparing weights would mean reading them.
@@ -40,6 +41,11 @@ def simplify(graph: Graph) -> None:
     def rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor:
         if isinstance(tensor.op, StaticReshape):
             tensor = _without_detour(tensor)
+        for found in matches(tensor, (Gather, "table", (Broadcast, "indices"))):
+            # Each index is looked up once, and the result repeated.
+            if found["table"].rank == 1:
+                entries = apply(tensor.op, found["table"], found["indices"])
+                tensor = apply(Broadcast(tensor.shape), entries)
         return seen.setdefault(_identity(tensor), tensor)
 
     graph.rewrite(rule)

@@ -62,7 +62,10 @@ class Binary(Op):
         largest = min(views, key=lambda view: (view.strides.count(0), view.buffer.kind != "arena"))
         sources = dict(zip(self.roles, views, strict=True))
         dst = to.empty(result, largest.order)
-        return to.call(result, operations.binary, algorithm=self.algorithm, dst=dst, **sources)
+        facts = {"overwrites": True, "allows_gaps": True}
+        return to.call(
+            result, operations.binary, algorithm=self.algorithm, dst=dst, **sources, **facts
+        )
 
 
 class Arithmetic(Binary):

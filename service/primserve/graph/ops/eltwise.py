@@ -9,6 +9,7 @@ from primserve.graph.checks import Checks
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.binary import Divide, Maximum, Minimum, Multiply, Power
+from primserve.graph.ops.fused import Fused
 from primserve.graph.tensor import Tensor, apply, check_float, constant
 from primserve.graph.view import View
 from primserve.native import Array, PostOp, operations
@@ -24,11 +25,27 @@ class Eltwise(Op):
     def as_post_op(self) -> PostOp:
         return self.function
 
+    def post_op_axis(self, result: Tensor) -> int | None:
+        return Multiply().post_op_axis(result)
+
     def follow(self, result: Tensor, axis: int) -> InputAxes:
         return [axis]
 
     def lower(self, to: Lowering, result: Tensor) -> View:
-        return to.call_alike(result, operations.eltwise, function=self.as_post_op())
+        (x,) = result.inputs
+        view = to.view(x)
+        if x.dtype == "f32" and not view.is_dense(view.order):
+            return to.in_other_ops(result, Tensor(*self.as_fused(x), "f32", x.shape))
+        return to.call_alike(
+            result, operations.eltwise, function=self.as_post_op(), overwrites=True
+        )
+
+    def as_fused(self, x: Tensor) -> tuple[Fused, tuple[Tensor, ...]]:
+        """The same as a post-op of x times 1, with the inputs of that.
+
+        Unlike its own primitive, the binary one takes any strides, and further post-ops.
+        """
+        return Fused(Multiply(), (self.as_post_op(),)), (x, constant(1, "f32"))
 
 
 @register
@@ -226,6 +243,16 @@ class Swish(Eltwise):
     """x / (1 + e^-x), also known as SiLU"""
 
     function = PostOp("eltwise_swish", 1)
+
+
+@dataclass(frozen=True)
+class ScaledSwish(Eltwise):
+    """x / (1 + e^(-alpha x)), as in QuickGELU. Only the compiler makes it."""
+
+    alpha: float
+
+    def as_post_op(self) -> PostOp:
+        return PostOp("eltwise_swish", self.alpha)
 
 
 @register

@@ -6,7 +6,7 @@ from primserve.graph.lowering import Call, Lowering
 from primserve.graph.op import Op
 from primserve.graph.tensor import Tensor
 from primserve.graph.view import View
-from primserve.native import PostOp
+from primserve.native import PostOp, operations
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,13 @@ class Wrapper(Op):
         dst = self.base.lower(to, replace(result, op=self.base, inputs=result.inputs[:own]))
         # Any copies that the operands need must come before the primitive.
         call = to.calls.pop()
+        is_binary = call.operation is operations.binary
         for role, operand in zip(self.roles(), result.inputs[own:], strict=True):
             missing = result.rank - operand.rank
             order = [axis - missing for axis in dst.order if axis >= missing]
-            call.arguments[role] = to.dense(operand, order).with_rank(result.rank)
+            # An epilogue needs its operands in the result's order, but a binary reads any strides.
+            view = to.view(operand) if is_binary else to.dense(operand, order)
+            call.arguments[role] = view.with_rank(result.rank)
         to.calls.append(self.amend(call))
         return dst
 

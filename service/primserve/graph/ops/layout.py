@@ -21,6 +21,9 @@ from primserve.native import Array, operations
 # Which entry of the shape is the channel: the second or the last.
 DataFormat = Literal["NCX", "NXC"]
 
+# An axis of this size fills a vector.
+_LONG_AXIS = 8
+
 
 def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
@@ -88,6 +91,17 @@ class StaticReshape(Op):
         return replace(self, shape=with_size(self.shape, axis, size))
 
     def lower(self, to: Lowering, result: Tensor) -> View:
+        source = to.view(result.inputs[0])
+        if view := source.reshaped(self.shape):
+            return view
+        # The copy keeps a long axis innermost, so a shuffle leaves the channels last.
+        long = [axis for axis in source.order if dims.estimate(source.shape[axis]) >= _LONG_AXIS]
+        for innermost in reversed(range(result.rank)) if long else ():
+            dst = to.empty(result, sorted(range(result.rank), key=innermost.__eq__))
+            unmerged = dst.reshaped(source.shape)
+            if unmerged and dims.is_at_least(self.shape[innermost], unmerged.strides[long[-1]] + 1):
+                to.copy(result, source, unmerged)
+                return dst
         return to.reshaped(result.inputs[0], self.shape)
 
 
@@ -242,7 +256,9 @@ class Concat(AlongAxis):
         largest = max(views, key=lambda view: dims.estimate(view.shape[self.axis]))
         inputs = {f"input:{index}": view for index, view in enumerate(views)}
         dst = to.empty(result, largest.order)
-        return to.call(result, operations.concat, axis=self.axis, dst=dst, **inputs)
+        return to.call(
+            result, operations.concat, axis=self.axis, dst=dst, allows_gaps=True, **inputs
+        )
 
 
 @register

@@ -169,6 +169,11 @@ class LayerNorm(_RowNorm):
         )
 
     def lower(self, to: Lowering, result: Tensor) -> View:
+        x = to.view(result.inputs[0])
+        # An instance norm leaves the channels last, where convolutions have them.
+        if not self.use_affine and x.strides[-1] != 1 and x.is_dense(x.order):
+            normalize = operations.layer_normalization
+            return to.call_alike(result, normalize, epsilon=self.epsilon, overwrites=True)
         return _normalize(to, result, epsilon=self.epsilon)
 
 

@@ -11,8 +11,9 @@ from primserve.graph.dims import Dim
 from primserve.graph.lowering import Lowering
 from primserve.graph.op import InputAxes, Op, TensorType, register
 from primserve.graph.ops.layout import DataFormat, channels_first, in_format
+from primserve.graph.ops.window import image
 from primserve.graph.tensor import Tensor, apply, check_dtype
-from primserve.graph.view import View
+from primserve.graph.view import View, channels_last
 from primserve.native import operations
 
 # A scale with a denominator up to this, times any realistic size, is exact in f32.
@@ -73,7 +74,15 @@ class Interpolate(Op):
         )
 
     def lower(self, to: Lowering, result: Tensor) -> View:
-        return to.call_alike(result, operations.resampling, algorithm=self.algorithm())
+        src, dst = image(to, result.inputs[0]), to.empty(result, channels_last(result.rank))
+        return to.call(
+            result,
+            operations.resampling,
+            algorithm=self.algorithm(),
+            src=src,
+            dst=dst,
+            allows_gaps=True,
+        )
 
 
 @register

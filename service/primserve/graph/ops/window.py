@@ -119,7 +119,8 @@ class Window(Op):
     ) -> dict[str, Any]:
         """For a forward primitive. Unless it is given, `src` gets contiguous channels."""
         dst = to.empty(result, channels_last(result.rank))
-        return {"src": src or image(to, result.inputs[0]), "dst": dst, **self.native_window()}
+        src = src or image(to, result.inputs[0])
+        return {"src": src, "dst": dst, "allows_gaps": True, **self.native_window()}
 
 
 def image(to: Lowering, tensor: Tensor) -> View:
