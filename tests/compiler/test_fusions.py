@@ -345,3 +345,12 @@ def test_repeated_indices_are_checked_once(steps):
 
     sizes = [np.prod(step.shapes["dst"]) for step in steps(compute, free=()) if step.op == "Gather"]
     assert sizes == [6, 2 * 8 * 6 * 3]
+
+
+def test_a_join_of_free_parts_that_add_up_to_a_fixed_size(steps):
+    def compute(b, x):
+        kept = b.Exp(b.Slice(x, [0], [4], [1]))
+        missing = b.Sub([4], b.Shape(kept, start=1))
+        return b.Softmax(b.Pad(kept, b.Concat([0, 0, 0], missing, axis=0)))
+
+    steps(compute, normal(5, 3), free=(0, 1))

@@ -93,12 +93,13 @@ class _Stream:
     def place_parts(self, index: int) -> None:
         whole, parts, axis = _operands(self.calls[index])
         order = [*(each for each in whole.order if each != axis), axis]
-        if not (result := _columns(whole, order)):
+        counts = [part.shape[axis] for part in parts]
+        if not (result := _columns(whole, order)) or any(map(dims.free_dimensions, counts)):
             return
         # Neighbours that are already side by side, such as the halves of a split, move together.
         runs: list[tuple[int, _Columns]] = []
         start = result.start
-        for part in parts:
+        for part, count in zip(parts, dims.static(counts), strict=True):
             if own := _columns(part, order):
                 at, last = runs[-1] if runs else (0, None)
                 follows = last and (own.buffer, own.width) == (last.buffer, last.width)
@@ -106,7 +107,7 @@ class _Stream:
                     runs[-1] = at, last._replace(stop=own.stop)
                 else:
                     runs.append((start, own))
-            start += dims.static(part.shape[axis : axis + 1])[0]
+            start += count
         for at, run in runs:
             is_all = run.stop - run.start == result.stop - result.start
             if not self.move(run, result._replace(start=at), whole.dtype) and is_all:
