@@ -10,6 +10,14 @@ namespace {
 
 enum class Window { kDepthwise, kWeightedTaps, kSum, kMax };
 
+// Pooling this many pixels takes about as long as a fetch from memory.
+constexpr int kPixelsAhead = 24;
+
+PS_INLINE void prefetch_ahead(const float* pixel, int64_t stride) {
+  const uintptr_t ahead = uintptr_t(pixel) + kPixelsAhead * sizeof(float) * stride;
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+}
+
 template <Window kind, int Pixels, int Vectors>
 PS_INLINE void window_tile(const WindowRun& run, int64_t pixel, int64_t channel, int last_lanes) {
   Accumulators<Pixels, Vectors> block{last_lanes};
@@ -29,6 +37,17 @@ PS_INLINE void window_tile(const WindowRun& run, int64_t pixel, int64_t channel,
         x = maximum(x, value);
       }
     });
+  }
+  // The taps jump back and forth, so the CPU does not see that pooling streams through memory.
+  if (Pixels > 1 && run.tap_count) {
+    const float* newest = static_cast<const float*>(run.taps[run.tap_count - 1].src) + origin;
+    const float* dst = run.out.data + pixel * run.out.stride + channel;
+    PS_UNROLL for (int row = 0; row < Pixels; ++row) {
+      PS_UNROLL for (int col = 0; col < Vectors * kLanes; col += 16) {
+        prefetch_ahead(newest + row * step + col, step);
+        prefetch_ahead(dst + row * run.out.stride + col, run.out.stride);
+      }
+    }
   }
   block.finish(run.out, pixel, channel);
 }
