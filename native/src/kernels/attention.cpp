@@ -68,8 +68,6 @@ void write_tokens(PageFormat format, Tokens tokens, T* page, int slot) {
       i += kLanes;
       continue;
     }
-    // Each channel is in a cache line of its own, and stores would wait for those one by one.
-    for (int64_t at = 0; at < size; ++at) __builtin_prefetch(dst + at * kPageTokens, 1);
     for_each_vector(size, [=](int64_t at, int lanes) {
       T converted[kLanes];
       write(converted, load(src + at, lanes));

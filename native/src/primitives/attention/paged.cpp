@@ -141,9 +141,10 @@ class PagedAttention {
     const int64_t first = pages.begin % kBlockPages, count = pages.size();
     // The halves of pages in the order in which they are read: keys, values, and the next keys.
     const void* reads[2 * kBlockPages + kPagesAhead];
+    const void** const ahead = reads + std::min<int64_t>(kPagesAhead, count);
     KeyBlock block = {.pages = {},
-                      .ahead_of_keys = reads + kPagesAhead,
-                      .ahead_of_values = reads + kPagesAhead + count,
+                      .ahead_of_keys = ahead,
+                      .ahead_of_values = ahead + count,
                       .live = nullptr};
     for (int64_t i = 0; i < count; ++i) {
       const std::byte* own = page(cache, sequence, head, pages.begin + i);
