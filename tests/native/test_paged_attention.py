@@ -9,6 +9,8 @@ from primserve.native import Engine, MemoryDesc, PrimitiveError, operations
 from tests.support import assert_close, load_network, network, normal, op
 
 SCALE = 0.3
+# Ranks among the implementations, of which 0 is the best.
+PORTABLE, REFERENCE = -2, -1
 
 
 class Cache:
@@ -60,31 +62,35 @@ def causal_attention(q, k, v, dtype, window=0):
 @pytest.mark.parametrize("window", [0, 1, 40])
 def test_implementations_agree_with_numpy_and_read_each_others_pages(dtype, window):
     own, cache = text(80, 4, 2, 6), Cache(1, 80, 2, 6, dtype)
-    steps = [(35, 0), (1, -1), (1, -2), (9, -1), (33, -2), (1, 0)]
+    steps = [(35, 0), (1, REFERENCE), (1, PORTABLE), (9, REFERENCE), (33, PORTABLE), (1, 0)]
     found = [cache.step([own], [count], window=window, rank=rank) for count, rank in steps]
     assert_close(np.concatenate(found), causal_attention(*own, dtype, window), 1e-6)
 
 
 @pytest.mark.parametrize(
-    ("heads", "groups", "size", "dtype", "window"),
-    [(9, 3, 64, "f2", 0), (2, 2, 80, "f4", 0), (7, 1, 128, "f2", 300), (4, 2, 22, "f4", 270)],
+    ("heads", "groups", "size", "dtype", "window", "rank"),
+    [
+        (9, 3, 64, "f2", 0, 0),
+        (2, 2, 80, "f4", 0, 0),
+        (7, 1, 128, "f2", 300, 0),
+        (4, 2, 22, "f4", 270, 0),
+        (5, 1, 30, "f2", 0, PORTABLE),
+    ],
 )
-def test_a_token_has_the_same_bits_however_it_comes(heads, groups, size, dtype, window):
-    tokens, random = 800, np.random.default_rng(size)
+def test_a_token_has_the_same_bits_however_it_comes(heads, groups, size, dtype, window, rank):
+    tokens, random, options = 800, np.random.default_rng(size), {"window": window, "rank": rank}
     other, own = (text(tokens, heads, groups, size, seed) for seed in (1, 2))
-    whole = Cache(1, tokens, groups, size, dtype).step([own], [tokens], window=window)
+    whole = Cache(1, tokens, groups, size, dtype).step([own], [tokens], **options)
     assert_close(whole, causal_attention(*own, dtype, window), 2e-6)
     cache, found = Cache(2, tokens, groups, size, dtype), []
     while cache.past[1] < tokens:
         lengths = np.minimum(random.choice([0, 1, 1, 1, 2, 7, 33, 90], 2), tokens - cache.past)
-        threads = int(random.choice([1, 2, 5]))
-        found.append(
-            cache.step([other, own], lengths, threads=threads, window=window)[lengths[0] :]
-        )
+        both = cache.step([other, own], lengths, threads=int(random.choice([1, 2, 5])), **options)
+        found.append(both[lengths[0] :])
     assert np.concatenate(found).tobytes() == whole.tobytes()
 
 
-@pytest.mark.parametrize("rank", [0, -2, -1])
+@pytest.mark.parametrize("rank", [0, PORTABLE, REFERENCE])
 def test_f16_rounds_to_nearest_and_saturates(rank):
     halves = np.arange(0, 0x7C00, 13, dtype=np.uint16).view("f2").astype("f4")
     ties = halves + np.spacing(halves.astype("f2")).astype("f4") / 2
@@ -94,7 +100,7 @@ def test_f16_rounds_to_nearest_and_saturates(rank):
     np.testing.assert_array_equal(found.ravel(), v.clip(-65504, 65504).astype("f2"))
 
 
-@pytest.mark.parametrize("rank", [0, -1])
+@pytest.mark.parametrize("rank", [0, REFERENCE])
 @pytest.mark.parametrize(
     ("page", "past", "message"),
     [
