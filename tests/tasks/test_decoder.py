@@ -17,7 +17,7 @@ from primserve.tasks.generation import scheduler as scheduling
 from primserve.tasks.generation.capacity import Capacity
 from primserve.tasks.generation.chunks import Chunker
 from primserve.tasks.generation.decoding import Decode, Sampling
-from tests.decoders import CONFIG, CONTEXT, logits_of, write_decoder
+from tests.decoders import CONFIG, CONTEXT, logits_of, write_decoder, write_gguf
 
 VOCABULARY = CONFIG["vocab_size"]
 GREEDY = Sampling(temperature=0)
@@ -145,6 +145,19 @@ def test_a_seed_gives_the_same_answer_under_load(model):
 def test_a_seed_gives_the_same_answer_on_any_number_of_threads(model, folder, threads):
     other, decodes = primserve.load(folder, threads), [sampled(200, 1), sampled(5, 2)]
     assert [*map(answer, Hand(other).finish(*decodes))] == [alone(model, d) for d in decodes]
+
+
+@pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q5_0", "window"])
+def test_a_seed_gives_the_same_answer_whatever_the_weights(tmp_path, kind):
+    """Matmuls and attention have other paths for one row, for a few and for many."""
+    if kind == "window":
+        path = write_decoder(tmp_path, "Mistral", sliding_window=40)
+    else:
+        path = write_gguf(tmp_path / "m.gguf", write_decoder(tmp_path / "m", "Qwen3"), kind)
+    one, three = primserve.load(path, 1), primserve.load(path, 3)
+    one.decoder.scheduler._chunker._size = lambda _: 1
+    decodes = [sampled(length, seed, 4 + 3 * seed) for seed, length in enumerate([90, 2, 45] * 3)]
+    assert [*map(answer, Hand(three).finish(*decodes))] == [alone(one, each) for each in decodes]
 
 
 @pytest.mark.parametrize("size", [1, 7, 48])
