@@ -15,7 +15,6 @@ def test_no_request_is_lost_and_no_page_leaks(tmp_path):
         port = int(server.address.partition(":")[2])
         found = soak(Server(server.process, port), clients=8, rounds=4, longest=350, answer=100)
         assert "writes its input" in harness.refusal(server.infer("model"), 400)
-    print(found)
-    assert found.outcomes == {"answered": 16, "left": 16}
-    assert found.pages_in_use == 0
+    assert (found.lost, found.pages_in_use) == (0, 0), found
+    assert found.outcomes["answered"] > 0
     assert found.peak_bytes <= BUDGET

@@ -12,6 +12,7 @@ from primserve.serving.errors import RequestError
 from primserve.serving.metrics import make_registry
 from primserve.tasks import Embed, TooLongError, WrongTaskError
 from primserve.tasks.generation import scheduler
+from primserve.tasks.generation.decoder import Decoder
 from primserve.tasks.generation.requests import Generate
 from tests.checkpoints import write_checkpoint
 from tests.decoders import CONTEXT, write_decoder
@@ -125,12 +126,18 @@ async def test_a_client_that_leaves_frees_its_pages(models, monkeypatch):
 async def test_only_a_request_that_has_not_begun_times_out(models, alone, monkeypatch):
     expected = alone(0)
     monkeypatch.setattr(scheduler, "MOST_RUNNING", 1)
-    core, gate = await start(models, max_queue_requests=4), Gate(monkeypatch)
+    core, gate = await start(models), Gate(monkeypatch)
     with core.begin("llama", "") as first:
         stream = await first.generate(request(0))
         await until(lambda: gate.is_reached)
         with core.begin("llama", "") as second:
-            first._deadline = second._deadline = 0
+
+            def submit_and_expire(decoder, *arguments):
+                submit(decoder, *arguments)
+                first._deadline = second._deadline = 0
+
+            submit = Decoder.submit
+            monkeypatch.setattr(Decoder, "submit", submit_and_expire)
             with pytest.raises(RequestError, match="timeout"):
                 await second.generate(request(1))
         gate.open()

@@ -13,6 +13,7 @@ import primserve
 from primserve.ledger import Charge, OverBudgetError, ledger
 from primserve.runtime.plan import Plan
 from primserve.tasks import TooLongError
+from primserve.tasks.generation import capacity
 from primserve.tasks.generation import scheduler as scheduling
 from primserve.tasks.generation.capacity import Capacity
 from primserve.tasks.generation.chunks import Chunker
@@ -35,7 +36,8 @@ def loaded(folder):
 
 
 @pytest.fixture
-def model(loaded):
+def model(loaded, monkeypatch):
+    monkeypatch.setattr(capacity, "_busy", set())
     loaded.decoder.cache.evict()
     loaded.decoder.scheduler._chunker = Chunker()
     loaded.decoder.scheduler.most_ahead = 0
@@ -338,10 +340,10 @@ def test_running_ahead_changes_no_answer(model, monkeypatch, pages):
 
 
 def test_a_cancelled_job_frees_its_pages_before_the_next_step(model):
-    hand, before = Hand(model), ledger.used
+    hand = Hand(model)
     leaving, staying = hand.add(sampled(100, 0, n=3)), hand.add(sampled(5, 1, 100))
     hand.until(lambda: leaving.generated > 3)
-    assert ledger.used - before > model.decoder.cache.size > 0
+    assert model.decoder.cache.pages_used > 4
     model.decoder.cancel(leaving)
     hand.step()
     assert leaving.has_ended
@@ -359,24 +361,53 @@ def test_a_large_job_takes_turns_with_others(model, monkeypatch):
     hand.finish()
 
 
-@pytest.mark.parametrize("patience", [0, 1000])
-def test_a_job_waits_for_memory_that_others_hold(model, monkeypatch, patience):
-    monkeypatch.setattr(scheduling, "PATIENCE_SECONDS", patience)
-    monkeypatch.setattr(scheduling, "_RETRY_SECONDS", 0)
-    monkeypatch.setattr(scheduling, "_MOST_STALLS", 1000)
+def fill_ledger():
+    """All that can be evicted goes, and then all the room."""
+    gc.collect()
+    ledger.budget = ledger.used + 2**26
+    ledger._add_evicting(2**27)
+    return Charge(ledger.budget - ledger.used)
+
+
+def test_a_job_waits_for_memory_that_others_hold(model):
     expected, hand = alone(model, sampled(70, 0, 100)), Hand(model)
     job = hand.add(sampled(70, 0, 100))
     hand.until(lambda: job.generated == 10)
-    ledger.budget = ledger.used + 2**26
-    # All that can be evicted goes, and then all the room.
-    ledger._add_evicting(2**27)
-    with Charge(ledger.budget - ledger.used):
-        for _ in range(100):
-            hand.step()
-        assert not job.has_ended
-        assert (job.pauses > 0) == (patience == 0)
+    with fill_ledger():
+        assert not any(hand.step() for _ in range(5))
     hand.finish()
-    assert answer(job) == expected
+    assert (answer(job), job.pauses) == (expected, 0)
+
+
+def test_the_younger_of_two_decoders_gives_way(model, folder, monkeypatch):
+    other, decode = primserve.load(folder), sampled(400, 0, 20)
+    expected, old, young = alone(model, decode), Hand(model), Hand(other)
+    monkeypatch.setattr(capacity, "_busy", {model.decoder.capacity, other.decoder.capacity})
+    jobs = old.add(decode), young.add(decode)
+    old.until(lambda: jobs[0].generated)
+    young.until(lambda: jobs[1].generated)
+    with fill_ledger():
+        assert not young.step()
+        assert not old.step()
+        assert not young.step()
+        assert [job.pauses for job in jobs] == [0, 1]
+        old.finish()
+    young.finish()
+    assert [*map(answer, jobs)] == [expected] * 2
+
+
+def test_a_busy_decoder_counts_against_another(model, folder, monkeypatch):
+    other = primserve.load(folder).decoder.capacity
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger, "budget", 2 * other._resident + 2**18)
+        assert len(model.decoder.capacity.make_job(sampled(100, 0, 5)).limits) == 1
+        patch.setattr(capacity, "_busy", {other})
+        with pytest.raises(OverBudgetError, match="while other models") as caught:
+            model.decoder.capacity.make_job(sampled(100, 0, 5))
+        assert not caught.value.permanent
+        other.is_crowded_out = True
+        with pytest.raises(OverBudgetError, match="another model's answer"):
+            model.decoder.capacity.check_waiting([])
 
 
 def test_a_job_outlasts_a_share_that_shrinks_but_not_memory_that_never_comes_back(
@@ -391,7 +422,6 @@ def test_a_job_outlasts_a_share_that_shrinks_but_not_memory_that_never_comes_bac
     hand.finish()
     assert answer(job) == expected
     monkeypatch.setattr(scheduling, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(scheduling, "_RETRY_SECONDS", 0)
     with pytest.raises(OverBudgetError, match="has taken the memory"):
         [*model.decoder.stream(sampled(5, 0), refuse)]
 

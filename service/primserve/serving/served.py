@@ -281,11 +281,13 @@ class ServedModel:
             model.run(model.sample_inputs(), checkpoint=give_up_in_time)
 
 
-def _displace_for(name: str, spares_namesakes: bool = False) -> None:
+def _displace_for(name: str, spares_decoders: bool = False) -> None:
     """Keeps steady traffic from starving a model. The requests that hold the other finish."""
     others = [each for each in ledger.holders(Tier.MODELS) if isinstance(each, ServedModel)]
     others = [each for each in others if each.model and not each._pinned]
+    # Decoders settle it among themselves, and a second copy of one would only take more room.
+    others = [each for each in others if not (spares_decoders and each.generates)]
     # Last come those that could not be loaded again, and what is to serve on if a load fails.
     others.sort(key=lambda each: (each.name == name, bool(each._files.first_changed())))
-    if others and not (spares_namesakes and others[0].name == name):
-        others[0].model = None
+    for other in others[:1]:
+        other.model = None

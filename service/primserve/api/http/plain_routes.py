@@ -55,7 +55,9 @@ class ModelStatus(BaseModel):
     inputs: list[TensorInfo] = []
     optional_inputs: list[TensorInfo] = Field(default=[], description="Those that have defaults")
     outputs: list[TensorInfo] = []
-    memory: dict[str, int] = Field(default={}, description="Bytes of `weights` and of `workspace`")
+    memory: dict[str, int] = Field(
+        default={}, description="Bytes of `weights`, `workspace` and any `kv_cache`"
+    )
     precision: str | None = Field(default=None, description="f32, or such as int4 or int8+bf16")
     batching: bool = Field(default=False, description="Whether waiting requests are merged")
     batching_obstacle: str | None = None
@@ -94,8 +96,8 @@ def _status(entry: Entry) -> ModelStatus:
         status.optional_inputs = [*served.signature.optional_inputs.values()]
         status.resident, status.memory = served.resident, served.memory
         status.precision = served.precision
-        status.batching_obstacle = served.batching_obstacle
-        status.batching = served.batching_obstacle is None
+        status.batching_obstacle = None if served.generates else served.batching_obstacle
+        status.batching = status.batching_obstacle is None
         status.task, status.task_obstacle = served.task_info, served.task_obstacle
     return status
 

@@ -1,9 +1,11 @@
 """How a decoder shares out the memory that its model leaves, and what it refuses at the door.
 
-A request is only accepted if it could run to its end alone. Then it may have to wait, but never
-fails for want of memory.
+A request is only accepted if it could run to its end as the model's only one. Then it may have to
+wait, but does not fail for want of memory. Other models are taken to be evictable, except for
+decoders with jobs, which may themselves be waiting.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from numbers import Integral
 
@@ -35,9 +37,8 @@ _STEP_BYTES = 2**20
 _TRIAL_TOKENS = 256
 
 
-def _too_large(what: str, most: int) -> OverBudgetError:
-    room = f"the limit of {ledger.budget} bytes (--memory-budget) leaves room for {max(most, 0)}"
-    return OverBudgetError(f"{what}, but {room}", permanent=True)
+# Those of the decoders that have jobs.
+_busy: set["Capacity"] = set()
 
 
 class Capacity:
@@ -61,6 +62,17 @@ class Capacity:
         self._resident = model.memory["weights"] + resident + _STEP_BYTES + needed(1)
         self._token_bytes = max((needed(_TRIAL_TOKENS) - needed(1)) // _TRIAL_TOKENS, 1)
         self._tables = tables
+        # While its one running choice has no room: when that choice's job began, if it is within
+        # its share, and otherwise that it needs another decoder to go.
+        self.claim, self.is_crowded_out = math.inf, False
+
+    def set_busy(self, is_busy: bool) -> None:
+        (_busy.add if is_busy else _busy.discard)(self)
+
+    @property
+    def rival_claim(self) -> float:
+        """Choices that began after this must give up their pages to another decoder."""
+        return min([each.claim for each in self._rivals()], default=math.inf)
 
     @property
     def pages(self) -> int:
@@ -93,29 +105,43 @@ class Capacity:
         kept = (self.answers - fixed_bytes(decode)) // token_bytes(decode)
         choices, limits = len(prompts) * decode.n, []
         if kept < 0:
-            raise _too_large(f"the answers need {fixed_bytes(decode)} bytes", self.answers)
+            raise self._too_large(f"the answers need {fixed_bytes(decode)} bytes", self.answers)
         for length in map(len, prompts):
             if length >= held:
-                raise _too_large(f"the prompt has {length} tokens", held - 1)
+                raise self._too_large(f"the prompt has {length} tokens", held - 1)
             wanted, most = self._context - length, min(held - length, kept // choices)
             # Without a `max_tokens`, the end of the memory is like the end of the context.
             wanted = min(wanted, max(most, 1) if decode.max_tokens is None else decode.max_tokens)
             if wanted > most:
                 each = f" for each of {choices} choices" * (choices > 1)
-                raise _too_large(f"max_tokens asks for {wanted} tokens{each}", most)
+                raise self._too_large(f"max_tokens asks for {wanted} tokens{each}", most)
             limits.append(length + wanted)
         return Job(decode, prompts, limits)
 
     def check_waiting(self, jobs: Collection[Job]) -> None:
         """Waiting requests must leave the room that the longest of them needs."""
+        if any(each.is_crowded_out for each in self._rivals()):
+            message = "another model's answer needs this model's memory (--memory-budget)"
+            raise OverBudgetError(message, permanent=False)
         longest = -(-max([max(job.limits) for job in jobs]) // PAGE_TOKENS) * self._cache.page_bytes
         room = self._share(_CACHE_SHARE + _WAITING_SHARE) - longest
         if len(jobs) > 1 and (held := sum([job.held for job in jobs])) > room:
             message = f"the model's requests would hold {held} bytes, and there is room for {room}"
             raise OverBudgetError(f"{message} (--memory-budget)", permanent=False)
 
+    def _rivals(self) -> set["Capacity"]:
+        return _busy - {self}
+
     def _share(self, share: float) -> int:
-        return int(min(max(ledger.budget - self._resident - self._tables.size, 0), 2**60) * share)
+        taken = sum([each._resident + each._tables.size for each in (self, *self._rivals())])
+        return int(min(max(ledger.budget - taken, 0), 2**60) * share)
+
+    def _too_large(self, what: str, most: int) -> OverBudgetError:
+        room = (
+            f"the limit of {ledger.budget} bytes (--memory-budget) leaves room for {max(most, 0)}"
+        )
+        beside = " while other models are generating" if self._rivals() else ""
+        return OverBudgetError(f"{what}, but {room}{beside}", permanent=not beside)
 
     def _check(self, decode: Decode) -> None:
         check_range("n", decode.n, 1, MOST_CHOICES, whole=True)

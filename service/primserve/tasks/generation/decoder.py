@@ -75,6 +75,7 @@ class Decoder:
                 self._thread = threading.Thread(None, self._work, "decoder", [runner], daemon=True)
                 self._thread.start()
                 self._is_working = True
+                self.capacity.set_busy(True)
             self._accepted = accepted
             self._arrivals.append(job)
             self._changed.notify()
@@ -124,6 +125,7 @@ class Decoder:
                 self._accepted = [*scheduler.jobs]
                 if not scheduler.jobs:
                     self._is_working = False
+                    self.capacity.set_busy(False)
                     return
             try:
                 has_advanced = scheduler.advance(runner)

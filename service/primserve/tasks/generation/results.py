@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from primserve.errors import InputError, suggestion
@@ -13,7 +13,12 @@ from primserve.tasks.generation.requests import Generate
 if TYPE_CHECKING:
     from primserve.tasks.generation.prompts import Prepared
 
-_OPTIONS = Generate.__dataclass_fields__.keys() - {"prompt", "messages", "kinds", "verb"}
+_OPTIONS = {each.name for each in fields(Generate)} - {
+    "prompt",
+    "messages",
+    "truncate",
+    "direction",
+}
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Continuous batching: which choices run, which wait, and which give way when memory is short.
 
 The oldest running choice takes what it needs from the youngest, which is paused and computed again
-later. So the oldest always advances, and every request that has begun comes to its end.
+later. That holds between decoders too. So the oldest always advances, and every request that has
+begun comes to its end.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -58,7 +60,9 @@ class Scheduler:
         self._answer_bytes = 0
         # The jobs with deltas that they have not been told of, and the time to tell them.
         self._news: set[Job] = set()
-        self._deliver_at = self._retry_at = self._stalled_at = 0.0
+        self._deliver_at = self._retry_at = 0.0
+        # Since when a lone choice has waited for room, and how often it has lost patience.
+        self._stalled_at, self._stalls = 0.0, 0
 
     def add(self, job: Job) -> None:
         self.jobs[job] = self._waiting[job] = None
@@ -67,6 +71,7 @@ class Scheduler:
         """Takes a step, or gives False if that must wait for memory."""
         for job in [each for each in self.jobs if each.is_cancelled]:
             self.end(job)
+        self._give_way_to_rivals()
         if (self._paused or self._waiting) and time.perf_counter() >= self._retry_at:
             self._admit()
         batch = self._choose_batch()
@@ -87,7 +92,8 @@ class Scheduler:
             return self._give_way()
         except Exception as error:
             endings = [(choice, error) for choice, _ in batch]
-        seconds, self._stalled_at = (time.perf_counter() - started) / step.runs, 0
+        seconds = (time.perf_counter() - started) / step.runs
+        self._end_stall()
         for _ in range(step.runs):
             self.on_step(len(batch), seconds)
         if prompt_tokens:
@@ -106,6 +112,7 @@ class Scheduler:
         for choice in self._running:
             if choice.job is job:
                 choice.release_pages()
+                self._end_stall()
         self._running = [each for each in self._running if each.job is not job]
         self._paused = deque(each for each in self._paused if each.job is not job)
         del self.jobs[job]
@@ -200,31 +207,43 @@ class Scheduler:
         return count
 
     def _give_way(self) -> bool:
-        """Pauses the youngest choice, and gives whether it did.
-
-        One that is alone lacks memory that other models' requests hold, and mostly not for long. It
-        waits a while before it lets go of its pages, which another decoder may be waiting for.
-        """
-        now = time.perf_counter()
-        if len(self._running) == 1:
-            self._stalled_at = self._stalled_at or now
-            if now < self._stalled_at + PATIENCE_SECONDS:
-                self._retry_at = now + _RETRY_SECONDS
-                return False
-            self._stalled_at = 0
+        """Pauses the youngest choice, and gives whether it did. One that is alone waits."""
+        if len(self._running) > 1:
+            self._pause_youngest()
+            return True
+        job, capacity, now = self._running[0].job, self._capacity, time.perf_counter()
+        capacity.is_crowded_out = self._cache.pages_used >= capacity.pages
+        capacity.claim = math.inf if capacity.is_crowded_out else job.started_at
+        self._retry_at, self._stalled_at = now + _RETRY_SECONDS, self._stalled_at or now
+        if now >= self._stalled_at + PATIENCE_SECONDS:
+            self._stalled_at, self._stalls = now, self._stalls + 1
             self.on_stall()
-            self._running[0].stalls += 1
-            if self._running[0].stalls >= _MOST_STALLS:
-                message = "something else has taken the memory that the answer needs"
-                error = OverBudgetError(f"{message} (--memory-budget)", permanent=False)
-                self.end(self._running[0].job, error)
-                return True
+        if self._stalls >= _MOST_STALLS:
+            message = "something else has taken the memory that the answer needs (--memory-budget)"
+            self.end(job, OverBudgetError(message, permanent=False))
+        return False
+
+    def _give_way_to_rivals(self) -> None:
+        if (claim := self._capacity.rival_claim) < math.inf:
+            self._retry_at = time.perf_counter() + _RETRY_SECONDS
+            while self._running and (
+                self._running[-1].job.started_at > claim
+                or self._cache.pages_used > self._capacity.pages
+                or self._capacity.is_crowded_out
+            ):
+                self._pause_youngest()
+
+    def _pause_youngest(self) -> None:
         choice = self._running.pop()
         choice.release_pages()
         choice.job.pauses += 1
         self._paused.appendleft(choice)
-        self._retry_at = now + _RETRY_SECONDS
-        return True
+        self._retry_at = time.perf_counter() + _RETRY_SECONDS
+        self._end_stall()
+
+    def _end_stall(self) -> None:
+        self._stalled_at, self._stalls = 0.0, 0
+        self._capacity.claim, self._capacity.is_crowded_out = math.inf, False
 
     def _end_choice(self, choice: Choice, error: Exception | None) -> None:
         job = choice.job

@@ -78,8 +78,6 @@ class Choice:
         self.pages: list[Page] = []
         self.table = np.zeros(-(-self.limit // PAGE_TOKENS), np.int32)
         self.computed = self._cached = 0
-        # The times since its last token that it has waited in vain for memory.
-        self.stalls = 0
         # The choices of a prompt share these.
         self.prompt_scores = job.prompt_scores[number]
         self.reader = decode.reader(index) if decode.reader else None
@@ -166,7 +164,7 @@ class Choice:
         text, stops = "", token in job.stop_tokens
         if token is not None:
             self.tokens[self.length] = token
-            self.length, self.stalls = self.length + 1, 0
+            self.length += 1
             job.generated += 1
             if self.reader and not stops:
                 text, stops = self.reader.read(token)
