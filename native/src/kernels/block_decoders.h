@@ -47,7 +47,7 @@ struct Format {
   static constexpr bool kHasOffsets = HasOffsets;
   // The types of GGUF that have offsets count their codes from 0.
   static constexpr bool kHasZero = Steps == 0 || !HasOffsets;
-  static int steps(const WeightBlocks& blocks) {
+  PS_INLINE static int steps(const WeightBlocks& blocks) {
     return Steps ? Steps : blocks.size / (4 * Groups);
   }
 };

@@ -105,9 +105,9 @@ struct Step {
     }
   }
 
-  // The rows' steps lie `at` bytes into them.
+  // The rows' steps lie `at` bytes into them, and its sums from vector `first` of the panel on.
   template <int Rows>
-  PS_INLINE void multiply(const void* const* rows, int64_t at, Vec* sums) const {
+  PS_INLINE void multiply(const void* const* rows, int64_t at, PanelRow* sums, int first) const {
     const char* a[Rows];
     PS_UNROLL for (int i = 0; i < Rows; ++i) a[i] = static_cast<const char*>(rows[i]) + at;
     V dots[Rows][kVectors];
@@ -116,7 +116,7 @@ struct Step {
     });
     add_dots(a, dots);
     for_each_sum<Rows>([&](int row, int v) {
-      Vec& sum = sums[row * kTileVectors + v];
+      Vec& sum = sums[row][first + v];
       const Vec x =
           Decoder::kHasOffsets ? fma(splat(read<float>(a[row] + kSum)), offsets[v], sum) : sum;
       sum = fma(as_floats(Bits(dots[row][v])) * scales[v], splat(read<float>(a[row] + kScale)), x);
@@ -156,9 +156,9 @@ void add_panel(const TileArgs& args, const float* words, PanelRow* __restrict su
         const Decoded step(decoders, index);
         int row = 0;
         for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
-          step.template multiply<kRowsAtOnce>(a + row, at, sums[row] + v);
+          step.template multiply<kRowsAtOnce>(a + row, at, sums + row, v);
         for (; kRowsAtOnce > 1 && row < rows; ++row)
-          step.template multiply<1>(a + row, at, sums[row] + v);
+          step.template multiply<1>(a + row, at, sums + row, v);
       };
       // For one row, decoding is most of the work, and constant shifts make it shorter.
       if constexpr (kIsOneRow && Decoder::kSteps) {
