@@ -77,6 +77,27 @@ def test_a_row_has_the_same_bits_in_any_batch(tmp_path, kind):
         np.testing.assert_array_equal(one.run({"x": x[rows]})["y"], whole[rows])
 
 
+@pytest.mark.parametrize("kind", ["bf16", "f16"])
+@pytest.mark.parametrize("rows", [1, 8, 21])
+def test_weights_of_16_bits_give_the_bits_of_f32(tmp_path, kind, rows):
+    x, ops = normal(rows, 96), linear(kind, "x", "w", "y")
+    narrow, wide = (
+        load_network(tmp_path, network({"x": [rows, 96]}, *ops, w=each)).run({"x": x})["y"]
+        for each in stored(kind, 150, 96)
+    )
+    np.testing.assert_array_equal(narrow, wide)
+
+
+def test_rounding_tied_weights_to_bf16_leaves_one_copy(tmp_path):
+    ops = [op("Gather", "w.f32 ids", "x"), *linear("f32", "x", "w", "y")]
+    weights = normal(64, 96)
+    description = network({"ids": ("s32", [2])}, *ops, w=weights)
+    model = load_network(tmp_path, description, fpmath="bf16")
+    rounded = weights.astype(DTYPES["bf16"]).astype(np.float64)
+    assert_close(model.run({"ids": [5, 63]})["y"], rounded[[5, 63]] @ rounded.T)
+    assert model.memory["weights"] == weights.nbytes // 2
+
+
 @pytest.mark.parametrize(
     ("kinds", "matmuls"), [("Q4_K Q4_K Q4_K", 1), ("Q5_0 Q5_0 Q8_0", 2), ("bf16 bf16 bf16", 1)]
 )

@@ -145,6 +145,25 @@ TEST(block_matmul_refuses_what_does_not_fit, 1) {
   }
 }
 
+TEST(ggml_primitives_refuse_what_does_not_fit, 1) {
+  const Desc src = any_layout({1, 64}), dst = any_layout({1, 3}), bias = any_layout({1, 3}),
+             one = named_desc({9, 3}, ps_s32, ps_any), two = named_desc({18, 3}, ps_s32, ps_any),
+             indices = row_major_desc({1}, ps_s32);
+  ps_block_matmul_desc_t op;
+  OK(ps_ggml_matmul_desc_init(&op, &src, &one, &bias, &dst, ps_ggml_q4_0, 0));
+  OK(ps_ggml_matmul_desc_init(&op, &src, &two, nullptr, &dst, ps_ggml_q4_0, 1));
+  FAILS(ps_ggml_matmul_desc_init(&op, &src, &one, nullptr, &dst, ps_ggml_q4_0, 1),
+        ps_invalid_arguments);
+  FAILS(ps_ggml_matmul_desc_init(&op, &src, &two, &bias, &dst, ps_ggml_q4_0, 1),
+        ps_invalid_arguments);
+  ps_embedding_desc_t embedding;
+  OK(ps_embedding_desc_init(&embedding, &indices, &one, &src, ps_ggml_q4_0));
+  for (const ps_ggml_type_t type : {ps_ggml_none, ps_ggml_q8_0, ps_ggml_q4_k, ps_ggml_type_t(10)}) {
+    FAILS(ps_ggml_matmul_desc_init(&op, &src, &one, nullptr, &dst, type, 0), ps_invalid_arguments);
+    FAILS(ps_embedding_desc_init(&embedding, &indices, &one, &src, type), ps_invalid_arguments);
+  }
+}
+
 TEST(matmul, 100) {
   Shape batch(pick(0, 2));
   for (int64_t& size : batch) size = pick(1, 3);
