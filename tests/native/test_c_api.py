@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from native.declare import PRIVATE_HEADER
+from native.declare import PRIVATE_HEADERS
 from primserve.native import Engine, MemoryDesc, library, operations
 from primserve.native.library import ffi, lib, text
 
@@ -34,7 +34,8 @@ def output_of(*command, **options):
 @on_linux
 def test_the_library_exports_what_the_headers_declare_and_nothing_else():
     symbols = output_of("nm", "--dynamic", "--defined-only", LIBRARY).split()[2::3]
-    assert sorted(symbols) == sorted(FUNCTIONS + functions_of(PRIVATE_HEADER.read_text()))
+    private = [name for each in PRIVATE_HEADERS for name in functions_of(each.read_text())]
+    assert sorted(symbols) == sorted(FUNCTIONS + private)
 
 
 def test_every_function_has_a_comment():
