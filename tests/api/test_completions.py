@@ -1,6 +1,8 @@
 """/v1/completions and /v1/chat/completions on the wire. The model's plain logits are the oracle."""
 
 import json
+import subprocess
+import sys
 
 import jsonschema
 import numpy as np
@@ -261,3 +263,9 @@ def test_keys_limits_and_a_client_that_leaves(chat_folder):
             assert next(response.iter_lines()).startswith("data: ")
         harness.eventually(lambda: any(line.get("status") == 499 for line in server.logs()))
         assert ask(server, TEXT)["choices"]
+
+
+def test_the_routes_import_nothing_heavy_until_a_model_needs_it():
+    code = "import sys, primserve.api.process; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"jinja2", "llguidance", "tokenizers"}.intersection(imported)

@@ -3,10 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from primserve.native import Array
 
@@ -17,6 +13,12 @@ def describe_shapes(arrays: Mapping[str, Array]) -> str:
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A header that begins with `>` is aligned right. Cells stay text, whatever they hold."""
+    # Here, so that a server does not keep their 2 MB.
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     columns = [
         Column(header.lstrip(">"), justify="right" if header[0] == ">" else "left", overflow="fold")
         for header in headers

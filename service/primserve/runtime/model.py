@@ -61,6 +61,10 @@ def input_infos(graph: Graph) -> tuple[list[TensorInfo], list[TensorInfo]]:
     return [each for each in infos if each.name not in defaults], optional
 
 
+def output_infos(graph: Graph) -> list[TensorInfo]:
+    return tensor_infos({name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()})
+
+
 class Model:
     """Made by `primserve.load`. Any number of threads may run it at once."""
 
@@ -79,9 +83,7 @@ class Model:
         self.batching_obstacle = batching_obstacle(graph)
         self.inputs, self.optional_inputs = input_infos(graph)
         self._intake, self.defaults = Intake(graph), graph.defaults
-        self.outputs = tensor_infos(
-            {name: TensorType(t.dtype, t.shape) for name, t in graph.outputs.items()}
-        )
+        self.outputs = output_infos(graph)
         # The names of the classes, for each output that the file gives some.
         self.labels = graph.labels
         try:

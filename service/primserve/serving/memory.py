@@ -1,15 +1,14 @@
 """The server's memory: how much it may use, and how it goes back to the system."""
 
 import asyncio
-import ctypes
 import gc
 import os
-import platform
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import cast
 
+from primserve.heap import glibc, trim
 from primserve.ledger import Tier, ledger
 from primserve.runtime.kv_cache import KvCache
 from primserve.runtime.workspaces import workspaces
@@ -33,7 +32,6 @@ _PREFIX_SECONDS = 300
 # A full collection stops every thread, so it waits until it could free at least this much.
 _WORTH_COLLECTING = 8 * MIB
 
-_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -66,20 +64,15 @@ def configure_malloc() -> None:
     Our threads allocate under the interpreter's lock, so sharing one heap does not slow them.
     Blocks of an image's size stay in that heap, since mapping them for each request would.
     """
-    if _glibc:
-        _glibc.mallopt(_M_ARENA_MAX, 1)
-        _glibc.mallopt(_M_MMAP_THRESHOLD, 8 * MIB)
-        _glibc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
-
-
-def _trim() -> None:
-    if _glibc:
-        _glibc.malloc_trim(0)
+    if glibc:
+        glibc.mallopt(_M_ARENA_MAX, 1)
+        glibc.mallopt(_M_MMAP_THRESHOLD, 8 * MIB)
+        glibc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
 
 
 def give_back() -> None:
     gc.collect()
-    _trim()
+    trim()
 
 
 async def sweep(is_idle: Callable[[], bool]) -> None:
@@ -94,4 +87,4 @@ async def sweep(is_idle: Callable[[], bool]) -> None:
         if is_idle() and ledger.used > least + _WORTH_COLLECTING:
             gc.collect()
             least = ledger.used
-        _trim()
+        trim()

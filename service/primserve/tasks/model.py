@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from primserve import formats, runtime
+from primserve import formats, heap, runtime
 from primserve.errors import InputError, ModelError
 from primserve.formats.folders import CONFIG_FILE
 from primserve.formats.snapshot import Snapshot
@@ -15,6 +15,7 @@ from primserve.graph.graph import Graph
 from primserve.ledger import Charge
 from primserve.native import Array
 from primserve.runtime.decoder_inputs import LOGITS
+from primserve.runtime.model import input_infos, output_infos
 from primserve.tasks.batches import Example, Steps, Tensors
 from primserve.tasks.description import Description, describe
 from primserve.tasks.generation.decoder import Decoder
@@ -39,7 +40,7 @@ from primserve.tasks.requests import (
 from primserve.tasks.task import BATCH_TOKENS, Task
 
 if TYPE_CHECKING:
-    from primserve.tasks.generation.prompts import Prepared
+    from primserve.tasks.generation.prompts import Prepared, Prompter
 
 
 def _is_one(inputs: object) -> bool:
@@ -59,6 +60,16 @@ def _cutting(truncate: bool | Direction) -> dict[str, Any]:
     return {"truncate": bool(truncate), "direction": direction}
 
 
+def _vocabulary(outputs: Sequence[runtime.TensorInfo]) -> int:
+    return int(next(each.shape[-1] for each in outputs if each.name == LOGITS))
+
+
+def _prompter(folder: Path, context: int, outputs: Sequence[runtime.TensorInfo]) -> "Prompter":
+    from primserve.tasks.generation.prompts import Prompter  # takes a while to import
+
+    return Prompter(folder, context, _vocabulary(outputs))
+
+
 class Model(runtime.Model):
     """Made by `primserve.load`. Any number of threads may use it at once."""
 
@@ -72,24 +83,26 @@ class Model(runtime.Model):
         **options: Any,
     ) -> None:
         """`path` is what the graph was read from."""
-        super().__init__(graph, threads, **options)
-        self.description = (
-            describe(path, self.inputs, self.optional_inputs, self.outputs)
-            if path
-            else Description()
-        )
+        (inputs, optional), outputs = input_infos(graph), output_infos(graph)
+        self.description = describe(path, inputs, optional, outputs) if path else Description()
         spec, info, _ = self.description
         if path and spec and info:
             try:
                 if info.kind == "generation":
-                    self._prepare_to_generate(spec.folder, info.max_tokens or 0, prefix_cache_size)
+                    self.prompter = _prompter(spec.folder, info.max_tokens or 0, outputs)
                 else:
-                    self._task = Task(spec, info, self.inputs)
+                    self._task = Task(spec, info, inputs)
             except ModelError as error:
                 # An exported graph is of use without the files that happen to lie beside it.
                 if spec.is_packed or formats.find_model_file(path).name == CONFIG_FILE:
                     raise
                 self.description = Description(obstacle=str(error))
+            # Parsing a tokenizer takes thrice what it keeps, which must not add to the weights.
+            heap.trim()
+        super().__init__(graph, threads, **options)
+        if (info := self.task) and info.kind == "generation":
+            sizes = info.max_tokens or 0, _vocabulary(outputs)
+            self.decoder = Decoder(self, *sizes, self.prompter.charge, prefix_cache_size)
 
     @property
     def task(self) -> TaskInfo | None:
@@ -174,13 +187,6 @@ class Model(runtime.Model):
     ) -> list[Tensors]:
         """`run` runs this model. Inputs that could change each other's answers never share it."""
         return self._task.collator.run(examples, run, alone=self.batching_obstacle is not None)
-
-    def _prepare_to_generate(self, folder: Path, context: int, kept_bytes: int | None) -> None:
-        from primserve.tasks.generation.prompts import Prompter  # takes a while to import
-
-        vocabulary = int(next(each.shape[-1] for each in self.outputs if each.name == LOGITS))
-        self.prompter = Prompter(folder, context, vocabulary)
-        self.decoder = Decoder(self, context, vocabulary, self.prompter.charge, kept_bytes)
 
     def _prepare(self, prompt: Any, options: dict[str, Any]) -> "Prepared":
         self.description.check(Generate)

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from primserve.errors import InputError, ModelError
 from primserve.formats.checkpoint.settings import Settings, read_settings
 from primserve.graph.graph import blame
@@ -17,7 +15,7 @@ from primserve.tasks.generation.chat_template import ChatTemplate, read_template
 from primserve.tasks.generation.decoding import MOST_CHOICES, Decode, Sampling, check_range
 from primserve.tasks.generation.messages import Conversation, Function, check_conversation
 from primserve.tasks.generation.reader import TextReader
-from primserve.tasks.generation.requests import Generate
+from primserve.tasks.generation.requests import Generate, listed_prompts
 from primserve.tasks.generation.tool_syntax import END_THINK, THINK
 from primserve.tasks.generation.vocabulary import Vocabulary, check_unicode
 from primserve.tasks.tokenizer_files import read_tokenizer_settings, special_token
@@ -66,18 +64,6 @@ class Prepared(Decode):
     def parser(self) -> AnswerParser:
         """A new one, for one choice."""
         return AnswerParser(self.shape, self.stand_ins)
-
-
-def listed_prompts(prompt: Any) -> list[Any]:
-    """Each is a text, or a list of what should be token ids."""
-    prompt = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
-    if not isinstance(prompt, str | list | tuple):
-        raise InputError(f"prompt: expected a text or token ids, got a {type(prompt).__name__}")
-    if isinstance(prompt, str) or not (prompt and isinstance(prompt[0], str | list | tuple)):
-        return [prompt]
-    if not all(isinstance(each, str | list | tuple) for each in prompt):
-        raise InputError("prompt: expected a list of texts, or of lists of token ids")
-    return list(prompt)
 
 
 def _stop_strings(stop: object) -> list[str]:

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from primserve.errors import InputError
 from primserve.tasks.requests import TaskRequest
 
 
@@ -47,3 +50,15 @@ class Generate(TaskRequest[Any]):
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True
+
+
+def listed_prompts(prompt: Any) -> list[Any]:
+    """Each is a text, or a list of what should be token ids."""
+    prompt = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+    if not isinstance(prompt, str | list | tuple):
+        raise InputError(f"prompt: expected a text or token ids, got a {type(prompt).__name__}")
+    if isinstance(prompt, str) or not (prompt and isinstance(prompt[0], str | list | tuple)):
+        return [prompt]
+    if not all(isinstance(each, str | list | tuple) for each in prompt):
+        raise InputError("prompt: expected a list of texts, or of lists of token ids")
+    return list(prompt)

@@ -5,7 +5,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import orjson
 from pydantic import BaseModel, Field
@@ -14,8 +14,12 @@ from primserve.api.http.tasks.completion_bodies import CompletionRequest, Genera
 from primserve.tasks.generation.answers import CallPart, Part, whole
 from primserve.tasks.generation.decoding import Delta, Scored
 from primserve.tasks.generation.messages import ToolCall
-from primserve.tasks.generation.prompts import Prepared, listed_prompts
-from primserve.tasks.generation.vocabulary import Vocabulary
+from primserve.tasks.generation.requests import listed_prompts
+
+# These import the tokenizers, which a server of tensors is spared.
+if TYPE_CHECKING:
+    from primserve.tasks.generation.prompts import Prepared
+    from primserve.tasks.generation.vocabulary import Vocabulary
 
 # JSON has no infinity, and OpenAI writes this for a token that is very unlikely.
 _LEAST_LOGPROB = -9999.0
@@ -38,7 +42,7 @@ class Writer(ABC):
     objects: ClassVar[tuple[str, str]]
 
     def __init__(
-        self, body: GenerationBody, model: str, prepared: Prepared, vocabulary: Vocabulary
+        self, body: GenerationBody, model: str, prepared: "Prepared", vocabulary: "Vocabulary"
     ) -> None:
         self._prepared, self._vocabulary = prepared, vocabulary
         self._has_usage = bool(body.stream_options.include_usage)
@@ -132,7 +136,7 @@ class ChatWriter(Writer):
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def __init__(
-        self, body: GenerationBody, model: str, prepared: Prepared, vocabulary: Vocabulary
+        self, body: GenerationBody, model: str, prepared: "Prepared", vocabulary: "Vocabulary"
     ) -> None:
         super().__init__(body, model, prepared, vocabulary)
         self._parsers = [prepared.parser() for _ in range(prepared.n)]
@@ -208,7 +212,7 @@ class CompletionWriter(Writer):
     id_prefix, objects = "cmpl", ("text_completion", "text_completion")
 
     def __init__(
-        self, body: CompletionRequest, model: str, prepared: Prepared, vocabulary: Vocabulary
+        self, body: CompletionRequest, model: str, prepared: "Prepared", vocabulary: "Vocabulary"
     ) -> None:
         super().__init__(body, model, prepared, vocabulary)
         self._given, self._echoes = listed_prompts(body.prompt), body.echo
