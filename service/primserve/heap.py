@@ -1,4 +1,4 @@
-"""The C library's heap, where that is glibc's, which keeps freed memory unless it is told not to."""
+"""glibc's heap, which keeps freed memory until it is told not to. Other heaps are left alone."""
 
 import ctypes
 import platform

@@ -14,6 +14,8 @@ _Result = TypeVar("_Result")
 
 # A timer or a task costs a good part of a quick request, so one timer looks at them all this often.
 _LOOK_SECONDS = 0.02
+# Each look takes a core from a run. Long runs, whose clients are all listened to, need few.
+_QUIET_LOOK_SECONDS = 0.5
 
 # A client that sends or reads fewer bytes a second than this falls behind. A phone does better.
 _SLOWEST_RATE = 16 * 1024
@@ -30,12 +32,16 @@ class Watchdog:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.watches: set[Watch] = set()
-        self.timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self.is_alert = False
         self._memory_is_short = False
         ledger.register(Tier.CLIENTS, self)
 
-    def wake(self) -> None:
-        self.timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look)
+    def wake(self, is_alert: bool = True) -> None:
+        if self._timer:
+            self._timer.cancel()
+        seconds, self.is_alert = _LOOK_SECONDS if is_alert else _QUIET_LOOK_SECONDS, is_alert
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._look)
 
     def evict(self) -> None:
         self._memory_is_short = bool(self.watches)
@@ -71,9 +77,9 @@ class Watchdog:
         now = monotonic()
         for watch in self.watches:
             watch.look(now)
-        self.timer = None
+        self._timer, self.is_alert = None, False
         if self.watches:
-            self.wake()
+            self.wake(is_alert=not all(watch.is_settled() for watch in self.watches))
 
 
 class Watch:
@@ -95,7 +101,7 @@ class Watch:
 
     def __enter__(self) -> Self:
         self._watchdog.watches.add(self)
-        if not self._watchdog.timer:
+        if not self._watchdog.is_alert:
             self._watchdog.wake()
         return self
 
@@ -121,6 +127,10 @@ class Watch:
     def moved(self, size: int) -> None:
         """The client has sent or read this many bytes, and so caught up a little."""
         self._behind = max(self._behind - size / _SLOWEST_RATE, 0)
+
+    def is_settled(self) -> bool:
+        """Whether it only waits for the server, and will hear by itself if its client leaves."""
+        return self._listener is not None and self._behind_since is None
 
     def is_stalled(self) -> bool:
         since = self._behind_since
