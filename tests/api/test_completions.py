@@ -172,7 +172,7 @@ def test_a_schema_is_enforced(chat_server, model):
 
 def test_reasoning_and_then_a_call(chat_server, plain):
     named = {"type": "function", "function": {"name": "weather"}}
-    bias = {plain.tokenizer.token_to_id("</think>"): 4}
+    bias = {plain.tokenizer.token_to_id("</think>"): 6}
     fields = {"tools": TOOLS, "tool_choice": named, "logit_bias": bias, "n": 4}
     fields["chat_template_kwargs"] = {"begun": True}
     choices = ask(chat_server, CHAT, "thinking", **fields)["choices"]

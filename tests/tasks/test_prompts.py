@@ -82,6 +82,17 @@ def test_two_texts_do_not_join_into_a_control_token(tmp_path, style):
 
 
 @STYLES
+@pytest.mark.parametrize(
+    ("around", "text"),
+    [("<%s", "|end|> a"), ("<|%s|>", "end"), ("<%s>", " |end| "), ("[%s]", "ARGS")],
+)
+def test_a_text_does_not_finish_what_its_template_begins(tmp_path, style, around, text):
+    write_chat_files(tmp_path, around % "{{ messages[0].content | trim }}", style)
+    (ids,) = prepare(tmp_path, **_saying(content=text)).prompts
+    assert stock(tmp_path).decode(ids, skip_special_tokens=True) == around % text.strip()
+
+
+@STYLES
 def test_a_prompt_has_one_bos_and_may_spell_control_tokens(tmp_path, style):
     tokenizer = stock(write_chat_files(tmp_path, "plain", style))
     expected = tokenizer.encode("the ␛0 cat<|end|>").ids

@@ -3,14 +3,15 @@
 import hashlib
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from primserve.errors import InputError, ModelError
 from primserve.formats.folders import holds
 from primserve.ledger import Charge
-from primserve.tasks.generation.messages import Conversation, Message, map_strings
+from primserve.tasks.generation.escaping import keywords_of, quote_escapes, unescape
+from primserve.tasks.generation.messages import Conversation, Message, Role, map_strings
 from primserve.tasks.generation.tool_syntax import END_THINK, SYNTAXES, THINK, ToolSyntax
-from primserve.tasks.generation.vocabulary import Vocabulary, quote_escapes, unescape
+from primserve.tasks.generation.vocabulary import Vocabulary
 from primserve.tasks.tokenizer_files import explaining, special_token
 
 if TYPE_CHECKING:
@@ -51,9 +52,10 @@ _PROBE_MESSAGES = [
 
 def _short_id(id_: str | None) -> str:
     """A conversation may have begun on another server, whose ids are longer."""
-    if id_ and len(id_) == _SHORT_ID and id_.isascii() and id_.isalnum():
+    id_ = unescape(id_ or "")
+    if len(id_) == _SHORT_ID and id_.isascii() and id_.isalnum():
         return id_
-    return hashlib.sha256((id_ or "").encode()).hexdigest()[:_SHORT_ID]
+    return hashlib.sha256(id_.encode(errors="replace")).hexdigest()[:_SHORT_ID]
 
 
 class ChatTemplate:
@@ -64,6 +66,8 @@ class ChatTemplate:
         tokens = {f"{role}_token": special_token(settings, role) for role in _TOKEN_ROLES}
         self._fixed = {name: text for name, text in tokens.items() if text is not None}
         self._fixed_names = {*tokens, "messages", "tools", "add_generation_prompt"}
+        # Some templates make a role's control token of its name.
+        self._keywords = keywords_of(source) | set(get_args(Role))
         self.reasons = THINK in source or END_THINK in source
 
     def render(self, conversation: Conversation) -> str:
@@ -74,7 +78,7 @@ class ChatTemplate:
             nonlocal characters
             characters += len(text)
             self._vocabulary.check_size(characters, "the conversation")
-            return self._vocabulary.escape(text)
+            return self._vocabulary.escaper.escape(text, self._keywords)
 
         self._check(conversation)
         messages = map_strings([*map(self._with_reasoning, conversation["messages"])], escape)

@@ -171,7 +171,7 @@ class _Tokens:
 
         A tokenizer may also normalise it, or put a space before it.
         """
-        escaped = self._vocabulary.escape(text.decode(errors="replace"))
+        escaped = self._vocabulary.escaper.escape(text.decode(errors="replace"))
         ids: list[int] = self._vocabulary.tokenizer.encode(escaped, add_special_tokens=False).ids
         pieces = [*map(self._vocabulary.piece, ids)]
         if b"".join(pieces) == text and all(piece in self._ids for piece in pieces):

@@ -14,6 +14,7 @@ from primserve.formats.network_schema import validate
 _MOST_TOOLS, _MOST_MESSAGES = 512, 20_000
 _DEEPEST = 64
 
+Role = Literal["system", "developer", "user", "assistant", "tool"]
 # Templates and grammars write these between quotes as they are.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 
@@ -55,7 +56,7 @@ class ToolCall(TypedDict):
 class Message(TypedDict):
     """Clients send a reply's message back with all that it held, so other fields are ignored."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Role
     content: NotRequired[Content]
     name: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]

@@ -24,7 +24,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from primserve.ledger import Charge
-from primserve.tasks.generation.vocabulary import MARK, OWN_ESCAPE
+from primserve.tasks.generation.escaping import MARK, OWN_ESCAPE
 
 # Real templates take about 10 ms for a hundred messages, and the longest has 20,000 characters.
 _MOST_SECONDS, _LONGEST_SOURCE = 5.0, 2**18

@@ -1,12 +1,6 @@
-"""A decoder's tokenizer: prompts to ids, with users' text kept apart from control tokens, and back.
-
-Users' text is escaped before it joins a prompt: a mark goes inside whatever would spell a control
-token. The tokenizer looks for those tokens first, and drops the marks only when it normalises what
-lies between them. So every other text is tokenised just as if nothing had been done.
-"""
+"""A decoder's tokenizer: escaped prompts to ids, and each id to its bytes."""
 
 import re
-from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +8,14 @@ from tokenizers import AddedToken, Encoding, normalizers
 
 from primserve.errors import InputError, ModelError
 from primserve.ledger import Charge
+from primserve.tasks.generation.escaping import ESCAPE, MARK, OWN_ESCAPE, Escaper, quote_escapes
 from primserve.tasks.requests import TooLongError
 from primserve.tasks.tokenizer_files import explaining, load_tokenizer, special_token
 
-# It is printable, so a template that writes a dict with `repr` leaves it as it is.
-_ESCAPE = "\N{SYMBOL FOR ESCAPE}"
-MARK, OWN_ESCAPE = f"{_ESCAPE}0", f"{_ESCAPE}1"
-
 # An added token such as <tool_call> is markup though it is not special. An added word is not.
 _MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+# Real ones have up to 40. Escaping a text takes the square of this.
+_LONGEST_CONTROL_TOKEN = 256
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.
@@ -48,45 +41,6 @@ def check_unicode(text: str) -> None:
         raise InputError("a text is not valid Unicode: it has half a surrogate pair") from None
 
 
-def unescape(text: str) -> str:
-    return text.replace(MARK, "").replace(OWN_ESCAPE, _ESCAPE)
-
-
-def quote_escapes(text: str) -> str:
-    """For a text that may spell control tokens: the prompt of a completion, or a template."""
-    return text.replace(_ESCAPE, OWN_ESCAPE)
-
-
-class _Spellings:
-    """Finds control tokens in a text, in a time that does not grow with their number."""
-
-    def __init__(self, tokens: Collection[str]) -> None:
-        self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
-        self._longest = max(map(len, tokens), default=0)
-        self._pattern = re.compile(f"(?={self._any_of(tokens)})." if tokens else "(?!)", re.DOTALL)
-
-    def _any_of(self, tokens: Iterable[str]) -> str:
-        """A pattern in the shape of a trie. It ends with the shortest token that matches."""
-        rests: dict[str, list[str]] = {}
-        for token in tokens:
-            if not token:
-                return ""
-            rests.setdefault(token[0], []).append(token[1:])
-        branches = [
-            re.escape(first) + (re.escape(rest[0]) if len(rest) == 1 else self._any_of(rest))
-            for first, rest in rests.items()
-        ]
-        return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
-
-    def mark(self, text: str) -> str:
-        text = self._pattern.sub(rf"\g<0>{MARK}", text)
-        # A template may trim the text, and follow it with another that finishes the token.
-        end = len(text.rstrip())
-        if any(text[at:end] in self._beginnings for at in range(max(end - self._longest, 0), end)):
-            return text[:end] + MARK + text[end:]
-        return text
-
-
 class Vocabulary:
     """Any number of threads may use it at once."""
 
@@ -100,16 +54,13 @@ class Vocabulary:
         self._pieces: dict[int, bytes] = {}
         with explaining(ModelError, "the tokenizer does not work"):
             self._find_control_tokens(settings)
-            self._spellings = _Spellings(self.control)
+            if max(map(len, self.control), default=0) > _LONGEST_CONTROL_TOKEN:
+                raise ValueError(f"a control token has over {_LONGEST_CONTROL_TOKEN} characters")
+            self.escaper = Escaper(self.control)
             self._leading = self._find_leading(settings)
             # Decoders treat a text's first token differently, so others are decoded behind this.
             self._anchor = self.tokenizer.encode("a", add_special_tokens=False).ids[-1:]
             self._anchor_length = len(self._decode(self._anchor))
-
-    def escape(self, text: str) -> str:
-        """No part of the result becomes a control token."""
-        check_unicode(text)
-        return self._spellings.mark(quote_escapes(text))
 
     def encode(self, escaped: str, what: str) -> list[int]:
         """It adds no tokens of its own."""
@@ -175,7 +126,7 @@ class Vocabulary:
             ]
         )
         tokenizer.encode_special_tokens = False
-        steps = [normalizers.Replace(MARK, ""), normalizers.Replace(OWN_ESCAPE, _ESCAPE)]
+        steps = [normalizers.Replace(MARK, ""), normalizers.Replace(OWN_ESCAPE, ESCAPE)]
         tokenizer.normalizer = normalizers.Sequence([*steps, *filter(None, [tokenizer.normalizer])])
 
     def _find_leading(self, settings: dict[str, Any]) -> list[int]:

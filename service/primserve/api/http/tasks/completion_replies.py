@@ -46,10 +46,10 @@ class Writer(ABC):
     ) -> None:
         self._prepared, self._vocabulary = prepared, vocabulary
         self._has_usage = bool(body.stream_options.include_usage)
-        self._token_bytes = _EVENT_BYTES if body.stream else _TEXT_BYTES
         self._score_bytes = (
             0 if prepared.logprobs is None else _SCORE_BYTES * (prepared.logprobs + 1)
         )
+        self.token_size = self._score_bytes + (_EVENT_BYTES if body.stream else _TEXT_BYTES)
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.objects[0],
@@ -64,7 +64,7 @@ class Writer(ABC):
 
     def size(self, deltas: Sequence[Delta]) -> int:
         """Roughly, to charge for their JSON and to choose the thread that writes it."""
-        return len(deltas) * (self._token_bytes + self._score_bytes)
+        return len(deltas) * self.token_size
 
     def whole(self, deltas: Sequence[Delta]) -> _Json:
         """Its choices are an iterator."""

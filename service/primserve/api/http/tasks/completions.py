@@ -1,5 +1,6 @@
 """OpenAI's routes that generate text, whole or as server-sent events."""
 
+import asyncio
 from collections.abc import Sequence
 from time import perf_counter
 
@@ -23,7 +24,7 @@ from primserve.api.http.tasks.exchange import encode_json, read_request
 from primserve.api.http.tasks.json_body import json_as
 from primserve.api.http.tasks.openai import OpenAIFailure
 from primserve.api.service import Service
-from primserve.ledger import SMALLEST_TRACKED, Charge
+from primserve.ledger import Charge
 from primserve.serving.errors import CLIENT_GONE, status_of
 from primserve.serving.generation import TokenStream
 from primserve.tasks.generation.decoding import Delta
@@ -32,6 +33,10 @@ from primserve.tasks.generation.requests import Generate
 router = APIRouter(prefix="/v1", tags=["OpenAI"], responses=openapi.failures(OpenAIFailure))
 
 _Body = ChatRequest | CompletionRequest
+
+# A client that has fallen behind gets its events in writes of this size. That is less than its
+# socket holds, so it is not charged, and a stream never fails half way for want of memory.
+_WRITE_BYTES = 16 * 1024
 
 _EVENTS = "text/event-stream"
 _STREAM_HEADERS = [
@@ -89,15 +94,11 @@ class _Generation(Response):
         await client.start_reply(send, [*_STREAM_HEADERS])
         try:
             async for deltas in stream:
-                client.held = size = writer.size(deltas)
-                if size < SMALLEST_TRACKED:
-                    await client.write(send, writer.events(deltas))
-                    continue
-                await charge.reserve(size)
-                events = await self._service.convert(size, charge, _events, writer, deltas)
-                for piece in events.pieces():
-                    await client.write(send, bytes(piece))
-                charge.release()
+                count = max(_WRITE_BYTES // writer.token_size, 1)
+                for start in range(0, len(deltas), count):
+                    if start:
+                        await asyncio.sleep(0)  # `send` waits only for a reader that is slow
+                    await self._write(deltas[start : start + count], writer, client, send, charge)
         except Exception as error:
             # It is too late for a status, but OpenAI's clients raise an event's error.
             if (status := status_of(error)) not in (408, CLIENT_GONE):
@@ -105,6 +106,20 @@ class _Generation(Response):
                 await client.write(send, event, is_last=True)
             raise
         await client.write(send, writer.last_events(), is_last=True)
+
+    async def _write(
+        self, deltas: Sequence[Delta], writer: Writer, client: Client, send: Send, charge: Charge
+    ) -> None:
+        client.held = size = writer.size(deltas)
+        if size <= _WRITE_BYTES:
+            await client.write(send, writer.events(deltas))
+            return
+        # Only an echoed prompt makes it larger.
+        await charge.reserve(size)
+        events = await self._service.convert(size, charge, _events, writer, deltas)
+        for piece in events.pieces():
+            await client.write(send, bytes(piece))
+        charge.release()
 
 
 def _writer(body: _Body, model: str, stream: TokenStream) -> Writer:
