@@ -29,7 +29,7 @@ _BYTES_BY_LETTER = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 _MOST_CHARACTERS_PER_TOKEN = 64
 # A longer text is first counted in windows of this size, so one that is far too long costs little.
 # Cutting a word or a control token in two adds a few tokens to that count.
-_WINDOW, _TOKENS_PER_CUT = 2**15, 32
+_WINDOW, _TOKENS_PER_CUT = 2**12, 32
 # What the library takes while it works, for each byte of UTF-8 and for each token.
 _WORKING_PER_BYTE, _WORKING_PER_TOKEN = 100, 600
 
