@@ -57,7 +57,7 @@ _WORK = {
     Case.PROMPT: Work("A prompt of 500 tokens", 1, 500, 1, 1.5),
     Case.ONE: Work("Decoding, one user", 1, 16, 128, 1.2),
     Case.EIGHT: Work("Decoding, eight users", 8, 16, 64, 1.5),
-    Case.LONG: Work("Decoding at 4,000 tokens", 1, 4000, 48, None, repeats_prompt=True),
+    Case.LONG: Work("Decoding at 4,000 tokens", 1, 4000, 32, None, repeats_prompt=True),
 }
 
 
