@@ -17,6 +17,9 @@ constexpr double kMacsPerStreamedByte = 8;
 // About half a microsecond, of which taking the task and setting it up are a tenth.
 constexpr double kMacsPerTask = 65536;
 
+// With fewer, A and C are small, and what the last tile would fetch in vain is much of the whole.
+constexpr int64_t kRowTilesToLookAhead = 4;
+
 // A block of B and the prefetched next one leave half of L2 for A and C.
 int64_t block_bytes() { return l2_bytes() / 4; }
 
@@ -188,6 +191,7 @@ void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
           .out = from(own.c, 0, left),
           .prefetch = uintptr_t(block_of(next_b, next, blocking.k_block(is_last ? 0 : i + 1))),
           .prefetch_step = group_bytes,
+          .next_a = task.row_tiles.size() < kRowTilesToLookAhead ? 0 : own.lda * kernel.mr,
           .k_groups = own.k_groups,
           .blocks = kernel.blocks};
       if (shape.unpacking) unpack(*shape.unpacking, thread, tile);

@@ -40,7 +40,7 @@ struct GemmShape {
 // One GEMM of a batch.
 struct GemmOperands {
   const void* a;
-  int64_t lda;
+  int64_t lda;  // with LocateRows, a hint for prefetching, or 0
   const void* b;
   Output c;
   KGroups k_groups = {};

@@ -44,12 +44,17 @@ constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;
 
 }  // namespace
 
-void eltwise(const PostOpArgs& op, const float* src, float* dst, int64_t count) {
+void eltwise_rows(const PostOpArgs& op, const float* src, float* dst, int64_t rows, int64_t cols,
+                  int64_t stride) {
+  // Rows without gaps are one long row, which fills the vectors.
+  if (cols == stride) cols *= rows, rows = 1;
   const float alpha = op.alpha, beta = op.beta, scale = op.scale;
   const auto map = [=](auto function) {
-    for_each_vector(count, [=](int64_t i, int lanes) {
-      store(dst + i, function(load(src + i, lanes)) * scale, lanes);
-    });
+    for (int64_t row = 0; row < rows; ++row) {
+      for_each_vector(cols, [=, first = row * stride](int64_t i, int lanes) {
+        store(dst + first + i, function(load(src + first + i, lanes)) * scale, lanes);
+      });
+    }
   };
   switch (op.alg) {
     case ps_eltwise_relu_use_dst_for_bwd:
@@ -86,18 +91,22 @@ void eltwise(const PostOpArgs& op, const float* src, float* dst, int64_t count) 
     case ps_eltwise_atan: return map([](Vec x) { return atan(x); });
     case ps_eltwise_expm1: return map([](Vec x) { return unbounded_expm1(x); });
     case ps_eltwise_log1p: return map([](Vec x) { return log1p(x); });
-    case ps_eltwise_swish: return map([=](Vec x) { return x * logistic(x * alpha); });
+    case ps_eltwise_swish: return map([=](Vec x) { return x / one_plus_exp(x * -alpha); });
     case ps_eltwise_mish: return map([](Vec x) { return x * tanh(softplus(x)); });
     case ps_eltwise_gelu_erf: return map([](Vec x) { return gelu(x); });
     case ps_eltwise_gelu_tanh:
       return map(
-          [](Vec x) { return x * logistic(x * polynomial(x * x, kGeluLinear, kGeluCubic)); });
+          [](Vec x) { return x / one_plus_exp(x * polynomial(x * x, -kGeluLinear, -kGeluCubic)); });
     case ps_eltwise_hardsigmoid: return map([=](Vec x) { return clamp(x * alpha + beta, 0, 1); });
     case ps_eltwise_hardswish:
       return map([](Vec x) { return x * clamp(x * (1 / 6.f) + 0.5f, 0, 1); });
     case ps_eltwise_pow: return map_power(alpha, beta, map);
     default: return;
   }
+}
+
+void eltwise(const PostOpArgs& op, const float* src, float* dst, int64_t count) {
+  eltwise_rows(op, src, dst, 1, count, count);
 }
 
 void eltwise_backward(const PostOpArgs& op, const float* saved, const float* diff_dst,
@@ -225,6 +234,7 @@ void standardize(const float* src, Operand mean, float factor, Operand scale, Op
 
 constexpr ElementwiseKernels elementwise_kernels = {
     .eltwise = eltwise,
+    .eltwise_rows = eltwise_rows,
     .eltwise_backward = eltwise_backward,
     .binary = binary,
     .binary_rows = binary_rows,

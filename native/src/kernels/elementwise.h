@@ -14,6 +14,9 @@ struct OperandRows {
 
 struct ElementwiseKernels {
   void (*eltwise)(const PostOpArgs& op, const float* src, float* dst, int64_t count);
+  // The same on rows that lie `stride` apart, in src and in dst.
+  void (*eltwise_rows)(const PostOpArgs& op, const float* src, float* dst, int64_t rows,
+                       int64_t cols, int64_t stride);
   // `saved` is src or dst, as the algorithm says. With an operand it is a PReLU of those slopes.
   void (*eltwise_backward)(const PostOpArgs& op, const float* saved, const float* diff_dst,
                            float* diff_src, int64_t count);

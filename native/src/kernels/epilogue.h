@@ -13,23 +13,10 @@ struct Accumulators {
   template <class Body>
   PS_INLINE void each(Body body) {
     PS_UNROLL for (int row = 0; row < Rows; ++row) {
+      if (row == rows) break;
       PS_UNROLL for (int v = 0; v < Vectors; ++v) {
         body(values[row][v], row, v * kLanes, v == Vectors - 1 ? last_lanes : kLanes);
       }
-    }
-  }
-
-  // Starts to fetch what `finish` will touch, which may be as far away as another core's cache.
-  PS_INLINE void prefetch(const Output& out, int64_t top, int64_t left) const {
-    const auto fetch = [](const float* block, int64_t stride) {
-      PS_UNROLL for (int row = 0; row < Rows; ++row) {
-        PS_UNROLL for (int col = 0; col < Vectors * kLanes; col += 16)
-            __builtin_prefetch(block + row * stride + col);
-      }
-    };
-    fetch(out.data + top * out.stride + left, out.stride);
-    if (const Epilogue* e = out.epilogue; e && e->addend) {
-      fetch(e->addend + (out.row + top) * e->addend_stride + out.col + left, e->addend_stride);
     }
   }
 
@@ -79,22 +66,24 @@ struct Accumulators {
 
   int last_lanes;
   Vec values[Rows][Vectors] = {};
+  int rows = Rows;  // in use
 };
 
 // Applies the rest of the epilogue to stored rows [top, top + rows) of the output.
 inline void apply_post_ops(const Output& out, int64_t top, int64_t rows, int64_t cols) {
   if (!out.epilogue || !out.epilogue->post_op_count) return;
-  for (int64_t row = top; row < top + rows; ++row) {
-    float* data = out.data + row * out.stride;
-    for (int i = 0; i < out.epilogue->post_op_count; ++i) {
-      const PostOpArgs& op = out.epilogue->post_ops[i];
-      if (Operand operand = op.operand; operand.data) {
-        operand.data += (out.row + row) * op.row_stride + (operand.varies ? out.col : 0);
-        elementwise_kernels.binary(op.alg, {data, true}, operand, data, cols);
-      } else {
-        elementwise_kernels.eltwise(op, data, data, cols);
-      }
+  float* const data = out.data + top * out.stride;
+  for (int i = 0; i < out.epilogue->post_op_count; ++i) {
+    const PostOpArgs& op = out.epilogue->post_ops[i];
+    if (!op.operand.data) {
+      elementwise_kernels.eltwise_rows(op, data, data, rows, cols, out.stride);
+      continue;
     }
+    const bool varies = op.operand.varies;
+    const float* const operand =
+        op.operand.data + (out.row + top) * op.row_stride + (varies ? out.col : 0);
+    elementwise_kernels.binary_rows(op.alg, {data, true, out.stride},
+                                    {operand, varies, op.row_stride}, data, out.stride, rows, cols);
   }
 }
 

@@ -2,6 +2,7 @@
 #include "kernels/gemm.h"
 
 #include "kernels/epilogue.h"
+#include "simd/registers.h"
 
 namespace primserve::PS_ISA {
 
@@ -14,6 +15,36 @@ PS_INLINE Vec load(const Half* source) {
 
 namespace {
 
+// How many k a turn of the loop takes: a vector of them if they go by lane. Otherwise two halve the
+// prefetches, and with four GCC spills.
+constexpr int kUnroll = kHasFmaByLane ? kLanes : 2;
+
+// Adds a vector of k. With one of each row of A, there are registers for only one or two of B.
+template <int Lane = 0, class Weight, int Rows, int Vectors>
+PS_INLINE void add_by_lane(Accumulators<Rows, Vectors>& sums, const Vec* values, const Weight* b,
+                           int64_t next_panel) {
+  PS_UNROLL for (int v = 0; v < Vectors; ++v) {
+    const Vec weights =
+        in_register(load(b + v / kTileVectors * next_panel + v % kTileVectors * kLanes));
+    PS_UNROLL for (int row = 0; row < Rows; ++row) {
+      sums.values[row][v] = fma_by_lane<Lane>(values[row], weights, sums.values[row][v]);
+    }
+  }
+  if constexpr (Lane + 1 < kLanes) add_by_lane<Lane + 1>(sums, values, b + kNr, next_panel);
+}
+
+// What the epilogue of the tile below this one will touch.
+template <int Rows, int Vectors>
+PS_INLINE void prefetch_next_output(const Output& out, int64_t left) {
+  const int64_t below = Rows * out.stride + left;
+  prefetch_block<Rows, Vectors * kLanes>(uintptr_t(out.data) + below * sizeof(float), out.stride);
+  if (const Epilogue* e = out.epilogue; e && e->addend_stride && !e->adds_output) {
+    const int64_t at = (out.row + Rows) * e->addend_stride + out.col + left;
+    prefetch_block<Rows, Vectors * kLanes>(uintptr_t(e->addend) + at * sizeof(float),
+                                           e->addend_stride);
+  }
+}
+
 // Vectors beyond those of one panel come from the next panels.
 template <class Weight, int Rows, int Vectors>
 PS_INLINE void tile(const TileArgs& args, int64_t left, int last_lanes) {
@@ -23,11 +54,16 @@ PS_INLINE void tile(const TileArgs& args, int64_t left, int last_lanes) {
       x = load(args.out.data + row * args.out.stride + left + col, lanes);
     });
   }
-  sums.prefetch(args.out, 0, left);
+  if (args.next_a) prefetch_next_output<Rows, Vectors>(args.out, left);
   const int64_t panel = left / kNr * args.panel_stride;
   const Weight* b = static_cast<const Weight*>(args.b) + panel / sizeof(Weight);
   uintptr_t ahead = args.prefetch + panel;
   const int64_t kc = args.kc, step = args.prefetch_step, next = args.panel_stride / sizeof(Weight);
+  const int64_t next_a = left == 0 ? args.next_a : 0;
+  // Two row tiles between them fetch every line of the next block. One with few rows or narrow
+  // weights is often alone and bound by memory, so it can fetch them all.
+  constexpr int kBytesPerFetch = 2 * Rows <= kMr || sizeof(Weight) == 2 ? 64 : 128;
+  constexpr int kFetches = (kUnroll * kNr * sizeof(Weight) + kBytesPerFetch - 1) / kBytesPerFetch;
   for (int tap = 0; tap < args.taps; ++tap) {
     const float* a[Rows];
     PS_UNROLL for (int row = 0; row < Rows; ++row) a[row] =
@@ -46,15 +82,32 @@ PS_INLINE void tile(const TileArgs& args, int64_t left, int last_lanes) {
       b += kNr;
     };
     int64_t k = 0;
-    // Two at a time halves the prefetches. With four, GCC spills.
-    for (; k + 2 <= kc; k += 2, ahead += 2 * step) {
-      PS_UNROLL for (int p = 0; p * kTileVectors < Vectors; ++p) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + p * next * sizeof(Weight)), 0, 2);
+    while (k + kUnroll <= kc) {
+      // The first panel fetches the next tile's rows, a cache line of each at a time.
+      if (next_a) {
+        PS_UNROLL for (int row = 0; row < Rows; ++row) {
+          prefetch_to_l2(uintptr_t(a[row] + k) + next_a);
+        }
       }
-      add_k(k);
-      add_k(k + 1);
+      const int64_t end = next_a && k + kLineFloats < kc ? k + kLineFloats : kc - kUnroll + 1;
+      for (; k < end; k += kUnroll, ahead += kUnroll * step) {
+        PS_UNROLL for (int p = 0; p * kTileVectors < Vectors; ++p) {
+          PS_UNROLL for (int i = 0; i < kFetches; ++i) {
+            prefetch_to_l2(ahead + i * (kUnroll * step / kFetches) + p * next * sizeof(Weight));
+          }
+        }
+        if constexpr (kHasFmaByLane) {
+          Vec values[Rows];
+          PS_UNROLL for (int row = 0; row < Rows; ++row) values[row] = load(a[row] + k);
+          add_by_lane(sums, values, b, next);
+          b += kUnroll * kNr;
+        } else {
+          add_k(k);
+          add_k(k + 1);
+        }
+      }
     }
-    if (k < kc) add_k(k);
+    for (int i = 1; i < kUnroll && k < kc; ++i) add_k(k++);
   }
   sums.finish(args.out, 0, left);
 }

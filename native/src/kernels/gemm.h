@@ -48,6 +48,9 @@ struct TileArgs {
   // offset, moving on by `prefetch_step` bytes for each K group.
   uintptr_t prefetch = 0;
   int64_t prefetch_step = 0;
+  // Unless 0, the next tile's rows of A lie this many bytes further on, and its rows of C follow
+  // these. Both are then prefetched.
+  int64_t next_a = 0;
   KGroups k_groups = {};
   WeightBlocks blocks = {};
 };

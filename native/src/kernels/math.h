@@ -155,10 +155,21 @@ PS_INLINE Vec tanh(Vec x) {
   return e / (e + 2.f);
 }
 
-PS_INLINE Vec logistic(Vec x) {
-  const Vec e = bounded_exp(-abs(x));
-  return (x > 0.f ? splat(1) : e) / (e + 1.f);
+// 1 + e^x, and infinity from 88.4 on. Gated activations divide by it, and are a large part of
+// mobile networks, so it takes as few operations as it can.
+PS_INLINE Vec one_plus_exp(Vec x) {
+  x = clamp(x, -87.f, 89.f);
+  // As in Exponential, but the sum's low bits are already the exponent of 2^n.
+  const Vec magic = splat(0x1.8p23f + 127), shifted = fma(x, splat(1.44269504f), magic);
+  const Vec whole = shifted - magic;
+  const Vec r = fma(whole, splat(-kLn2Low), fma(whole, splat(-kLn2High), x));
+  // Our minimax fit of e^r, within 5e-9 of it.
+  const Vec rest = polynomial(r, 1.f, 1.f, 0.49999994f, 0.166665196f, 0.0416683927f, 0.00836878084f,
+                              0.00138144672f);
+  return fma(rest, Vec(Bits(shifted) << 23), splat(1));
 }
+
+PS_INLINE Vec logistic(Vec x) { return 1.f / one_plus_exp(-x); }
 
 // logistic(x) (1 - logistic(x)), without the cancellation.
 PS_INLINE Vec logistic_slope(Vec x) {

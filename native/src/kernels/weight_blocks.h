@@ -60,7 +60,6 @@ PS_INLINE Accumulators<Rows, Vectors> start_sums(const TileArgs& args, int64_t l
       x = load(args.out.data + row * args.out.stride + left + col);
     });
   }
-  sums.prefetch(args.out, 0, left);
   return sums;
 }
 

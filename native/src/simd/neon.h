@@ -3,13 +3,15 @@
 
 #include <arm_neon.h>
 
+#define PS_FMA_BY_LANE
+
 namespace primserve::neon {
 
 using Vec = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr int kVectorRegisters = 32;
-// 24 accumulators, 4 weights and a broadcast take 29 of 32 registers.
+// 24 accumulators, a vector of each row of A and one of B take 31 of 32 registers.
 constexpr int kMr = 6;
 constexpr int kTileVectors = 4;
 constexpr int kInt8Mr = 6;
