@@ -21,6 +21,7 @@ constexpr Kernels PS_LEVEL::kernels = {
     .copy = &copy_kernels,
     .int8 = &int8_kernels,
     .int8_blocks = &int8_blocks_kernels,
+    .depthwise = &depthwise_kernels,
     .normalization = &normalization_kernels,
     .sampling = &sampling_kernels,
     .int8_winograd = &int8_winograd_kernels,
