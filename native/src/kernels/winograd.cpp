@@ -2,6 +2,7 @@
 #include "kernels/winograd.h"
 
 #include "kernels/epilogue.h"
+#include "simd/registers.h"
 
 namespace primserve::PS_ISA {
 namespace {
@@ -34,9 +35,8 @@ PS_INLINE void transform_input(In in, Out out) {
 template <class In>
 PS_INLINE Vec filter_at(int point, In in) {
   if (point == 0 || point == 5) return in(point ? 2 : 0);
-  const float magnitude = point < 3 ? kA : kB;
   const Vec even = plus_times(in(0), point < 3 ? kASquared : kBSquared, in(2));
-  return plus_times(even, point % 2 ? magnitude : -magnitude, in(1));
+  return plus_times(even, point < 3 ? kA : kB, point % 2 ? in(1) : -in(1));
 }
 
 template <class In, class Out>
@@ -75,6 +75,58 @@ PS_INLINE void weights_row(const float* taps, int64_t tap_stride, int row, Plane
 }
 
 }  // namespace
+
+// The same sums as `weights` and the GEMM micro-kernel give, for one vector of a panel.
+template <int Row>
+PS_INLINE void multiply_few_vector(const FewTiles& args, int64_t left) {
+  Vec sums[kWinogradInputs][kFewTiles] = {};
+  const int64_t plane = args.products.stride, across = args.tap_stride * int64_t{sizeof(float)};
+  float* const products = args.products.data + Row * kWinogradInputs * plane + left;
+  const auto each_sum = [&](auto body) {
+    PS_UNROLL for (int col = 0; col < kWinogradInputs; ++col) {
+      PS_UNROLL for (int tile = 0; tile < kFewTiles; ++tile) {
+        body(sums[col][tile], products + col * plane + tile * kNr);
+      }
+    }
+  };
+  if (args.accumulate) each_sum([](Vec& sum, const float* at) { sum = load(at); });
+  const float* inputs = args.inputs + Row * kWinogradInputs * kFewTilesPlane;
+  uintptr_t top = uintptr_t(args.taps + left), middle = top + 3 * across, bottom = top + 6 * across;
+  // Between them, the six rows fetch the next nine taps.
+  const int64_t next = args.next_taps * int64_t{sizeof(float)};
+  const int64_t ahead[] = {next + Row * across, next + (6 + Row / 2) * across};
+  for (const float* end = inputs + args.channels; inputs != end; ++inputs) {
+    prefetch_to_l2(top + ahead[0]);
+    prefetch_to_l2(top + ahead[1]);
+    Vec along[3];
+    PS_UNROLL for (int x = 0; x < 3; ++x) {
+      along[x] = in_register(filter_at(Row, [&](int y) {
+        const uintptr_t row = y == 0 ? top : y == 1 ? middle : bottom;
+        return load(reinterpret_cast<const float*>(row + x * across));
+      }));
+    }
+    PS_UNROLL for (int col = 0; col < kWinogradInputs; ++col) {
+      const Vec weight = filter_at(col, [&](int x) { return along[x]; });
+      PS_UNROLL for (int tile = 0; tile < kFewTiles; ++tile) {
+        const float input = inputs[col * kFewTilesPlane + tile * kFewTilesChunk];
+        sums[col][tile] = fma(splat(input), weight, sums[col][tile]);
+      }
+    }
+    top = advanced(top, kNr * sizeof(float));
+    middle = advanced(middle, kNr * sizeof(float));
+    bottom = advanced(bottom, kNr * sizeof(float));
+  }
+  each_sum([](Vec sum, float* at) { store(at, sum); });
+}
+
+template <int Row = 0>
+void multiply_few(const FewTiles& args, int row) {
+  if constexpr (Row + 1 < kWinogradInputs) {
+    if (row != Row) return multiply_few<Row + 1>(args, row);
+  }
+  for (int64_t left = 0; left < args.products.count; left += kLanes)
+    multiply_few_vector<Row>(args, left);
+}
 
 // The planes have room for whole vectors.
 void winograd_input(const float* const* pixels, int64_t first, Planes out) {
@@ -162,6 +214,8 @@ constexpr WinogradKernels winograd_kernels = {
     .input = winograd_input,
     .is_safe = winograd_is_safe,
     .weights = winograd_weights,
+    // It takes 24 accumulators, and saves traffic to L2, which only the widest vectors outrun.
+    .multiply_few = kVectorRegisters == 32 && kLanes == 16 ? multiply_few<> : nullptr,
     .output = winograd_output,
 };
 

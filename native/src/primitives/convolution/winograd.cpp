@@ -51,7 +51,8 @@ class Winograd {
         tiles_per_image_(tiles_across_ * ceil_div(height().output, kWinogradOutputs)),
         tiles_(conv.window.batch * tiles_per_image_),
         panels_(ceil_div(conv.outputs, kernels.gemm->f32.nr)),
-        shares_weights_(conv.outputs < tiles_) {
+        shares_weights_(conv.outputs < tiles_),
+        is_few_(!shares_weights_ && tiles_ <= kFewTiles && kernels.winograd->multiply_few) {
     const int64_t cols = kernels.gemm->f32.nr;
     // A task's transformed inputs, and as many results, take half of L2.
     const int64_t task_floats = l2_bytes() / 4 / sizeof(float);
@@ -70,9 +71,10 @@ class Winograd {
       kc_ = round_up(ceil_div(conv.inputs, ceil_div(conv.inputs, kPlaneFloats / cols)),
                      kernels.lanes);
       // With too few panels for the threads, the planes are shared out too.
-      plane_parts_ = few_parts(threads_, panels_, 1, kWinogradPlanes);
+      plane_parts_ = few_parts(threads_, panels_, 1, kWinogradPlanes / planes_together());
       tasks_ = panels_ * plane_parts_;
       tiles_per_task_ = tiles_;
+      if (is_few_) kc_ = kFewTilesChunk, tiles_per_task_ = kFewTiles;
     }
     input_plane_ = spaced(tiles_per_task_ * kc_);
     weights_plane_ = spaced(kc_ * cols * (shares_weights_ ? panels_ : 1));
@@ -144,9 +146,11 @@ class Winograd {
     };
     parallel_for(threads_, tasks_, [&](int64_t task, int thread) {
       const int64_t panel = task / plane_parts_;
+      const int unit = planes_together();
+      const Range units = spread(kWinogradPlanes / unit, plane_parts_, task % plane_parts_);
       multiply_by_filters(args.scratch(shared_), group.filters, panel,
-                          spread(kWinogradPlanes, plane_parts_, task % plane_parts_),
-                          own_.of(args, thread), products(panel));
+                          {units.begin * unit, units.end * unit}, own_.of(args, thread),
+                          products(panel));
     });
     const int64_t nr = kernels_->gemm->f32.nr;
     parallel_ranges(threads_, panels_ * tiles_, 2 * kWinogradPlanes * nr, [&](Range part, int) {
@@ -165,6 +169,7 @@ class Winograd {
 
   const WindowAxis& height() const { return conv_.window.axes[1]; }
   const WindowAxis& width() const { return conv_.window.axes[2]; }
+  int planes_together() const { return is_few_ ? kWinogradInputs : 1; }
   int64_t tap_floats() const { return conv_.inputs * kernels_->gemm->f32.nr; }
   int64_t panel_floats() const { return 9 * tap_floats(); }
 
@@ -209,9 +214,11 @@ class Winograd {
   }
 
   // A deconvolution reads its nine taps backwards.
+  int64_t first_tap() const { return conv_.transposed ? 8 * tap_floats() : 0; }
+  int64_t tap_stride() const { return conv_.transposed ? -tap_floats() : tap_floats(); }
+
   void transform_weights(const float* taps, int row, Planes out) const {
-    const int64_t step = conv_.transposed ? -tap_floats() : tap_floats();
-    kernels_->winograd->weights(conv_.transposed ? taps - 8 * step : taps, step, row, out);
+    kernels_->winograd->weights(taps + first_tap(), tap_stride(), row, out);
   }
 
   // To [planes][panels][inputs][nr]. Each panel has six of the `rows`.
@@ -225,11 +232,12 @@ class Winograd {
     }
   }
 
-  TileArgs plane_gemm(int64_t panels, int64_t k, bool accumulate) const {
+  TileArgs plane_gemm(Range panels, int64_t k, bool accumulate) const {
     const int64_t nr = kernels_->gemm->f32.nr;
+    const int64_t end = std::min(panels.end * nr, round_up(conv_.outputs, kernels_->lanes));
     return {.kc = k,
             .panel_stride = tap_floats() * kFloatBytes,
-            .cols = panels * nr,
+            .cols = end - panels.begin * nr,
             .accumulate = accumulate,
             .out = {nullptr, panels_at_once_ * nr, nullptr, 0, 0}};
   }
@@ -237,7 +245,7 @@ class Winograd {
   void multiply_by_shared(const float* inputs, int64_t tiles, const float* weights, Range panels,
                           float* products) const {
     const GemmKernel& kernel = kernels_->gemm->f32;
-    TileArgs gemm = plane_gemm(panels.size(), conv_.inputs, false);
+    TileArgs gemm = plane_gemm(panels, conv_.inputs, false);
     for (int plane = 0; plane < kWinogradPlanes; ++plane) {
       gemm.b = weights + plane * weights_plane_ + panels.begin * tap_floats();
       gemm.prefetch = uintptr_t(gemm.b) + weights_plane_ * kFloatBytes;
@@ -250,12 +258,14 @@ class Winograd {
   // All tiles by one panel of filters, transformed a few channels and six planes at a time.
   void multiply_by_filters(const float* inputs, const float* filters, int64_t index, Range planes,
                            float* weights, float* products) const {
+    if (is_few_) return multiply_few(inputs, filters, index, planes, products);
     const float* const panel = filters + index * panel_floats();
     const GemmKernel& kernel = kernels_->gemm->f32;
     const int64_t nr = kernel.nr;
     for (int64_t first = 0; first < conv_.inputs;
          first += kc_, inputs += kWinogradPlanes * input_plane_) {
-      TileArgs gemm = plane_gemm(1, std::min(kc_, conv_.inputs - first), first > 0);
+      TileArgs gemm =
+          plane_gemm({index, index + 1}, std::min(kc_, conv_.inputs - first), first > 0);
       const int64_t next = first + kc_ < conv_.inputs ? (first + kc_) * nr : panel_floats();
       for (int plane = int(planes.begin); plane < planes.end; ++plane) {
         const int row = plane / kWinogradInputs, col = plane % kWinogradInputs;
@@ -269,6 +279,25 @@ class Winograd {
         gemm.out.data = products + plane * product_plane_;
         gemm_block(kernel, gemm, inputs + plane * input_plane_, kc_ * kFloatBytes, int(tiles_));
       }
+    }
+  }
+
+  void multiply_few(const float* inputs, const float* filters, int64_t index, Range planes,
+                    float* products) const {
+    static_assert(spaced(kFewTiles * kFewTilesChunk) == kFewTilesPlane);
+    const int64_t nr = kernels_->gemm->f32.nr;
+    const float* const panel = filters + index * panel_floats() + first_tap();
+    for (int64_t first = 0; first < conv_.inputs; first += kc_) {
+      const FewTiles chunk{
+          .inputs = inputs + first / kc_ * kWinogradPlanes * input_plane_,
+          .channels = std::min(kc_, conv_.inputs - first),
+          .taps = panel + first * nr,
+          .tap_stride = tap_stride(),
+          .next_taps = first + kc_ < conv_.inputs ? kc_ * nr : panel_floats() - first * nr,
+          .products = {products, product_plane_, std::min(nr, conv_.outputs - index * nr)},
+          .accumulate = first > 0};
+      for (int plane = int(planes.begin); plane < planes.end; plane += kWinogradInputs)
+        kernels_->winograd->multiply_few(chunk, plane / kWinogradInputs);
     }
   }
 
@@ -319,7 +348,8 @@ class Winograd {
   std::vector<float> zeros_;
   int64_t tiles_across_, tiles_per_image_, tiles_, panels_;
   bool shares_weights_;
-  int64_t kc_;  // input channels in a chunk
+  bool is_few_;  // the weights are transformed in registers
+  int64_t kc_;   // input channels in a chunk
   int64_t tasks_, tiles_per_task_, panels_at_once_ = 1, plane_parts_ = 1;
   int64_t input_plane_, weights_plane_, product_plane_;  // strides
   int64_t shared_, is_safe_, shared_products_ = 0;
