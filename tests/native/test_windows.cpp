@@ -156,6 +156,30 @@ TEST(convolution_with_more_taps_than_a_strip, 6) {
   compare_convolution(one_long_axis(pick(65, 140), 1, 90), 2, pick(1, 5), pick(2, 9), "gemm");
 }
 
+TEST(convolution_that_adds_to_dst_with_more_taps_than_a_strip, 8) {
+  Geometry g = one_long_axis(pick(65, 140), 1, 90);
+  if (one_in(2)) {
+    g.kernel[1] = g.strides[1] = 1;
+    g.add_axis(pick(1, 3));
+  }
+  const Desc src = g.activations(one_in(2) ? 3 : 33, g.inputs), dst = g.activations(5, g.outputs);
+  const ps_convolution_desc_t op = convolution_op(g, src, dst, 1);
+  ps_primitive_attr attr;
+  attr.post_ops.entries.push_back({ps_sum, 1});
+  compare(&op, {.of_largest = kSums.of_largest, .expected = "gemm"}, &attr);
+}
+
+TEST(depthwise_convolution_of_sliding_widths, 60) {
+  Geometry g(1, 3, 4);
+  g.kernel[1] = pick<int>({3, 5, 7, pick(8, 31)});
+  g.strides[1] = pick(1, 2);
+  g.dilates[1] = one_in(5);
+  g.begin[1] = pick(0, g.kernel[1] + 1);
+  g.end[1] = pick(0, g.kernel[1] + 1);
+  g.add_axis(pick(1, 40));
+  compare_convolution(g, one_in(5) ? pick(65, 200) : pick(2, 50), 1, 1, "depthwise");
+}
+
 TEST(depthwise_convolution, 50) {
   const int rank = pick(1, 3);
   compare_convolution(Geometry(rank, 6 - rank, 28 / rank - 4), pick(2, 70), 1, 1, "depthwise");
@@ -176,6 +200,11 @@ TEST(winograd_convolution, 20) {
   compare_convolution(three_by_three(9), groups, pick(1, 20), pick(1, 40), "winograd",
                       ps_convolution_winograd);
   compare_convolution(three_by_three(22), groups, pick(1, 4), pick(1, 6), "winograd",
+                      ps_convolution_winograd);
+}
+
+TEST(winograd_convolution_of_few_tiles, 8) {
+  compare_convolution(three_by_three(4), 1, pick(30, 100), pick(9, 70), "winograd",
                       ps_convolution_winograd);
 }
 
@@ -213,6 +242,15 @@ TEST(deconvolution, 120) {
   const int rank = pick(1, 3), groups = one_in(3) ? pick(2, 3) : 1;
   compare_transposed(Geometry(rank, rank == 3 ? 2 : 4, rank == 1 ? 40 : 12 / rank), groups,
                      pick(1, one_in(2) ? 4 : 40), pick(1, 40), "gemm");
+}
+
+TEST(deconvolution_whose_kernel_is_its_stride, 60) {
+  Geometry g(0, 0, 0);
+  for (int i = 0, rank = pick(1, 3); i < rank; ++i) {
+    g.kernel[i] = g.strides[i] = pick(1, i + 1 < rank ? 2 : 4);
+    g.add_axis(g.kernel[i] * (i + 1 < rank ? pick(1, 2) : pick(8, 20)));
+  }
+  compare_transposed(g, one_in(5) ? 2 : 1, pick(1, 9), pick(1, one_in(2) ? 4 : 40), "gemm");
 }
 
 TEST(deconvolution_with_more_taps_than_a_strip, 12) {

@@ -33,6 +33,13 @@ class EpiloguePlan {
            std::ranges::any_of(epilogue_.post_ops, &PostOpArgs::row_stride);
   }
 
+  // Whether it reads a tensor, other than the bias, that has a value for each column.
+  bool has_column_operands() const {
+    return addend_role_ || std::ranges::any_of(epilogue_.post_ops, [](const PostOpArgs& op) {
+             return op.operand.varies;
+           });
+  }
+
  private:
   bool plan_f32(const Attributes& attr, const Desc& bias, const Desc& dst, int col_axis);
   bool plan_int8(const Attributes& attr, const Desc& src, const Desc& bias, const Desc& dst,

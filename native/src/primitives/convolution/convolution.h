@@ -84,5 +84,8 @@ Runner plan_depthwise_deconvolution(Request& request, const Kernels& kernels,
                                     const Convolution& conv, const EpiloguePlan& epilogue);
 Runner plan_gemm_deconvolution(Request& request, const Kernels& kernels, const Convolution& conv,
                                const EpiloguePlan& epilogue);
+// For windows that tile dst. Empty if they do not, or if it would be slower.
+Runner plan_subpixel_deconvolution(Request& request, const Kernels& kernels,
+                                   const Convolution& conv, const EpiloguePlan& epilogue);
 
 }  // namespace primserve

@@ -29,21 +29,24 @@ class DirectConvolution {
       taps_.push_back(conv.window.tap(tap * (shape.k / conv.inputs)));
     if (conv.transposed) std::ranges::reverse(taps_);
     for (int axis = 0; axis < 3; ++axis) interior_[axis] = conv.window.axes[axis].interior();
-    if (joins_taps)
-      edges_ = {request, std::min<int64_t>(shape.taps, kMaxTileTaps) * kernel.mr * shape.k};
+    const int64_t taps = shape.whole_k ? shape.taps : std::min<int64_t>(shape.taps, kMaxTileTaps);
+    if (joins_taps) edges_ = {request, taps * kernel.mr * shape.k};
+    if (taps > kMaxTileTaps) long_table_ = {request, taps * kernel.mr};
   }
 
   void operator()(const Args& args) const {
     const Epilogue bound = epilogue_.bind(args);
+    const WindowAxis& w = conv_.window.axes[2];
     const auto operands = [&](int64_t group) {
       return GemmOperands{args.get(PS_ARG_SRC) + group * conv_.inputs,
-                          lda_.value_or(0) * kFloatBytes,
+                          lda_.value_or(w.stride * w.src_stride) * kFloatBytes,
                           plus_bytes(args.get<void>(PS_ARG_WEIGHTS), group * group_bytes_),
                           from(epilogue_.output(args, bound), 0, group * conv_.outputs)};
     };
     if (lda_) return gemm(kernel_, threads_, shape_, operands);
     gemm(kernel_, threads_, shape_, operands,
          [&](const void* src, Range rows, Range taps, int thread, TileArgs& tile) {
+           if (taps.size() > kMaxTileTaps) tile.a = long_table_.of(args, thread);
            locate(static_cast<const float*>(src), rows, taps, edges_.of(args, thread), tile.a);
          });
   }
@@ -107,6 +110,8 @@ class DirectConvolution {
   Range interior_[3];
   std::vector<float> zeros_;  // what taps in the padding read
   PerThread<> edges_;         // copies of joined taps that are partly in the padding
+  // Row pointers, where K cannot be cut and has more taps than the driver's own table.
+  PerThread<const void*> long_table_;
 };
 
 }  // namespace
@@ -119,8 +124,10 @@ Runner plan_gemm_convolution(Request& request, const Kernels& kernels) {
   if (!epilogue || !kind || kind->is_quantized || !resolve_algorithm(op, ps_convolution_direct))
     return {};
   if (conv.transposed && kind->type != ps_f32) return {};
-  if (conv.transposed && !conv.mirror(op.src_desc))
-    return plan_gemm_deconvolution(request, kernels, conv, *epilogue);
+  if (conv.transposed && !conv.mirror(op.src_desc)) {
+    const Runner subpixel = plan_subpixel_deconvolution(request, kernels, conv, *epilogue);
+    return subpixel ? subpixel : plan_gemm_deconvolution(request, kernels, conv, *epilogue);
+  }
 
   const Window& window = conv.window;
   const WindowAxis& w = window.axes[2];
@@ -130,10 +137,6 @@ Runner plan_gemm_convolution(Request& request, const Kernels& kernels) {
   const GemmShape shape{conv.groups,          window.batch * window.output_pixels(),
                         conv.outputs,         window.volume() / joined,
                         conv.inputs * joined, epilogue->needs_whole_k()};
-  if (shape.whole_k && shape.taps > kMaxTileTaps) {
-    return conv.transposed ? plan_gemm_deconvolution(request, kernels, Convolution(op), *epilogue)
-                           : Runner{};
-  }
   return DirectConvolution(request, kind->kernel(kernels), conv, *epilogue, shape, joins_taps);
 }
 
