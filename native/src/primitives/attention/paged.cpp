@@ -18,7 +18,7 @@ constexpr int kPagesAhead = 4;
 // How one sequence's work is cut. The rows of a prompt are shared out, once its pages are written.
 // A single token has few rows and may have many keys, so its blocks are shared out instead, and the
 // task that has the last one writes the token.
-struct Cut {
+struct SequenceCut {
   PagedSequence sequence;
   bool is_single;
   int64_t parts;                    // for each head of the keys
@@ -47,13 +47,13 @@ class PagedAttention {
         // Whole cache lines, since different threads write neighbouring states.
         state_floats_(round_up(group_ * (size_ + 2), kAlignment / int64_t{sizeof(float)})),
         most_blocks_(ceil_div(op_.page_tables_desc.dims[1], kBlockPages)),
-        cuts_(request.reserve_scratch<Cut>(sequences_ + 1)),
+        cuts_(request.reserve_scratch<SequenceCut>(sequences_ + 1)),
         blocks_left_(request.reserve_scratch<int64_t>(sequences_ * groups_)),
         states_(request.reserve_scratch(
             threads_ > 1 ? sequences_ * groups_ * most_blocks_ * state_floats_ : 0)) {}
 
   void operator()(const Args& args) const {
-    Cut* const cuts = args.scratch<Cut>(cuts_);
+    SequenceCut* const cuts = args.scratch<SequenceCut>(cuts_);
     double scores = 0;  // of one query head
     int64_t index = 0;
     for_each_paged_sequence(op_, args, [&](const PagedSequence& sequence) {
@@ -62,19 +62,19 @@ class PagedAttention {
     });
     const int threads = threads_for_macs(threads_, scores * double(2 * size_ * groups_ * group_));
     cut(args, threads, scores);
-    const Cut& all = cuts[sequences_];
-    const auto find = [&](int64_t Cut::* first, int64_t number) {
+    const SequenceCut& all = cuts[sequences_];
+    const auto find = [&](int64_t SequenceCut::* first, int64_t number) {
       return std::ranges::upper_bound(cuts, &all, number / groups_, {}, first) - 1;
     };
     parallel_ranges(
         threads, all.first_write * groups_, 2 * kPageTokens * size_, [&](Range part, int) {
           for (int64_t write = part.begin; write < part.end; ++write) {
-            const Cut& cut = *find(&Cut::first_write, write);
+            const SequenceCut& cut = *find(&SequenceCut::first_write, write);
             write_page(args, cut.sequence, write % groups_, write / groups_ - cut.first_write);
           }
         });
     parallel_for(threads, all.first_task * groups_, [&](int64_t task, int) {
-      const Cut* cut = find(&Cut::first_task, task);
+      const SequenceCut* cut = find(&SequenceCut::first_task, task);
       const int64_t own = task - cut->first_task * groups_;
       const int64_t head = own / cut->parts, part = own % cut->parts;
       if (cut->is_single && part + 1 == cut->parts) write_page(args, cut->sequence, head, 0);
@@ -86,14 +86,14 @@ class PagedAttention {
 
  private:
   void cut(const Args& args, int threads, double scores) const {
-    Cut* const cuts = args.scratch<Cut>(cuts_);
+    SequenceCut* const cuts = args.scratch<SequenceCut>(cuts_);
     const int64_t even_rows = element_count(op_.dst_desc, 0, 3) / (threads * kTasksPerThread);
     const int64_t task_rows = std::min(kPromptTaskRows, round_up(even_rows + 1, kTileQueries));
     // A head with no more keys than this is a small enough task as it is.
     const double few_keys = scores * double(groups_) / (threads * kTasksPerThread);
     cuts[0].first_task = cuts[0].first_write = 0;
     for (int64_t i = 0; i < sequences_; ++i) {
-      Cut& cut = cuts[i];
+      SequenceCut& cut = cuts[i];
       const PagedSequence& sequence = cut.sequence;
       cut.is_single = sequence.tokens.size() == 1 && group_ <= kMaxTaskRows;
       const bool is_split = threads > 1 && double(sequence.keys.size()) > few_keys;
@@ -142,10 +142,8 @@ class PagedAttention {
     // The halves of pages in the order in which they are read: keys, values, and the next keys.
     const void* reads[2 * kBlockPages + kPagesAhead];
     const void** const ahead = reads + std::min<int64_t>(kPagesAhead, count);
-    KeyBlock block = {.pages = {},
-                      .ahead_of_keys = ahead,
-                      .ahead_of_values = ahead + count,
-                      .live = nullptr};
+    KeyBlock block = {
+        .pages = {}, .ahead_of_keys = ahead, .ahead_of_values = ahead + count, .live = nullptr};
     for (int64_t i = 0; i < count; ++i) {
       const std::byte* own = page(cache, sequence, head, pages.begin + i);
       reads[first + i] = own + keys_offset_;
@@ -179,7 +177,7 @@ class PagedAttention {
             .keys = sequence.keys};
   }
 
-  void attend(const Args& args, const Cut& cut, int64_t head, int64_t part) const {
+  void attend(const Args& args, const SequenceCut& cut, int64_t head, int64_t part) const {
     const Range rows = whole_tiles(cut.sequence.tokens.size() * group_, cut.parts, part);
     OnlineAttention online(*kernels_, op_, settings_, queries_of(args, cut.sequence, head, rows));
     const Range blocks = units_of(online.visible(online.tokens()), kBlockKeys);
@@ -188,7 +186,7 @@ class PagedAttention {
   }
 
   // Leaves the state of one block in scratch memory. The task that ends last merges them in order.
-  void attend_to_block(const Args& args, const Cut& cut, int64_t number, int64_t head,
+  void attend_to_block(const Args& args, const SequenceCut& cut, int64_t number, int64_t head,
                        int64_t part) const {
     const int64_t slot = number * groups_ + head;
     const int64_t block = cut.sequence.keys.begin / kBlockKeys + part;
