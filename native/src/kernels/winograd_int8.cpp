@@ -3,7 +3,7 @@
 // With the filter transform's fractions left out, transformed inputs stay within 100 * 128 and
 // weights within 49 * 128, so both fit 16 bits. The output transform puts the fractions back as
 // multiples of 1/24, and so gives 576 times each sum, modulo 2^32. As 576 = 9 * 64 and 9 has an
-// inverse, that tells any sum below 2^25, which the channels of one chunk cannot exceed.
+// inverse, that tells any sum below 2^25, so it is applied after every 192 channels.
 #include "kernels/winograd_int8.h"
 
 #include "kernels/int8_epilogue.h"
@@ -16,9 +16,12 @@ namespace {
 constexpr int kSide = 6, kPlanes = kSide * kSide, kOutputs = 4;
 constexpr uint32_t kInverseOf9 = 0x38e38e39;
 
-// In K groups of four channels. Each becomes two pairs: its even channels, and its odd ones.
-constexpr int kChunk = 32, kPairs = 2 * kChunk;
-static_assert(kChunk * 4 * 9 * 128 * 128 < 1 << 25 && kChunk % kLanes == 0);
+// The K groups of four channels in a chunk, six planes of whose filters stay in L1. Each group
+// becomes two pairs: its even channels, and its odd ones.
+constexpr int kChunk = 16, kPairs = 2 * kChunk;
+// The chunks between two output transforms.
+constexpr int kChunksInSum = 3;
+static_assert(kChunksInSum * kChunk * 4 * 9 * 128 * 128 < 1 << 25 && kChunk % kLanes == 0);
 
 // The rows of a tile of products. No register is needed to widen them, as in the int8 GEMM.
 constexpr int kRows = kVectorRegisters > 16 ? 16 / kTileVectors : 6;
@@ -113,27 +116,28 @@ PS_INLINE void transform_filters(const int8_t* taps, int64_t tap_stride, int gro
 }
 
 // `rows` tiles of one plane times its weights. Inlined, GCC would copy the sums in every step.
-template <int Rows = kRows>
+template <bool kAccumulates, int Rows = kRows>
 [[gnu::noinline]] void multiply(const int32_t* a, int rows, const Int16s* b, int pairs,
                                 Bits* products) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply<Rows - 1>(a, rows, b, pairs, products);
+    if (rows < Rows) return multiply<kAccumulates, Rows - 1>(a, rows, b, pairs, products);
   }
-  Bits sums[Rows][kTileVectors] = {};
-  for (const int32_t* end = a + pairs; a != end; ++a, b += kTileVectors) {
-    PS_UNROLL for (int row = 0; row < Rows; ++row) {
-      const Int16s x = Int16s(a[row * kPairs] + Ints{});
-      PS_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[row][v] =
-          dot_int16(sums[row][v], x, b[v]);
+  Bits sums[Rows * kTileVectors];
+  PS_UNROLL for (int i = 0; i < Rows * kTileVectors; ++i) {
+    sums[i] = kAccumulates ? Bits(load_ints(products + i)) : Bits{};
+  }
+  const int32_t* const end = a + pairs;
+  do {
+    PS_UNROLL for (int i = 0; i < Rows * kTileVectors; ++i) {
+      const Int16s x = Int16s(a[i / kTileVectors * kPairs] + Ints{});
+      sums[i] = dot_int16(sums[i], x, b[i % kTileVectors]);
     }
-  }
-  PS_UNROLL for (int row = 0; row < Rows; ++row) {
-    PS_UNROLL for (int v = 0; v < kTileVectors; ++v) products[row * kTileVectors + v] =
-        sums[row][v];
-  }
+    b += kTileVectors;
+  } while (++a != end);
+  PS_UNROLL for (int i = 0; i < Rows * kTileVectors; ++i) products[i] = sums[i];
 }
 
-// Adds a tile's sums over one chunk of channels to those over the chunks before it.
+// Adds a tile's sums over some channels to those over the channels before them.
 void add_tile(const Bits* products, int64_t plane, bool is_first, PixelSums* sums, int64_t line) {
   for (int v = 0; v < kTileVectors; ++v) {
     Bits half[kOutputs][kSide];
@@ -165,24 +169,28 @@ struct Layout {
   int64_t chunks, products, sums, inputs, end;
 };
 
-// All tiles by one chunk of one panel. Meanwhile it prefetches the taps at `ahead`.
+PS_INLINE int groups_in(const Int8WinogradBlock& block, int64_t chunk) {
+  return block.groups - chunk * kChunk < kChunk ? int(block.groups - chunk * kChunk) : kChunk;
+}
+
+// All tiles by one chunk of one panel, whose products replace or add to those in the planes.
+// Meanwhile it prefetches the nine taps at `ahead`.
 [[gnu::noinline]] void multiply_planes(const int32_t* inputs, int tiles, const int8_t* taps,
                                        int64_t tap_stride, int groups, uintptr_t ahead,
-                                       Int16s* weights, Bits* products) {
+                                       Int16s* weights, bool accumulates, Bits* products) {
   constexpr int64_t kQuarter = kChunk * kNr;
   const int parts = (tiles + kRows - 1) / kRows, least = tiles / parts, larger = tiles % parts;
+  const auto tile = accumulates ? multiply<true> : multiply<false>;
   for (int plane = 0; plane < kPlanes; ++plane) {
     if (plane % kSide == 0)
       transform_filters(taps, tap_stride, groups, plane / kSide, weights, Layout::kWeightsPlane);
-    for (int64_t at = 0; at < kQuarter; at += 64) {
-      __builtin_prefetch(
-          reinterpret_cast<const void*>(ahead + plane / 4 * tap_stride + plane % 4 * kQuarter + at),
-          0, 2);
-    }
+    const uintptr_t quarter = ahead + plane / 4 * tap_stride + plane % 4 * kQuarter;
+    for (int64_t at = 0; at < kQuarter; at += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(quarter + at), 0, 2);
     const Int16s* b = weights + plane % kSide * Layout::kWeightsPlane;
     for (int part = 0, top = 0; part < parts; ++part) {
       const int rows = least + (part < larger);
-      multiply(inputs + top * kPairs, rows, b, 2 * groups, products + top * kTileVectors);
+      tile(inputs + top * kPairs, rows, b, 2 * groups, products + top * kTileVectors);
       top += rows;
     }
     inputs += input_plane(tiles), products += product_plane(tiles);
@@ -222,13 +230,10 @@ void run(const Int8WinogradBlock& block) {
     return reinterpret_cast<int32_t*>(scratch + layout.inputs) +
            chunk * kPlanes * input_plane(tiles);
   };
-  const auto groups = [&](int64_t chunk) {
-    return chunk + 1 < layout.chunks ? kChunk : int(block.groups - chunk * kChunk);
-  };
   for (int tile = 0; tile < tiles; ++tile) {
     for (int64_t chunk = 0; chunk < layout.chunks; ++chunk) {
       transform_tile(block.tiles[tile].src + chunk * kChunk * 4, block.line_stride,
-                     block.pixel_stride, groups(chunk), inputs(chunk) + tile * kPairs,
+                     block.pixel_stride, groups_in(block, chunk), inputs(chunk) + tile * kPairs,
                      input_plane(tiles));
     }
   }
@@ -239,10 +244,11 @@ void run(const Int8WinogradBlock& block) {
       const int64_t next =
           chunk + 1 < layout.chunks ? (chunk + 1) * kChunk * kNr * 4 : block.panel_stride;
       multiply_planes(inputs(chunk), tiles, panel + chunk * kChunk * kNr * 4, tap_stride,
-                      groups(chunk), uintptr_t(panel) + next, reinterpret_cast<Int16s*>(scratch),
-                      products);
+                      groups_in(block, chunk), uintptr_t(panel) + next,
+                      reinterpret_cast<Int16s*>(scratch), chunk % kChunksInSum > 0, products);
+      if ((chunk + 1) % kChunksInSum && chunk + 1 < layout.chunks) continue;
       for (int tile = 0; tile < tiles; ++tile)
-        add_tile(products + tile * kTileVectors, product_plane(tiles), chunk == 0,
+        add_tile(products + tile * kTileVectors, product_plane(tiles), chunk < kChunksInSum,
                  sums + tile * kOutputs, tiles * kOutputs);
     }
     finish_panel(block, left, sums, panel + 9 * tap_stride);

@@ -26,8 +26,8 @@ struct Blocks {
 // The quickest way to cut the work into tasks. More of them repeat more transforms.
 Blocks best_cut(const Kernels& kernels, const Convolution& conv, int64_t tiles, int threads) {
   // As measured, in products of 16 bits: the transform of a tile's channel, of a filter, and of a
-  // tile's sums over up to 128 channels.
-  constexpr double kInput = 130, kFilter = 90, kOutput = 400;
+  // tile's sums over up to 192 channels.
+  constexpr double kInput = 300, kFilter = 140, kOutput = 550;
   const Int8WinogradKernels& kernel = *kernels.int8_winograd;
   const int64_t nr = kernels.int8->gemm.nr, panels = ceil_div(conv.outputs, nr);
   const int64_t groups = ceil_div(conv.inputs, 4);
@@ -43,7 +43,7 @@ Blocks best_cut(const Kernels& kernels, const Convolution& conv, int64_t tiles, 
                  cols = double(ceil_div(panels, blocks) * nr);
     const double products = double(groups * 4) * cols * (own_tiles * kPlanes + kFilter);
     const double transforms =
-        own_tiles * (inputs * kInput + cols * kOutput * double(ceil_div(conv.inputs, 128)));
+        own_tiles * (inputs * kInput + cols * kOutput * double(ceil_div(conv.inputs, 192)));
     const double cost = double(ceil_div(tile_blocks * blocks, threads)) * (products + transforms) *
                         kernel.product_cost;
     if (cost < best.cost) best = {tile_blocks, blocks, cost};
@@ -82,7 +82,7 @@ Runner plan_int8_winograd(Request& request, const Kernels& kernels) {
   const int64_t tiles = window.batch * window.output_pixels() / (kOutputs * kOutputs);
   const Blocks cut = best_cut(kernels, conv, tiles, request.threads);
   const double direct = 9 * double(element_count(op.dst_desc)) * double(conv.inputs);
-  if (!was_asked_for && cut.cost * request.threads > 0.9 * direct) return {};
+  if (!was_asked_for && cut.cost * request.threads > 0.85 * direct) return {};
   const auto source = stage_int8_source(request, op.src_desc, window, false, conv.inputs);
   if (!source) return {};
 
