@@ -265,7 +265,7 @@ TEST(int8_convolution_in_tall_strips, 8) {
 }
 
 TEST(int8_winograd, 24) {
-  const int inputs = pick<int>({3, 20, 64, 140});
+  const int inputs = pick<int>({3, 20, 64, 200});
   Int8Convolution{
       .from = {pick(1, 2), inputs, pick(3, 6), inputs == 3 ? pick(130, 140) : pick(3, 10)},
       .outputs = pick<int>({5, 36}),
@@ -363,6 +363,17 @@ TEST(int8_results_that_overflow_or_are_nan, 10) {
   };
   q.how.expected = "int8";
   compare(&op, q.how, &q.attr);
+}
+
+TEST(int8_indices, 12) {
+  const int count = pick<int>({0, 5, 200, 70001}), entries = one_in(4) ? 300 : 256;
+  const auto type = one_in(4) ? ps_f32 : byte_type();
+  const Desc table = row_major_desc({entries}, type), indices = row_major_desc({count}, ps_u8),
+             dst = row_major_desc({count}, type);
+  ps_gather_desc_t op;
+  OK(ps_gather_desc_init(&op, &table, &indices, &dst, 0));
+  compare(&op, {.values = {{PS_ARG_SRC, [] { return pick(0, 127); }},
+                           {PS_ARG_SRC_1, [] { return pick(0, 255); }}}});
 }
 
 TEST(dynamic_quantization, 40) {

@@ -130,6 +130,41 @@ def test_a_static_model_gives_the_same_bits_on_every_instruction_set(tmp_path):
     assert len(printed) == 1
 
 
+def requantized(b, x, scale, zero):
+    parameters = np.float32(scale), zero
+    return b.DequantizeLinear(b.QuantizeLinear(x, *parameters), *parameters)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_activations_and_joins_stay_in_bytes(tmp_path, dtype):
+    b, zero = OnnxBuilder(), dtype(np.iinfo(dtype).min)
+    x = requantized(b, b.input("x", "n", 5, 8, 8), 0.05, zero + dtype(120))
+    gate = requantized(b, b.Sigmoid(x), 1 / 255, zero)
+    swish = requantized(b, b.Mul(x, gate), 0.03, zero + dtype(11))
+    scaled = requantized(b, b.Tanh(b.Mul(x, np.float32(0.5))), 0.01, zero + dtype(101))
+    joined = requantized(b, b.Concat(swish, x, scaled, axis=1), 0.05, zero + dtype(120))
+    path = b.save(tmp_path, joined)
+    inputs = {"x": np.linspace(-7, 7, 640, dtype=np.float32).reshape(2, 5, 8, 8)}
+    model = primserve.load(path)
+    (found,), (expected,) = model.run(inputs).values(), without_fusion(path, inputs)
+    # A function's last digit may tip a rounding, by one step.
+    assert np.abs(found - expected).max() < 0.051
+    assert np.mean(found == expected) > 0.98
+    on_images = [s.primitive for s in model.profile(inputs, 1) if len(s.shapes["dst"]) == 4]
+    assert on_images == ["reorder", "gather", "gather", "concat", "reorder"]
+
+
+def test_arithmetic_on_two_tensors_or_with_a_vector_is_no_lookup(tmp_path):
+    b, zero = OnnxBuilder(), np.uint8(128)
+    x, y = (requantized(b, b.input(name, 3, 40), 1 / 32, zero) for name in "xy")
+    results = b.Mul(x, y), b.Add(x, np.arange(40, dtype=np.float32) / 16)
+    path = b.save(tmp_path, *(requantized(b, each, 1 / 16, zero) for each in results))
+    inputs = {"x": normal(3, 40), "y": normal(40, 3).T}
+    found = primserve.load(path).run(inputs).values()
+    for each, expected in zip(found, without_fusion(path, inputs), strict=True):
+        assert_close(each, expected, 0)
+
+
 @pytest.mark.parametrize("scaled_axis", [0, 1])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_table_stays_in_bytes_whichever_axis_has_the_scales(tmp_path, axis, scaled_axis):

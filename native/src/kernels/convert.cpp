@@ -3,6 +3,7 @@
 
 #include "kernels/math.h"
 #include "kernels/quantization.h"
+#include "simd/lookup.h"
 
 namespace primserve::PS_ISA {
 namespace {
@@ -90,11 +91,20 @@ void find_range(const float* src, int64_t count, float* low, float* high) {
   *high = across_lanes(Vec(highest), [](Vec a, Vec b) { return Ints(a) > Ints(b) ? a : b; })[0];
 }
 
+void look_up_bytes(const uint8_t* table, const uint8_t* src, uint8_t* dst, int64_t count) {
+  constexpr int kBytes = sizeof(Uint8s);
+  int64_t i = 0;
+  for (; kShufflesBytes && i + kBytes <= count; i += kBytes)
+    store_bytes(dst + i, look_up(table, Uint8s(load_ints(src + i))), kBytes);
+  for (; i < count; ++i) dst[i] = table[src[i]];
+}
+
 constexpr ConvertKernels convert_kernels = {
     .from_integers = from_integers,
     .to_integers = to_integers,
     .add_int8 = add_int8,
     .find_range = find_range,
+    .look_up_bytes = look_up_bytes,
 };
 
 }  // namespace primserve::PS_ISA

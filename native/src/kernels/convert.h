@@ -13,6 +13,8 @@ struct ConvertKernels {
   void (*add_int8)(const Conversion* how, const void* a, const void* b, void* dst, int64_t count);
   // The least and the greatest of the values and 0. A NaN becomes one of the two.
   void (*find_range)(const float* src, int64_t count, float* low, float* high);
+  // dst[i] = table[src[i]], for a table of 256.
+  void (*look_up_bytes)(const uint8_t* table, const uint8_t* src, uint8_t* dst, int64_t count);
 };
 
 }  // namespace primserve

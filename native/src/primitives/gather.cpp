@@ -1,3 +1,4 @@
+#include "kernels/convert.h"
 #include "primitives/indices.h"
 #include "primitives/reference.h"
 
@@ -10,7 +11,7 @@ void check_op(const Request& request) {
   const Op& op = request.op<Op>();
   const Desc &src = op.src_desc, &indices = op.indices_desc, &dst = op.dst_desc;
   check(src, "src");
-  check_indices(indices);
+  indices.data_type == ps_u8 ? check(indices, "indices") : check_indices(indices);
   check(dst, "dst");
   check_axis(op.axis, src);
   Shape expected = shape(src);
@@ -53,10 +54,28 @@ void gather_rows(const Op& op, int threads, const Args& args) {
       });
 }
 
-Runner vectorised(Request& request, const Kernels&) {
+// No index can be outside such a table.
+Runner look_up_bytes(const Kernels& kernels, int64_t count, int threads) {
+  return [=, &kernels](const Args& args) {
+    parallel_ranges(threads, ceil_div(count, kAlignment), kAlignment / 4, [&](Range lines, int) {
+      const int64_t first = lines.begin * kAlignment, end = std::min(count, lines.end * kAlignment);
+      kernels.convert->look_up_bytes(args.get<uint8_t>(PS_ARG_SRC),
+                                     args.get<uint8_t>(PS_ARG_SRC_1) + first,
+                                     args.get<uint8_t>(PS_ARG_DST) + first, end - first);
+    });
+  };
+}
+
+Runner vectorised(Request& request, const Kernels& kernels) {
   Op& op = request.op<Op>();
   for (Desc* desc : {&op.src_desc, &op.indices_desc, &op.dst_desc}) {
     if (!resolve_layout(*desc, row_major(desc->ndims))) return {};
+  }
+  if (op.indices_desc.data_type == ps_u8) {
+    const bool is_table_of_bytes =
+        shape(op.src_desc) == Shape{256} && size_of(op.src_desc.data_type) == 1;
+    return is_table_of_bytes ? look_up_bytes(kernels, element_count(op.dst_desc), request.threads)
+                             : std::bind_front(gather_rows<uint8_t>, op, request.threads);
   }
   return std::bind_front(
       op.indices_desc.data_type == ps_s32 ? gather_rows<int32_t> : gather_rows<int64_t>, op,

@@ -19,6 +19,7 @@ from primserve.compiler.passes.shrink_pointwise import shrink_pointwise
 from primserve.compiler.passes.simplify import simplify
 from primserve.compiler.passes.sink_views import sink_views
 from primserve.compiler.passes.skip_padding import skip_padding
+from primserve.compiler.passes.tabulate_int8 import tabulate_int8
 from primserve.graph.graph import Graph
 
 Pass = Callable[[Graph], None]
@@ -39,6 +40,7 @@ PASSES: list[Pass] = [
     fuse_int8_gemms,
     shrink_pointwise,
     merge_transposes,
+    tabulate_int8,
     fuse_post_ops,
     fuse_requantization,
 ]

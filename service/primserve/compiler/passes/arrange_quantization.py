@@ -10,7 +10,7 @@ from primserve.graph.ops.convolution import Convolution
 from primserve.graph.ops.eltwise import ReLU
 from primserve.graph.ops.fused import OnLiveRows
 from primserve.graph.ops.indexing import Gather, Slice
-from primserve.graph.ops.layout import StaticReshape, StaticTranspose, reshape
+from primserve.graph.ops.layout import Concat, StaticReshape, StaticTranspose, reshape
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.ops.quantization import DEQUANTIZER, DynamicQuantize, quantizer
 from primserve.graph.tensor import Tensor, apply, constant
@@ -71,6 +71,15 @@ def _without_round_trip(tensor: Tensor) -> Tensor | None:
     return q if is_same else None
 
 
+def _joined_as_bytes(tensor: Tensor) -> Tensor | None:
+    """Requantises the parts of a Concat, so that it joins bytes and not floats."""
+    join, *parameters = tensor.inputs
+    if any(each.op != DEQUANTIZER or each.inputs[0].is_constant for each in join.inputs):
+        return None
+    parts = [apply(tensor.op, each, *parameters) for each in join.inputs]
+    return apply(join.op, *(_without_round_trip(each) or each for each in parts))
+
+
 def _with_scales_inside(tensor: Tensor) -> Tensor | None:
     """Moves scales that ONNX's dynamic quantisation applies after the GEMM into its operands."""
     sums = (TypeCast("f32"), (TypeCast("s32"), "gemm"))
@@ -115,6 +124,8 @@ def _drop_needless(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     # Quantising to u8 without a zero point clamps at 0, so a ReLU before it is redundant.
     if isinstance(x.op, ReLU) and tensor.dtype == "u8" and not zeros and (scales.scalar or 0) > 0:
         return apply(tensor.op, *x.inputs, scales) if uses[x] == 1 else None
+    if isinstance(x.op, Concat) and uses[x] == 1 and is_per_tensor(tensor):
+        return _joined_as_bytes(tensor)
     return _without_round_trip(tensor) if x.op == DEQUANTIZER else None
 
 
