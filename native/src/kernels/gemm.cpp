@@ -162,7 +162,7 @@ int64_t spin(int64_t rounds) {
 }
 
 template <class Weight>
-void gemm(const TileArgs& args) {
+static void gemm(const TileArgs& args) {
   dispatch<Weight>(args);
   apply_post_ops(args.out, 0, args.rows, args.cols);
 }
