@@ -29,8 +29,8 @@ from primserve.bench.compare import Entry, compare_engines
 _CASES = ["resnet-50 1", "minilm 1x128"]
 _THREADS = (2, 8, 32, 64, 192)
 
-# Many more than the two cores that the CPU time is measured on.
-_TOO_MANY_THREADS = 16
+# More than the two cores that the CPU time is measured on.
+_TOO_MANY_THREADS = (16, 256)
 
 
 def _record(case: Case, counts: Sequence[int], turns: int) -> list[projection.Recording]:
@@ -42,13 +42,22 @@ def _record(case: Case, counts: Sequence[int], turns: int) -> list[projection.Re
     return [projection.typical(recordings) for recordings in zip(*rounds, strict=True)]
 
 
-def _projected(case: Case, turns: int) -> str:
-    one, *many = map(projection.run_seconds, _record(case, (1, *_THREADS), turns))
+def _efficiencies(seconds: Sequence[float]) -> list[str]:
+    one, *many = seconds
+    return [f"{one / (threads * each):.2f}" for threads, each in zip(_THREADS, many, strict=True)]
+
+
+def _projected(case: Case, turns: int) -> list[str]:
+    recordings = _record(case, (1, *_THREADS), turns)
+    whole = [projection.run_seconds(each) for each in recordings]
+    native = [projection.run_seconds(each._replace(host_seconds=0)) for each in recordings]
     entries = [Entry("primserve", threads) for threads in (2, 1)]
     pair, alone = compare_engines(zoo.fetch(case.model), case.inputs(), entries, turns, 0.2)
-    efficiencies = [one / (threads * each) for threads, each in zip(_THREADS, many, strict=True)]
-    measured = pair.speedup_over(alone) / 2
-    return row(case, f"{one * 1e3:.1f}", *(f"{each:.2f}" for each in (measured, *efficiencies)))
+    measured = f"{pair.speedup_over(alone) / 2:.2f}"
+    return [
+        row(case, f"{whole[0] * 1e3:.1f}", measured, *_efficiencies(whole)),
+        row(f"{case}, without Python", f"{native[0] * 1e3:.1f}", "", *_efficiencies(native)),
+    ]
 
 
 def _worst_steps(case: Case, threads: int, turns: int, count: int) -> list[str]:
@@ -73,10 +82,10 @@ def _worst_steps(case: Case, threads: int, turns: int, count: int) -> list[str]:
     ]
 
 
-def _cost_of_too_many_threads(case: Case, turns: int) -> float:
+def _costs_of_too_many_threads(case: Case, turns: int) -> list[float]:
     """The process's CPU time for a run, over that with the default number of threads."""
     path, inputs = zoo.fetch(case.model), case.inputs()
-    models = [primserve.load(path, threads) for threads in (_TOO_MANY_THREADS, None)]
+    models = [primserve.load(path, threads) for threads in (None, *_TOO_MANY_THREADS)]
 
     def cpu_seconds(model: primserve.Model) -> float:
         model.run(inputs)
@@ -85,7 +94,8 @@ def _cost_of_too_many_threads(case: Case, turns: int) -> float:
             model.run(inputs)
         return time.process_time() - start
 
-    return median(cpu_seconds(models[0]) / cpu_seconds(models[1]) for _ in range(turns))
+    seconds = np.array([[cpu_seconds(model) for model in models] for _ in range(turns)])
+    return list(np.median(seconds[:, 1:] / seconds[:, :1], axis=0))
 
 
 def _seconds(model: primserve.Model, inputs: dict[str, Any]) -> float:
@@ -130,11 +140,12 @@ def main() -> None:
     projected = [f"{threads}, projected" for threads in _THREADS]
     print(header("Case", "ms on 1 thread", "Efficiency on 2, measured", *projected))
     for case in cases:
-        print(_projected(case, timing.turns), flush=True)
+        print(*_projected(case, timing.turns), sep="\n", flush=True)
     print("", header("Case", "Figure", "Measured"), sep="\n")
     for case in cases:
-        figure = f"CPU time on {_TOO_MANY_THREADS} threads, over that on the default"
-        print(row(case, figure, f"{_cost_of_too_many_threads(case, timing.turns):.2f}"))
+        counts = " and ".join(map(str, _TOO_MANY_THREADS))
+        ratios = [f"{each:.2f}" for each in _costs_of_too_many_threads(case, timing.turns)]
+        print(row(case, f"CPU time on {counts} threads, over the default's", " and ".join(ratios)))
     cost = f"{_new_length_cost('minilm') * 1e3:.2f} ms"
     print(row("minilm", "extra time of the first run at a new length", cost))
     costs = " and ".join(f"{each * 1e6:.1f}" for each in _fixed_costs())

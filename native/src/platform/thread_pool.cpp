@@ -23,8 +23,14 @@ constexpr auto kSpinTime = std::chrono::microseconds(300);
 // and they wake the others.
 constexpr int kWakeFanOut = 8;
 
-// Two cache lines, since x86 CPUs fetch them in pairs.
-constexpr int kLinePair = 128;
+constexpr int kLineBytes = 64;
+// x86 CPUs fetch cache lines in pairs.
+constexpr int kLinePair = 2 * kLineBytes;
+
+// A job reaches its operands through a chain of references into its caller's stack, and each link
+// would wait for a line from another core. So a worker fetches this much of that stack at once.
+// More measures slower, since the caller has to take the lines back.
+constexpr int kStackBytes = 1024;
 
 // Spins until `done`, or until the time is up.
 template <class Condition>
@@ -96,6 +102,7 @@ struct Worker {
   // All that changes in a region, so that handing it over moves one cache line each way.
   alignas(kLinePair) std::atomic<int> state = kIdle;
   Share share;
+  std::atomic<uintptr_t> callers_stack = 0;  // it is read before the invitation is accepted
   std::optional<Invitation> invitation;
 
   alignas(kLinePair) Sleeper itself;
@@ -132,7 +139,7 @@ class Pool {
     leases_.end(lease);
   }
 
-  void run(const uint16_t* slots, int threads, Range tasks, Job job) {
+  void run(const uint16_t* slots, int threads, Range tasks, Job job, uintptr_t stack) {
     const auto share_of = [&](int thread) {
       const Range part = split(tasks.size(), threads, thread);
       return Range{tasks.begin + part.begin, tasks.begin + part.end};
@@ -142,6 +149,7 @@ class Pool {
     for (int thread = threads - 1; thread > 0; --thread) {
       Worker& worker = workers_[slots[thread]];
       worker.share.reset(share_of(thread));
+      worker.callers_stack.store(stack, std::memory_order_relaxed);
       worker.invitation.emplace(Invitation{job, slots, threads, thread});
       worker.state.store(kInvited, std::memory_order_release);
     }
@@ -201,7 +209,12 @@ class Pool {
       spin_until([&] { return (state = worker.state.load(std::memory_order_relaxed)) != kIdle; });
       if (state != kInvited) {
         worker.itself.sleep_unless([&] { return worker.state.load() == kInvited; });
-      } else if (worker.state.compare_exchange_strong(state, kWorking)) {
+        continue;
+      }
+      const uintptr_t stack = worker.callers_stack.load(std::memory_order_relaxed);
+      for (int at = 0; at < kStackBytes; at += kLineBytes)
+        __builtin_prefetch(reinterpret_cast<const void*>(stack + at));
+      if (worker.state.compare_exchange_strong(state, kWorking)) {
         work(*worker.invitation);
         worker.state.store(kIdle);
         worker.caller.wake();
@@ -244,12 +257,14 @@ int Team::take_width() { return std::exchange(width_, 1); }
 void Team::run(int threads, int64_t tasks, Job job) {
   width_ = std::max(width_, threads);
   if (!pool_) pool_ = &pool();
+  // Past the frames of the pool itself.
+  const uintptr_t stack = uintptr_t(__builtin_frame_address(0)) + kLinePair;
   // A run that has no workers asks again after each task, since a region may be long.
   for (int64_t task = 0; task < tasks; job(task++, 0)) {
     if (threads > lease_.wanted || lease_.is_stale.load(std::memory_order_relaxed))
       pool_->renew(lease_, std::max(threads, lease_.wanted));
     const int size = int(std::min<int64_t>({threads, lease_.size, tasks - task}));
-    if (size > 1) return pool_->run(lease_.slots, size, {task, tasks}, job);
+    if (size > 1) return pool_->run(lease_.slots, size, {task, tasks}, job, stack);
   }
 }
 
