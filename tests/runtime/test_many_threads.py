@@ -64,8 +64,12 @@ def test_results_keep_their_bits_on_any_number_of_threads(tmp_path, layer):
     assert_matches_onnxruntime(alone := primserve.load(path, 1), path, inputs)
     (expected,) = alone.run(inputs).values()
     for threads in (2, 7, 32, 61, 192, 256):
-        (found,) = primserve.load(path, threads).run(inputs).values()
-        np.testing.assert_array_equal(found, expected, f"on {threads} threads", strict=True)
+        model = primserve.load(path, threads)
+        # The pool cuts some work for the CPUs that it has, and a recording for all the threads.
+        results = [model.run(inputs)]
+        record_steps(lambda: results.append(model.run(inputs)))  # noqa: B023
+        for (found,) in map(dict.values, results):
+            np.testing.assert_array_equal(found, expected, f"on {threads} threads", strict=True)
 
 
 @pytest.mark.parametrize("layer", LARGE)

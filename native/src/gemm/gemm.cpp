@@ -1,6 +1,7 @@
 #include "gemm/gemm.h"
 
 #include "kernels/gemm_blocks.h"
+#include "platform/team.h"
 #include "platform/topology.h"
 
 namespace primserve {
@@ -14,6 +15,9 @@ constexpr int64_t kFewRowTiles = 8;
 constexpr double kMacsPerUnpacked = 16;
 // Weights come from memory no faster than this, so a thread with few rows waits for them.
 constexpr double kMacsPerStreamedByte = 8;
+// With enough rows, prefetching hides all but this much for each thread that shares the memory's
+// bandwidth. It was measured on two cores.
+constexpr double kMacsPerPrefetchedByte = 0.125;
 // About half a microsecond, of which taking the task and setting it up are a tenth.
 constexpr double kMacsPerTask = 65536;
 
@@ -56,7 +60,7 @@ class Blocking {
     const int64_t block_panels =
         std::max<int64_t>(1, block_groups / (row_tiles_ < kFewRowTiles ? 2 : 1) / kc);
     const double macs = double(shape.batch * shape.m * shape.n) * double(depth(kernel));
-    threads_ = threads_for_macs(threads, macs);
+    threads_ = runnable_threads(threads_for_macs(threads, macs));
     if (threads_ > 1 && row_tiles_ > 0) share_out(kernel);
 
     const Grid cell{ceil_div(row_tiles_, cells_.rows), ceil_div(panels_, cells_.cols)};
@@ -110,14 +114,16 @@ class Blocking {
   // Cuts each GEMM of the batch into a cell for each of its threads. Cut by rows alone, a thread
   // reads all the weights, but its activations stay in its own cache from layer to layer.
   void share_out(const GemmKernel& kernel) {
-    const double k = double(depth(kernel));
+    // Four products of bytes take as long as one of floats.
+    const double k = double(depth(kernel)) / (kernel.blocks.source_block ? 4 : 1);
     const double b_bytes = double(shape_.taps * shape_.k * kernel.b_bytes),
-                 b_cost = shape_.unpacking ? k * kMacsPerUnpacked : b_bytes;
+                 b_cost = shape_.unpacking ? k * kMacsPerUnpacked
+                                           : b_bytes * kMacsPerPrefetchedByte * threads_;
     const auto cost = [&](Grid grid) {
       const double rows = double(shape_.row_tiles ? ceil_div(row_tiles_, grid.rows) * kernel.mr
                                                   : ceil_div(shape_.m, grid.rows)),
                    cols = double(ceil_div(panels_, grid.cols) * kernel.nr);
-      // Fetching a byte costs about a multiply-add. The next layer has to fetch C.
+      // A byte from another core costs about a multiply-add. The next layer has to fetch C.
       const double a_and_c = double(shape_.k * kernel.a_bytes) + 2 * cols * kFloatBytes;
       return cols * (std::max(rows * k, b_bytes * kMacsPerStreamedByte) + b_cost) +
              (grid.cols > 1 ? rows * a_and_c : 0);

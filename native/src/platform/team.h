@@ -28,6 +28,9 @@ class Team {
   int width_ = 1;
 };
 
+// How many of `threads` the pool could ever run at once, for work that is cut as it runs.
+int runnable_threads(int threads);
+
 // Receives the calling thread's regions of several threads, in place of the pool, until it is set
 // back to NULL. That shows how work is cut for more cores than the machine has.
 using RegionRunner = FunctionRef<void(int threads, int64_t tasks, Job job)>;

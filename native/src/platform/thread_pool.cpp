@@ -124,6 +124,8 @@ class Pool {
  public:
   Pool(std::span<const Cpu> cpus, int cores) : leases_(cpus, cores), workers_(cpus.size()) {}
 
+  int size() const { return int(workers_.size()); }
+
   void renew(Lease& lease, int wanted) {
     const int held = lease.size;
     {
@@ -282,6 +284,10 @@ void parallel_for(int threads, int64_t tasks, Job job) {
   if (region.own.diversion) return (*region.own.diversion)(threads, tasks, job);
   if (region.own.team) return region.own.team->run(threads, tasks, job);
   Team().run(threads, tasks, job);
+}
+
+int runnable_threads(int threads) {
+  return threads == 1 || context.diversion ? threads : std::min(threads, pool().size());
 }
 
 void divert_regions(const RegionRunner* runner) { context.diversion = runner; }
