@@ -301,6 +301,20 @@ def test_a_one_hot_product_is_a_lookup(steps, classes, weight, gathers):
     assert ("matmul" not in kinds(steps(compute, x))) == gathers
 
 
+@pytest.mark.parametrize(
+    ("entries", "positions", "columns"), [(5, (6, 9), 5), (12, (6, 9), 9), (5, (1, 9), 9)]
+)
+def test_queries_meet_each_relative_position_once(steps, entries, positions, columns):
+    indices = np.random.default_rng(0).integers(-entries, entries, positions)
+
+    def compute(b, x):
+        table = b.Add(b.weight(entries, 10), b.ReduceMean(x, axes=[0, 1], keepdims=0))
+        return b.MatMul(x, b.Transpose(b.Gather(table, indices), perm=[0, 2, 1]))
+
+    found = steps(compute, normal(6, 3, 10), free=(1,))
+    assert [step.shapes["dst"][-1] for step in found if step.primitive == "matmul"] == [columns]
+
+
 def test_an_instance_norm_leaves_the_channels_last(steps):
     def compute(b, x):
         y = b.InstanceNormalization(conv(b, x, 8, 20), b.weight(20), b.weight(20))

@@ -59,7 +59,7 @@ MODELS_FOR_PASS = {
     "sink_views": [DETECTOR],
     "shrink_pointwise": [DETECTOR],
     "merge_transposes": [DETECTOR],
-    "gather_one_hot": [(one_hot_classifier, {"ids": np.arange(-7, 9)})],
+    "gather_products": [(one_hot_classifier, {"ids": np.arange(-7, 9)})],
 }
 
 

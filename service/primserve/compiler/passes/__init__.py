@@ -10,7 +10,7 @@ from primserve.compiler.passes.fuse_block_weights import fuse_block_weights
 from primserve.compiler.passes.fuse_int8_gemms import fuse_int8_gemms
 from primserve.compiler.passes.fuse_post_ops import fuse_post_ops
 from primserve.compiler.passes.fuse_requantization import fuse_requantization
-from primserve.compiler.passes.gather_one_hot import gather_one_hot
+from primserve.compiler.passes.gather_products import gather_products
 from primserve.compiler.passes.hoist_slices import hoist_slices
 from primserve.compiler.passes.merge_matmuls import merge_matmuls
 from primserve.compiler.passes.merge_transposes import merge_transposes
@@ -32,7 +32,7 @@ PASSES: list[Pass] = [
     simplify,  # so that layers share their mask
     sink_views,
     fold_affine,
-    gather_one_hot,
+    gather_products,
     hoist_slices,
     merge_matmuls,
     skip_padding,

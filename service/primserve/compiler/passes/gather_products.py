@@ -1,15 +1,17 @@
-"""Turns the product of a one-hot encoding and a matrix into a lookup of the matrix's rows."""
+"""Looks up the results of a matmul, where one of its operands only repeats a few rows."""
 
 from collections import Counter
 
 import numpy as np
 
 from primserve.compiler.passes.patterns import Pattern, matches
+from primserve.graph import dims
 from primserve.graph.graph import Graph
+from primserve.graph.ops.batch_gather import BatchGather
 from primserve.graph.ops.binary import Add, Equal, Less, Minimum, Select
 from primserve.graph.ops.cast import TypeCast
 from primserve.graph.ops.indexing import Gather, Pad, Range
-from primserve.graph.ops.layout import StaticReshape, reshape
+from primserve.graph.ops.layout import StaticReshape, StaticTranspose, reshape, transpose
 from primserve.graph.ops.matmul import MatMul
 from primserve.graph.tensor import Tensor, apply, constant
 
@@ -27,9 +29,8 @@ def _counts_last_axis(classes: Tensor) -> bool:
     return source.op == Range(classes.size)
 
 
-def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
-    if not isinstance(tensor.op, MatMul):
-        return None
+def _of_one_hot(tensor: Tensor) -> Tensor | None:
+    """The product of a one-hot encoding and a matrix is a row of the matrix."""
     x, weights, *bias = tensor.inputs
     if weights.rank != 2 or not all(each.is_constant for each in (weights, *bias)):
         return None
@@ -48,5 +49,21 @@ def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     return None
 
 
-def gather_one_hot(graph: Graph) -> None:
+def _of_gathered(tensor: Tensor) -> Tensor | None:
+    """Attention with relative positions multiplies each query by its own pick of a short table."""
+    gathered: Pattern = (StaticTranspose((0, 2, 1)), (Gather(0), "table", "indices"))
+    for found in matches(tensor, (MatMul, "x", gathered)):
+        x, table, indices = found["x"], found["table"], found["indices"]
+        if (x.rank, indices.rank) != (3, 2) or x.shape[0] != indices.shape[0]:
+            return None
+        if dims.estimate(table.shape[0]) <= dims.estimate(indices.shape[1]):
+            return apply(BatchGather(2), apply(MatMul(), x, transpose(table, (1, 0))), indices)
+    return None
+
+
+def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
+    return _of_one_hot(tensor) or _of_gathered(tensor) if isinstance(tensor.op, MatMul) else None
+
+
+def gather_products(graph: Graph) -> None:
     graph.rewrite(_rule)
