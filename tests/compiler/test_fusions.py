@@ -368,3 +368,40 @@ def test_a_join_of_free_parts_that_add_up_to_a_fixed_size(steps):
         return b.Softmax(b.Pad(kept, b.Concat([0, 0, 0], missing, axis=0)))
 
     steps(compute, normal(5, 3), free=(0, 1))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_networks_of_joins_splits_and_gates(steps, seed):
+    random = np.random.default_rng(seed)
+
+    def layers(b, x, count, other, wide):
+        """Each way to go on from x, as a function that gives a tensor and its channels."""
+        outputs, start = int(random.choice([1, 3, 8, 48])), int(random.integers(count))
+        halved = {"kernel_shape": [2, 2], "strides": [2, 2]}
+        doubled = "", np.float32([1, 1, 2, 2])
+        return [
+            lambda: (conv(b, x, count, outputs), outputs),
+            lambda: (conv(b, x, count, outputs, 3), outputs),
+            lambda: (conv(b, x, count, count, 3, count), count),
+            lambda: (b.Concat(x, other, axis=1), count + wide),
+            lambda: (b.Concat(other, x, axis=1), count + wide),
+            lambda: (b.Concat(x, other, x, axis=1), 2 * count + wide),
+            lambda: (b.Slice(x, [start], [count], [1]), count - start),
+            lambda: (b.Slice(x, [0], [start + 1], [1]), start + 1),
+            lambda: (b.Add(conv(b, other, wide, count), x), count),
+            lambda: (b.Add(b.Mul(x, b.Sigmoid(b.GlobalAveragePool(x))), x), count),
+            lambda: (b.Add(b.Mul(x, channels(b, count)), 0.5), count),
+            lambda: (b.Tanh(x), count),
+            lambda: (b.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4), count),
+            lambda: (b.Resize(b.AveragePool(x, **halved), *doubled, mode="linear"), count),
+            lambda: (b.Transpose(x, perm=[0, 1, 3, 2]), count),
+        ]
+
+    def compute(b, x):
+        made = [(conv(b, x), 8)]
+        for _ in range(16):
+            recent, any_one = made[-3:], made[random.integers(len(made))]
+            made.append(random.choice(layers(b, *recent[random.integers(len(recent))], *any_one))())
+        return [conv(b, *made[-1]), made[-2][0]]
+
+    steps(compute, normal(2, 8, 6, 6), free=(0,) if seed % 2 else (0, 2, 3))
