@@ -339,6 +339,23 @@ TEST(int8_binary, 40) {
   compare(&op, q.how, &q.attr);
 }
 
+TEST(int8_gates_for_each_channel, 20) {
+  const Shape shape = {pick(1, 2), pick<int>({3, 150}), pick<int>({5, 32})},
+              gates = {shape[0], 1, shape[2]};
+  const auto type = byte_type();
+  const Desc image = row_major_desc(shape, type), gate = row_major_desc(gates, type),
+             dst = row_major_desc(shape, one_in(4) ? ps_f32 : byte_type());
+  const bool is_first = one_in(2);
+  ps_binary_desc_t op;
+  OK(ps_binary_desc_init(&op, ps_binary_mul, is_first ? &gate : &image, is_first ? &image : &gate,
+                         &dst));
+  Quantizing q{shape};
+  q.add(PS_ARG_SRC_0, type, -1, -3);
+  q.add(PS_ARG_SRC_1, type, -1, -5);
+  q.add(PS_ARG_DST, dst.data_type, -1, -2);
+  compare(&op, q.how, &q.attr);
+}
+
 TEST(int8_residual_sum, 30) {
   const Shape shape = {pick(1, 3), pick<int>({1, 20, 67, 5000})};
   const Desc src = row_major_desc(shape, ps_u8), dst = row_major_desc(shape, byte_type());

@@ -42,8 +42,7 @@ class Binary {
     };
     if (kIsFloat && alg && alg != ps_binary_select && has_vector_form(alg) &&
         std::ranges::all_of(post_ops_, is_vector) && 0 < inner_.size &&
-        inner_.size <= kChunkInL1 / 2 &&
-        std::ranges::none_of(tensors_, [](const Tensor& each) { return each.converter; }))
+        inner_.size <= kChunkInL1 / 2 && !adds_int8_ && converts_rows_at_once())
       rows_ = outer_.take_innermost();
   }
 
@@ -55,12 +54,12 @@ class Binary {
       if (tensors_[i].quantized)
         how[i] = conversion_of(args, tensors_[i].role, tensors_[i].quantized);
     }
+    how[0].by_reciprocal = alg_ != ps_alg_kind_undef;
     if (rows_.size != 1) {
       return outer_.for_each_chunk(
           threads_, rows_, kChunkInL1 / inner_.size, inner_.size,
           [&](const Offsets& at, int64_t rows) { run_chunk(data, how, at, rows, inner_.size); });
     }
-    how[0].by_reciprocal = alg_ != ps_alg_kind_undef;
     // With a large ratio of scales, the zero points would not cancel to within a rounding.
     const auto is_like = [&](const Conversion& source) {
       return std::abs(source.scale / how[0].scale) < 64;
@@ -97,6 +96,18 @@ class Binary {
     Number operator[](int64_t i) const { return data[varies ? i : 0]; }
   };
 
+  // Whether each tensor that needs converting is quantised, and has its rows end to end or, as the
+  // gates of a squeeze-excite block do, repeats one.
+  bool converts_rows_at_once() const {
+    const LoopNest::Loop rows = LoopNest(outer_).take_innermost();
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      const bool suits = tensors_[i].quantized && inner_.strides[i] == 1 &&
+                         (rows.strides[i] == inner_.size || (i > 0 && rows.strides[i] == 0));
+      if (tensors_[i].converter && !suits) return false;
+    }
+    return true;
+  }
+
   void combine(ps_alg_kind_t alg, Row a, Row b, Number* dst, int64_t dst_stride, int64_t rows,
                int64_t count) const {
     if constexpr (kIsFloat) {
@@ -121,7 +132,7 @@ class Binary {
     });
   }
 
-  Row dequantized(const Conversion& how, const void* source, int64_t step, float* buffer,
+  void dequantize(const Conversion& how, const void* source, int64_t step, float* buffer,
                   int64_t count) const {
     uint8_t adjacent[kChunkInL1];
     if (step > 1) {
@@ -129,7 +140,6 @@ class Binary {
         adjacent[i] = static_cast<const uint8_t*>(source)[i * step];
     }
     kernels_->convert->from_integers(how, step > 1 ? adjacent : source, buffer, step ? count : 1);
-    return {buffer, step != 0};
   }
 
   void run_chunk(const Pointers& data, const Conversions& how, const Offsets& at, int64_t rows,
@@ -143,8 +153,11 @@ class Binary {
       if (!tensors_[i].converter)
         return Row{static_cast<const Number*>(source), varies, rows_.strides[i]};
       if constexpr (kIsFloat) {
-        if (tensors_[i].quantized)
-          return dequantized(how[i], source, inner_.strides[i], buffer, count);
+        if (tensors_[i].quantized) {
+          const int64_t stride = rows > 1 ? rows_.strides[i] : 0;
+          dequantize(how[i], source, inner_.strides[i], buffer, stride ? rows * count : count);
+          return Row{buffer, varies, stride};
+        }
       }
       tensors_[i].converter(source, inner_.strides[i], buffer, 1, varies ? count : 1);
       return Row{buffer, varies};
@@ -162,6 +175,10 @@ class Binary {
     };
     next_step(true);
     const Row a = read(buffers[0]), b = alg_ ? read(buffers[1]) : a;
+    if constexpr (kIsFloat) {
+      if (!alg_ && a.varies && post_ops_.empty() && tensors_[0].quantized)
+        return kernels_->convert->to_integers(how[0], a.data, dst, count);
+    }
     if (!alg_) {
       a.varies ? std::copy_n(a.data, count, result) : std::fill_n(result, count, *a.data);
     } else if (alg_ == ps_binary_select) {
@@ -179,10 +196,11 @@ class Binary {
                             rows, count)
                   : kernels_->elementwise->eltwise(step, buffers[2], result, rows * count);
       }
+      if (tensors_[0].quantized)
+        return kernels_->convert->to_integers(how[0], result, dst, rows * count);
       if (rows > 1 && result != dst)
         kernels_->copy->copy_rows(result, count, static_cast<float*>(dst), rows_.strides[0], rows,
                                   count);
-      if (tensors_[0].quantized) return kernels_->convert->to_integers(how[0], result, dst, count);
     }
     if (tensors_[0].converter) tensors_[0].converter(result, 1, dst, inner_.strides[0], count);
   }
