@@ -1141,7 +1141,7 @@ typedef struct {
   int axis;
 } ps_gather_desc_t;
 
-/* src, s32 or s64 indices (PS_ARG_SRC_1) -> dst, in which the indices' dimensions replace the
+/* src, s32, s64 or u8 indices (PS_ARG_SRC_1) -> dst, in which the indices' dimensions replace the
  * axis. A negative index counts from the end. One out of range fails the execution with
  * invalid_arguments before anything is written. */
 ps_status_t ps_gather_desc_init(ps_gather_desc_t *gather_desc, const ps_memory_desc_t *src_desc,

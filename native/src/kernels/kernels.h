@@ -27,11 +27,11 @@ struct Kernels {
   const struct CopyKernels* copy;
   const struct Int8Kernels* int8;
   const struct Int8BlockKernels* int8_blocks;
-  const struct DepthwiseKernels* depthwise = nullptr;
-  const struct NormalizationKernels* normalization = nullptr;
-  const struct SamplingKernels* sampling = nullptr;
-  const struct Int8WinogradKernels* int8_winograd = nullptr;
-  const struct Int8DepthwiseKernels* int8_depthwise = nullptr;
+  const struct DepthwiseKernels* depthwise;
+  const struct NormalizationKernels* normalization;
+  const struct SamplingKernels* sampling;
+  const struct Int8WinogradKernels* int8_winograd;
+  const struct Int8DepthwiseKernels* int8_depthwise;
 };
 
 }  // namespace primserve
