@@ -854,13 +854,16 @@ typedef struct {
   int int8_src;
 } ps_weight_blocks_t;
 
-/* The block types of GGUF files, as runs of 32-bit words. Q4_K and Q5_K have the file's bytes, and
- * Q6_K those and two of padding. The others join two blocks of the file: both f16 scales, then the
- * rest of each. In Q5_0's word of fifth bits, that of weight i is bit 8 (i mod 4) + i div 4. */
+/* The block types of GGUF files, as runs of 32-bit words. Q4_1, Q5_1, Q4_K and Q5_K have the file's
+ * bytes, and Q6_K those and two of padding. The others join two blocks of the file: both f16
+ * scales, then the rest of each. In the word of fifth bits of Q5_0 and Q5_1, that of weight i is
+ * moved to bit 8 (i mod 4) + i div 4. */
 typedef enum {
   ps_ggml_none = 0,
   ps_ggml_q4_0 = 2,
+  ps_ggml_q4_1 = 3,
   ps_ggml_q5_0 = 6,
+  ps_ggml_q5_1 = 7,
   ps_ggml_q8_0 = 8,
   ps_ggml_q4_k = 12,
   ps_ggml_q5_k = 13,

@@ -136,7 +136,8 @@ struct Tag {};
 // Calls body(Tag<Decoder>).
 template <class Body>
 PS_INLINE auto with_decoder(const WeightBlocks& blocks, Body body) {
-  switch (int(blocks.ggml_type)) {
+  switch (blocks.ggml_type) {
+    case ps_ggml_none: break;
     case ps_ggml_q4_0: return body(Tag<SimpleDecoder<4, false>>{});
     case ps_ggml_q5_0: return body(Tag<SimpleDecoder<5, false>>{});
     case ps_ggml_q8_0: return body(Tag<SimpleDecoder<8, false>>{});

@@ -6,8 +6,6 @@
 
 namespace primserve {
 
-constexpr ps_ggml_type_t ps_ggml_q4_1 = ps_ggml_type_t(3), ps_ggml_q5_1 = ps_ggml_type_t(7);
-
 // A block holds a multiple of this many weights.
 constexpr int kBlockUnit = 16;
 // A step of the source in int8 takes this much more than its values.

@@ -236,7 +236,7 @@ def block_matmul(
 
 
 def _ggml_type(name: str) -> int:
-    return {"Q4_1": 3, "Q5_1": 7}.get(name) or constant(f"ggml_{name.lower()}")
+    return constant(f"ggml_{name.lower()}")
 
 
 def ggml_matmul(
