@@ -187,6 +187,17 @@ def quantized(folder, form="QDQ", activations="QUInt8"):
     return path
 
 
+def requantized(b, x, scale, zero):
+    parameters = np.float32(scale), zero
+    return b.DequantizeLinear(b.QuantizeLinear(x, *parameters), *parameters)
+
+
+def quantized_activation(folder):
+    b = OnnxBuilder()
+    x = requantized(b, b.input("image", "n", 3, "h", "w"), 1 / 32, np.uint8(128))
+    return b.save(folder, requantized(b, b.Sigmoid(x), 1 / 255, np.uint8(0)))
+
+
 def quantized_transformer(folder):
     """In ONNX's dynamic form. With weights of 7 bits, ONNX Runtime does not saturate either."""
     path = folder / "dynamic.onnx"

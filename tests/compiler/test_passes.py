@@ -19,6 +19,7 @@ from tests.architectures import (
     images,
     one_hot_classifier,
     quantized,
+    quantized_activation,
     tokens,
     transformer,
 )
@@ -45,6 +46,7 @@ MODELS_FOR_PASS = {
     "fuse_block_weights": [(block_transformer, tokens(7, 29))],
     "fuse_int8_gemms": [QUANTIZED],
     "fuse_requantization": [QUANTIZED],
+    "tabulate_int8": [(quantized_activation, images(2))],
     "simplify": [CLASSIFIERS[1]],
     "recognise": [CONVOLUTIONAL, *CLASSIFIERS],
     "fuse_attention": CLASSIFIERS,

@@ -13,7 +13,14 @@ from onnx.reference import ReferenceEvaluator
 import primserve
 from primserve import formats
 from primserve.formats.saving import write_network
-from tests.architectures import QUANTIZED_FORMS, images, quantized, quantized_transformer, tokens
+from tests.architectures import (
+    QUANTIZED_FORMS,
+    images,
+    quantized,
+    quantized_transformer,
+    requantized,
+    tokens,
+)
 from tests.support import (
     OnnxBuilder,
     assert_close,
@@ -128,11 +135,6 @@ def test_a_static_model_gives_the_same_bits_on_every_instruction_set(tmp_path):
         for isa in ("portable", "avx2", "avx512", "avx512_vnni")
     }
     assert len(printed) == 1
-
-
-def requantized(b, x, scale, zero):
-    parameters = np.float32(scale), zero
-    return b.DequantizeLinear(b.QuantizeLinear(x, *parameters), *parameters)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

@@ -1,5 +1,7 @@
 """Layers of real sizes, as they are cut for more threads than the machine may have."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -90,5 +92,6 @@ def test_a_run_reports_the_threads_that_it_could_use(tmp_path, rows, width):
     take_usage()
     model.run(inputs)
     usage = take_usage()
+    width = min(width, len(os.sched_getaffinity(0)))
     assert usage.thread_seconds == width * usage.seconds > 0
     assert take_usage() == (0, 0)
