@@ -18,11 +18,14 @@ inline unsigned nonzero_lanes(Ints x) {
   return (x[0] ? 1 : 0) | (x[1] ? 2 : 0) | (x[2] ? 4 : 0) | (x[3] ? 8 : 0);
 }
 
-inline Vec load_partial(const float* source, int count) {
+// The int8 kernels move groups of four bytes through these, from any address.
+using AnyWord = float __attribute__((aligned(1), may_alias));
+
+inline Vec load_partial(const AnyWord* source, int count) {
   return Vec{source[0], count > 1 ? source[1] : 0, count > 2 ? source[2] : 0, 0};
 }
 
-inline void store_partial(float* destination, Vec value, int count) {
+inline void store_partial(AnyWord* destination, Vec value, int count) {
   destination[0] = value[0];
   if (count > 1) destination[1] = value[1];
   if (count > 2) destination[2] = value[2];
