@@ -23,6 +23,9 @@ constexpr double kMacsPerTask = 65536;
 
 // With fewer, A and C are small, and what the last tile would fetch in vain is much of the whole.
 constexpr int64_t kRowTilesToLookAhead = 4;
+// The CPU follows longer rows by itself. They are also often a multiple of 4 KiB apart, and then
+// two tiles' rows overflow one set of L1, which is where Zen 3 puts every prefetched line.
+constexpr int64_t kLongestRowToLookAhead = 256;
 
 // A block of B and the prefetched next one leave half of L2 for A and C.
 int64_t block_bytes() { return l2_bytes() / 4; }
@@ -186,6 +189,8 @@ void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
       // Weights come from memory, so the tiles of this block prefetch the next between them.
       const Task next = is_last ? blocking.task(std::min(index + 1, blocking.tasks() - 1)) : task;
       const void* next_b = next.batch == task.batch ? own.b : operands(next.batch).b;
+      const bool looks_ahead = task.row_tiles.size() >= kRowTilesToLookAhead &&
+                               k.groups.size() <= kLongestRowToLookAhead;
       TileArgs tile{
           .a = pointers,
           .taps = int(k.taps.size()),
@@ -197,7 +202,7 @@ void gemm(const GemmKernel& kernel, int threads, const GemmShape& shape,
           .out = from(own.c, 0, left),
           .prefetch = uintptr_t(block_of(next_b, next, blocking.k_block(is_last ? 0 : i + 1))),
           .prefetch_step = group_bytes,
-          .next_a = task.row_tiles.size() < kRowTilesToLookAhead ? 0 : own.lda * kernel.mr,
+          .next_a = looks_ahead ? own.lda * kernel.mr : 0,
           .k_groups = own.k_groups,
           .blocks = kernel.blocks};
       if (shape.unpacking) unpack(*shape.unpacking, thread, tile);
