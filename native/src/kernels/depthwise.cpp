@@ -73,17 +73,19 @@ PS_INLINE void prefetch_ahead(const SlidingRun& run, int64_t pixel, int64_t left
 
 // A `Width` of 0 stands for any window, whose taps go by sevens where they can slide, or else
 // singly.
-template <int Width, int Stride, int Vectors>
-PS_INLINE void tile(const SlidingRun& run, int64_t pixel, int pixels, int64_t left, int lanes) {
+template <int Width, int Stride, int Vectors, bool kIsInterior = false>
+PS_INLINE void tile(const SlidingRun& run, int64_t pixel, int pixels, unsigned inside, int64_t left,
+                    int lanes) {
   Sums<Vectors> sums{lanes};
-  sums.rows = pixels;
   const int64_t first = run.first + pixel * run.stride, step = run.step * sizeof(float);
-  const unsigned inside = columns_inside(run, first, 1, span(Width, Stride));
   for (const Tap* row = run.rows; row != run.rows + run.row_count; ++row) {
     const uintptr_t start = uintptr_t(row->src) + left * sizeof(float) + first * step;
     const float* weights = row->weights + left;
     if constexpr (Width) {
-      add_taps<Width, Stride>(sums, {start, step, inside}, weights, run.tap_stride);
+      // Opaque, or GCC takes its bits apart before the loop, and keeps them on the stack.
+      asm("" : "+r"(inside));
+      add_taps<Width, Stride>(sums, {start, step, kIsInterior ? ~0u : inside}, weights,
+                              run.tap_stride);
     } else {
       int64_t tap = 0;
       const auto add = [&]<int Taps>() {
@@ -98,21 +100,29 @@ PS_INLINE void tile(const SlidingRun& run, int64_t pixel, int pixels, int64_t le
     }
   }
   if (run.prefetches) prefetch_ahead<Width, Stride, Vectors>(run, pixel, left);
+  if (!kIsInterior) sums.rows = pixels;
   sums.finish(run.out, pixel, left);
 }
 
 template <int Width, int Stride>
 [[gnu::noinline, gnu::flatten]] void tiles(const SlidingRun& run, int64_t pixel, int pixels) {
   const int64_t channels = run.channels;
+  constexpr int kSpan = span(Width, Stride);
+  const unsigned inside = columns_inside(run, run.first + pixel * run.stride, 1, kSpan);
   int64_t left = 0;
+  // With so few taps, the checks for the border are a third of the instructions.
+  if (Width == 3 && inside == (1u << kSpan) - 1 && pixels == kSlidingPixels) {
+    for (; left + kVectors * kLanes <= channels; left += kVectors * kLanes)
+      tile<Width, Stride, kVectors, true>(run, pixel, pixels, inside, left, kLanes);
+  }
   for (; left + kVectors * kLanes <= channels; left += kVectors * kLanes)
-    tile<Width, Stride, kVectors>(run, pixel, pixels, left, kLanes);
+    tile<Width, Stride, kVectors>(run, pixel, pixels, inside, left, kLanes);
   if (kVectors > 1 && left + kLanes <= channels) {
-    tile<Width, Stride, 1>(run, pixel, pixels, left, kLanes);
+    tile<Width, Stride, 1>(run, pixel, pixels, inside, left, kLanes);
     left += kLanes;
   }
   if (const int lanes = int(channels - left) & (kLanes - 1))
-    tile<Width, Stride, 1>(run, pixel, pixels, left, lanes);
+    tile<Width, Stride, 1>(run, pixel, pixels, inside, left, lanes);
 }
 
 template <int Stride>
