@@ -49,6 +49,8 @@ const std::vector<ps_ggml_type_t> kGgmlTypes = {ps_ggml_q4_0, ps_ggml_q4_1, ps_g
 
 // The words of [words, n] in order. The extreme codes are those that could overflow 16 bits.
 std::function<double()> random_words(const WeightBlocks& format, int n, bool is_extreme) {
+  // Q8_0's codes are signed, and the others' are not.
+  const uint32_t extreme = (one_in(2) ? 0 : ~0u) ^ (format.ggml_type == ps_ggml_q8_0) * 0x80808080;
   return [=, position = int64_t{}]() mutable -> int32_t {
     const int64_t word = position++ / n / (1 + format.gated) % format.words;
     const auto factor = [](int divisor) { return pick_real(-1, 1) / float(divisor); };
@@ -59,7 +61,7 @@ std::function<double()> random_words(const WeightBlocks& format, int n, bool is_
       const int divisor = (format.size == 256 ? 64 : 1) << format.bits;
       return int32_t(uint32_t{Float16(factor(divisor)).bits} << 16 | Float16(factor(divisor)).bits);
     }
-    if (is_extreme) return format.ggml_type == ps_ggml_q8_0 ? 0x7f7f7f7f : -1;
+    if (is_extreme) return int32_t(extreme);
     return pick(-32768, 32767) * 65536 + pick(0, 65535);
   };
 }

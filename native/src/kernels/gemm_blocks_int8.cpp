@@ -6,6 +6,7 @@
 // and a row's arithmetic is the same in any tile.
 #include "kernels/block_decoders.h"
 #include "kernels/math.h"
+#include "simd/int16.h"
 
 namespace primserve::PS_ISA {
 namespace {
@@ -61,22 +62,33 @@ PS_INLINE void for_each_sum(Body body) {
 template <class Decoder, class V = Ints>
 struct Step {
   static constexpr int kGroups = Decoder::kGroups, kSourceBytes = kSourceHeaderBytes + 4 * kGroups;
-  // Without VNNI, products are added in 16 bits. Whole bytes would not fit, so they go as nibbles.
-  static constexpr int kPlanes = kDotSaturates && Decoder::kBits == 8 ? 2 : 1;
-  static constexpr int kFitting = INT16_MAX / (2 * 127 * ((1 << Decoder::kBits / kPlanes) - 1));
+  // Without VNNI, products are added in 16 bits. Codes of 8 bits would not fit, so they are
+  // centred, and their signs move to the source.
+  static constexpr bool kMovesSigns = kDotSaturates && Decoder::kBits == 8;
+  static constexpr int kLargestCode = kMovesSigns ? 128 : (1 << Decoder::kBits) - 1;
+  static constexpr int kFitting = INT16_MAX / (2 * 127 * kLargestCode);
   static constexpr int kGroupsIn16Bits = kFitting < kGroups ? kFitting : kGroups;
 
   PS_INLINE Step(const Decoder* decoders, int step) {
     PS_UNROLL for (int v = 0; v < kVectors; ++v) {
       scales[v] = decoders[v].scale(step);
       offsets[v] = decoders[v].offset(step);
-      PS_UNROLL for (int g = 0; g < kGroups; ++g) {
-        const Bits whole = decoders[v].codes(step, g);
-        PS_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-          codes[v][g][plane] = V(kPlanes == 1 ? whole : byte_fields(whole, 4 * plane, 4));
-        }
-      }
+      PS_UNROLL for (int g = 0; g < kGroups; ++g) codes[v][g] = V(decoders[v].codes(step, g));
+      if constexpr (kMovesSigns) move_signs(v);
     }
+  }
+
+  // For a negative w, w x = |w| ~x + |w|. So a row only flips bits, and its sum begins with the
+  // magnitudes of the negative weights.
+  PS_INLINE void move_signs(int v) {
+    decltype(dot_pairs(V{}, V{})) negatives = {};
+    PS_UNROLL for (int g = 0; g < kGroups; ++g) {
+      const Int8s centred = Int8s(codes[v][g] ^ int32_t(0x80808080));
+      flips[v][g] = V(centred < 0);
+      codes[v][g] = V(centred < 0 ? -Uint8s(centred) : Uint8s(centred));
+      negatives -= dot_pairs(codes[v][g], flips[v][g]);
+    }
+    starts[v] = add_pairs(negatives);
   }
 
   template <int Rows>
@@ -86,20 +98,19 @@ struct Step {
     };
     if constexpr (!kDotSaturates) {
       PS_UNROLL for (int g = 0; g < kGroups; ++g) {
-        for_each_sum<Rows>([&](int row, int v) {
-          dots[row][v] = dot(dots[row][v], codes[v][g][0], values(row, g));
-        });
+        for_each_sum<Rows>(
+            [&](int row, int v) { dots[row][v] = dot(dots[row][v], codes[v][g], values(row, g)); });
       }
     } else {
       PS_UNROLL for (int first = 0; first < kGroups; first += kGroupsIn16Bits) {
         for_each_sum<Rows>([&](int row, int v) __attribute__((always_inline)) {
-          PS_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-            auto pairs = dot_pairs(codes[v][first][plane], values(row, first));
-            PS_UNROLL for (int g = first + 1; g < first + kGroupsIn16Bits; ++g) {
-              pairs += dot_pairs(codes[v][g][plane], values(row, g));
-            }
-            dots[row][v] += add_pairs(pairs) * (plane ? 16 : 1);
-          }
+          const auto pairs_of = [&](int g) {
+            const V x = values(row, g);
+            return dot_pairs(codes[v][g], kMovesSigns ? x ^ flips[v][g] : x);
+          };
+          auto pairs = pairs_of(first);
+          PS_UNROLL for (int g = first + 1; g < first + kGroupsIn16Bits; ++g) pairs += pairs_of(g);
+          dots[row][v] += add_pairs(pairs);
         });
       }
     }
@@ -112,7 +123,11 @@ struct Step {
     PS_UNROLL for (int i = 0; i < Rows; ++i) a[i] = static_cast<const char*>(rows[i]) + at;
     V dots[Rows][kVectors];
     for_each_sum<Rows>([&](int row, int v) {
-      dots[row][v] = Decoder::kHasZero || kDotOffset ? splat_word(a[row] + kCompensation) : V{};
+      if constexpr (kMovesSigns) {
+        dots[row][v] = starts[v];
+      } else {
+        dots[row][v] = Decoder::kHasZero || kDotOffset ? splat_word(a[row] + kCompensation) : V{};
+      }
     });
     add_dots(a, dots);
     for_each_sum<Rows>([&](int row, int v) {
@@ -123,7 +138,8 @@ struct Step {
     });
   }
 
-  V codes[kVectors][kGroups][kPlanes];
+  V codes[kVectors][kGroups];
+  V flips[kVectors][kGroups], starts[kVectors];  // if it moves signs
   Vec scales[kVectors], offsets[kVectors];
 };
 

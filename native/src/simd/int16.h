@@ -7,6 +7,7 @@ namespace primserve::PS_ISA {
 
 using Int16s = int16_t __attribute__((vector_size(sizeof(Vec))));
 using Uint16s = uint16_t __attribute__((vector_size(sizeof(Vec))));
+using Int8s = int8_t __attribute__((vector_size(sizeof(Vec))));
 using Uint8s = uint8_t __attribute__((vector_size(sizeof(Vec))));
 
 // Bytes 0 and 2 of each 32-bit lane, and bytes 1 and 3.
