@@ -1,5 +1,6 @@
 #include "gemm/weights.h"
 
+#include "gemm/gemm.h"
 #include "kernels/gemm_blocks.h"
 #include "kernels/gemm_int8.h"
 #include "platform/thread_pool.h"
@@ -40,16 +41,19 @@ std::optional<StagedOperand> int8_blocks(const WeightKind& kind, Request& reques
                                          const Kernels& kernels, const Desc& src, int64_t) {
   const WeightBlocks blocks = kind.blocks;
   const auto rows = stage(request, kernels, PS_ARG_SRC, src, row_major_desc(shape(src)));
-  const int64_t count = element_count(src), size = blocks.source_block;
   Shape sizes = shape(src);
-  sizes.back() = int8_bytes(blocks, sizes.back());
-  if (!rows || sizes.back() > INT32_MAX) return {};
-  const int64_t at = request.reserve_scratch<char>(int8_bytes(blocks, count));
+  const int64_t k = sizes.back(), count = element_count(src, 0, src.ndims - 1);
+  const int64_t row_bytes = spaced(int8_bytes(blocks, k) / kFloatBytes) * kFloatBytes;
+  sizes.back() = row_bytes;
+  if (!rows || row_bytes > INT32_MAX) return {};
+  const int64_t at = request.reserve_scratch<char>(count * row_bytes);
   const auto read = [=, &kernels, threads = request.threads](const Args& args) {
     const float* values = static_cast<const float*>(rows->read(args));
-    parallel_ranges(threads, count / size, size, [&](Range part, int) {
-      kernels.int8_blocks->quantize(blocks, values + part.begin * size, part.size() * size,
-                                    args.scratch<char>(at) + int8_bytes(blocks, part.begin * size));
+    parallel_ranges(threads, count, k, [&](Range part, int) {
+      for (int64_t row = part.begin; row < part.end; ++row) {
+        kernels.int8_blocks->quantize(blocks, values + row * k, k,
+                                      args.scratch<char>(at) + row * row_bytes);
+      }
     });
     return args.scratch<void>(at);
   };
