@@ -15,8 +15,8 @@ namespace {
 constexpr int kTileRows = 32;
 // The codes of so many vectors of columns take half the registers.
 constexpr int kVectors = kVectorRegisters / 16;
-// Several rows at a time hide the latency of a dot product. What stands in for one has no chain.
-constexpr int kRowsAtOnce = kDotSaturates ? 1 : 4;
+// Several rows at a time hide the latency of a dot product.
+constexpr int kRowsAtOnce = 4;
 // In bytes. A tile's rows are more streams than the CPU follows, and long ones are not in L2.
 constexpr int kSourcePrefetchDistance = 128;
 // The bytes of a source that leaves room in L1 for the weights on their way.
@@ -116,26 +116,58 @@ struct Step {
     }
   }
 
-  // The rows' steps lie `at` bytes into them, and its sums from vector `first` of the panel on.
+  // The integer sums of some rows, and where their steps lie.
   template <int Rows>
-  PS_INLINE void multiply(const void* const* rows, int64_t at, PanelRow* sums, int first) const {
+  struct Dots {
     const char* a[Rows];
-    PS_UNROLL for (int i = 0; i < Rows; ++i) a[i] = static_cast<const char*>(rows[i]) + at;
-    V dots[Rows][kVectors];
+    V values[Rows][kVectors];
+  };
+
+  // The step lies `at` bytes into each row.
+  template <int Rows>
+  PS_INLINE Dots<Rows> multiply(const void* const* rows, int64_t at) const {
+    Dots<Rows> dots;
+    PS_UNROLL for (int i = 0; i < Rows; ++i) dots.a[i] = static_cast<const char*>(rows[i]) + at;
     for_each_sum<Rows>([&](int row, int v) {
+      V& start = dots.values[row][v];
       if constexpr (kMovesSigns) {
-        dots[row][v] = starts[v];
+        start = starts[v];
       } else {
-        dots[row][v] = Decoder::kHasZero || kDotOffset ? splat_word(a[row] + kCompensation) : V{};
+        start = Decoder::kHasZero || kDotOffset ? splat_word(dots.a[row] + kCompensation) : V{};
       }
     });
-    add_dots(a, dots);
+    add_dots(dots.a, dots.values);
+    return dots;
+  }
+
+  template <int Rows>
+  PS_INLINE void accumulate(const Dots<Rows>& dots, PanelRow* sums, int first) const {
     for_each_sum<Rows>([&](int row, int v) {
+      const auto header = [&](int at) { return splat(read<float>(dots.a[row] + at)); };
       Vec& sum = sums[row][first + v];
-      const Vec x =
-          Decoder::kHasOffsets ? fma(splat(read<float>(a[row] + kSum)), offsets[v], sum) : sum;
-      sum = fma(as_floats(Bits(dots[row][v])) * scales[v], splat(read<float>(a[row] + kScale)), x);
+      sum = fma(as_floats(Bits(dots.values[row][v])) * scales[v], header(kScale),
+                Decoder::kHasOffsets ? fma(header(kSum), offsets[v], sum) : sum);
     });
+  }
+
+  // Adds the products of the rows of A to their sums, from vector `first` of the panel on.
+  PS_INLINE void add_to(PanelRow* sums, int first, const void* const* a, int rows,
+                        int64_t at) const {
+    if constexpr (kDotSaturates) {
+      // A row's floats wait for the next row's integers, which hide their latency.
+      Dots<1> dots = multiply<1>(a, at);
+      for (int row = 1; row < rows; ++row) {
+        const Dots<1> next = multiply<1>(a + row, at);
+        accumulate(dots, sums + row - 1, first);
+        dots = next;
+      }
+      accumulate(dots, sums + rows - 1, first);
+    } else {
+      int row = 0;
+      for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
+        accumulate(multiply<kRowsAtOnce>(a + row, at), sums + row, first);
+      for (; row < rows; ++row) accumulate(multiply<1>(a + row, at), sums + row, first);
+    }
   }
 
   V codes[kVectors][kGroups];
@@ -169,12 +201,7 @@ void add_panel(const TileArgs& args, const float* words, PanelRow* __restrict su
         const int64_t at = block + index * Decoded::kSourceBytes;
         for (int row = 0; !kIsOneRow && v == 0 && row < cold_rows; ++row)
           prefetch_lines(uintptr_t(a[row]) + at + kSourcePrefetchDistance, 1);
-        const Decoded step(decoders, index);
-        int row = 0;
-        for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
-          step.template multiply<kRowsAtOnce>(a + row, at, sums + row, v);
-        for (; kRowsAtOnce > 1 && row < rows; ++row)
-          step.template multiply<1>(a + row, at, sums + row, v);
+        Decoded(decoders, index).add_to(sums, v, a, rows, at);
       };
       // For one row, decoding is most of the work, and constant shifts make it shorter.
       if constexpr (kIsOneRow && Decoder::kSteps) {
