@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 import primserve
 from tests import harness
 from tests.chat_models import CONTEXT, PLACE, TOOLS
+from tests.checkpoints import write_checkpoint
 from tests.decoders import logits_of
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -250,6 +251,20 @@ def test_refusals(chat_server, route, fields, status, cause, stream):
     assert response.status_code == status, response.text
     assert response.json()["error"]["type"] == "invalid_request_error"
     assert cause in response.text
+
+
+def test_it_embeds_too_but_not_in_place_of_an_embedding_model(chat_folder, plain, tmp_path):
+    encoder, body = write_checkpoint(tmp_path / "encoder"), {"input": [PROMPT, "a"]}
+    with harness.Server(chat_folder / "plain", encoder) as server:
+
+        def embed(**fields):
+            return server.http.post("/v1/embeddings", json=body | fields).json()
+
+        assert embed()["model"] == "encoder"
+        found = np.float32([each["embedding"] for each in embed(model="plain")["data"]])
+        np.testing.assert_array_equal(found, plain.model.embed(body["input"]))
+        assert server.http.post("/v2/repository/models/encoder/unload").status_code == 200
+        assert embed()["model"] == "plain"
 
 
 def test_keys_limits_and_a_client_that_leaves(chat_folder):

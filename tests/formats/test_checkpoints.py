@@ -161,6 +161,13 @@ def test_pooling_that_is_assumed_is_said_to_be(tmp_path):
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode.*median"),
         ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
         ("sentence_bert_config.json", {"query_length": 32}, "query_length"),
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),
+        ("sentence_bert_config.json", {"modality_config": {"text": {"method": "a"}}}, "method"),
+        (
+            "sentence_bert_config.json",
+            {"modality_config": {"text": {"method_output_name": "pooler_output"}}},
+            "method_output_name",
+        ),
         ("config_sentence_transformers.json", {"default_prompt_name": "q"}, "no prompt 'q'"),
     ],
 )

@@ -107,3 +107,19 @@ def test_last_token_embeddings_are_those_of_sentence_transformers(tmp_path, case
     texts = ["hello", "the cat sat on the mat, " * 12, "naïve 🙂"]
     expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
     assert_close(primserve.load(folder).embed(texts), expected, 2e-5)
+
+
+@pytest.mark.parametrize("case", ["tied", "mistral", "qwen3"])
+def test_a_model_that_generates_embeds_by_its_last_token(tmp_path, case):
+    folder = write_decoder(tmp_path, CASES[case][0], **CASES[case][1])
+    # The escape is the one that keeps a chat's text apart from control tokens.
+    texts = ["hello", "the cat sat on the mat, " * 12, "naïve 🙂", "a\N{SYMBOL FOR ESCAPE}0b"] * 9
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    bare = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        states = [bare(tokenizer(text, return_tensors="pt").input_ids)[0] for text in texts]
+    model = primserve.load(folder)
+    found = model.embed(texts)
+    assert_close(found, np.stack([each[0, -1] for each in states]), 2e-5)
+    for text, vector in zip(texts[:4], found, strict=False):
+        np.testing.assert_array_equal(model.embed(text), vector)

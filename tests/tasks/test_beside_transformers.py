@@ -38,7 +38,7 @@ def test_a_bare_vocabulary(tmp_path, name, settings):
     oracle = getattr(transformers, f"{name}Tokenizer").from_pretrained(tmp_path)
     pair = ["A cat's É 世界 a.b", f"the {oracle.mask_token} dog\0s"]
     preparer, expected = (
-        TextPreparer(tmp_path, 64, False),
+        TextPreparer.load(tmp_path, 64, False),
         oracle(*pair, return_token_type_ids=True),
     )
     found = preparer.example(preparer.encode(pair, None), None, "it").values
@@ -50,7 +50,7 @@ def test_settings_that_disagree_with_the_tokenizers_file(tmp_path, name):
     settings = {"tokenizer_class": name, "do_lower_case": False}
     write_json(write_checkpoint(tmp_path) / "tokenizer_config.json", settings)
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path)("A cat", "The dog")
-    preparer = TextPreparer(tmp_path, 64, False)
+    preparer = TextPreparer.load(tmp_path, 64, False)
     ids, _ = preparer.example(preparer.encode(["A cat", "The dog"], None), None, "it").values
     assert ids.tolist() == expected["input_ids"]
 

@@ -252,7 +252,7 @@ def test_tokens_are_listed_with_their_bytes(embedder):
 
 
 def ids_of(folder, text, lower_case=False):
-    preparer = TextPreparer(folder, 64, lower_case)
+    preparer = TextPreparer.load(folder, 64, lower_case)
     example = preparer.example(preparer.encode([text], None), None, "it")
     return [VOCABULARY[each] for each in example.values[0]]
 
@@ -295,7 +295,7 @@ def test_a_bare_vocabulary_is_enough_for_roberta(tmp_path):
     write_json(tmp_path / "vocab.json", {token: index for index, token in enumerate(tokens)})
     (tmp_path / "merges.txt").write_text("#version: 0.2\na t\nĠ at\n", encoding="utf-8")
     write_json(tmp_path / "config.json", {"model_type": "roberta"})
-    preparer = TextPreparer(tmp_path, 64, False)
+    preparer = TextPreparer.load(tmp_path, 64, False)
     pair = preparer.example(preparer.encode(["at at", "t <mask>"], None, Charge()), None, "it")
     assert pair.values.tolist() == [[0, 7, 8, 2, 2, 5, 9, 2], [0] * 8]
     assert [span[:2] for span in pair.spans] == [(0, 2), (3, 5)]

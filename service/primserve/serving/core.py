@@ -86,11 +86,13 @@ class Core:
         if loading := next((e for e in entries if e.required and e.state == "loading"), None):
             raise RequestError(503, loading.describe_state())
         latest = [entry.latest for entry in entries if entry.latest]
-        fitting = [
+        able = [
             served
             for served in latest
-            if (info := served.task_info) and info.kind in request.kinds and not info.takes_images
+            if (info := served.task_info) and info.answers(request) and not info.takes_images
         ]
+        # A model that generates only embeds unasked if no other is there for that.
+        fitting = [served for served in able if not served.generates] or able
         if len(fitting) > 1:
             names = ", ".join(served.name for served in fitting)
             raise RequestError(400, f"several models can {request.verb}, so name one: {names}")

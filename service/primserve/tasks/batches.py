@@ -1,5 +1,6 @@
 """Lays prepared inputs out as a model takes them, and hands each its share of the outputs."""
 
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -7,9 +8,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from primserve.graph.ops.paged_attention import PAGE_TOKENS
 from primserve.ledger import ledger
 from primserve.native import DTYPES, Array
 from primserve.runtime import TensorInfo
+from primserve.runtime.decoder_inputs import KV_CACHE, step_inputs
 
 if TYPE_CHECKING:
     from primserve.tasks.text import Span
@@ -19,6 +22,9 @@ _Result = TypeVar("_Result")
 
 # A padded run wastes at most this share of a text's rows. Beyond it, a further run costs less.
 _MOST_PADDING = 1 / 4
+
+# The texts of a decoder's run. However short, each takes a page and a row of logits.
+_MOST_PAGED = 32
 
 
 @dataclass(slots=True)
@@ -113,6 +119,30 @@ class Packed(Collator):
             return
         for start, end in pairwise(accumulate([each.tokens for each in examples], initial=0)):
             yield {name: array[start:end] for name, array in outputs.items()}
+
+
+class Paged(Collator):
+    """Whole texts as one step of a decoder, on a KV cache that lasts only for that step."""
+
+    def _groups(self, examples: Sequence[Example], alone: bool) -> list[list[int]]:
+        indices = [*range(len(examples))]
+        return [indices[first : first + _MOST_PAGED] for first in indices[::_MOST_PAGED]]
+
+    def _collate(self, examples: Sequence[Example]) -> Tensors:
+        lengths, cache = [each.tokens for each in examples], self._inputs[KV_CACHE]
+        pages = -(-np.array(lengths) // PAGE_TOKENS)
+        is_used = np.arange(pages.max()) < pages[:, None]
+        tables = np.zeros(is_used.shape, np.int32)
+        tables[is_used] = range(pages.sum())
+        shape, dtype = (int(pages.sum()), *map(int, cache.shape[1:])), DTYPES[cache.dtype]
+        return step_inputs(
+            np.concatenate([each.values[0] for each in examples]),
+            lengths,
+            [0] * len(lengths),
+            tables,
+            [end - 1 for end in accumulate(lengths)],
+            ledger.array(math.prod(shape) * dtype.itemsize, np.zeros, shape, dtype),
+        )
 
 
 class Padded(Collator):

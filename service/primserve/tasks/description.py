@@ -43,7 +43,7 @@ class Description(NamedTuple):
             raise WrongTaskError(
                 f"{subject} takes only tensors, so cannot {request.verb}: {reason}"
             )
-        if self.info.kind not in request.kinds:
+        if not self.info.answers(request):
             raise WrongTaskError(
                 f"{subject} does {self.info.kind}, but this needs {' or '.join(request.kinds)}"
             )
@@ -79,7 +79,8 @@ def _info(
             limit = _USUAL_LIMIT
             assumed += (f"the folder gives no length limit, so {limit} tokens are assumed",)
     if spec.kind == "generate":
-        return TaskInfo("generation", limit, assumptions=assumed)
+        size = width if spec.pooling else None
+        return TaskInfo("generation", limit, (), size, spec.pooling, assumptions=assumed)
     if spec.kind != "embed":
         labels = spec.labels or tuple(f"LABEL_{index}" for index in range(width))
         if len(labels) != width:

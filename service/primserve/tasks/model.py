@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -187,6 +188,14 @@ class Model(runtime.Model):
     ) -> list[Tensors]:
         """`run` runs this model. Inputs that could change each other's answers never share it."""
         return self._task.collator.run(examples, run, alone=self.batching_obstacle is not None)
+
+    @cached_property
+    def _task(self) -> Task:
+        """Only a model that generates comes here, when it is first asked to embed."""
+        spec, info, _ = self.description
+        assert spec is not None
+        assert info is not None
+        return Task(spec, info, self.inputs, self.prompter.vocabulary.preparer())
 
     def _prepare(self, prompt: Any, options: dict[str, Any]) -> "Prepared":
         self.description.check(Generate)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar
 
 from primserve.errors import InputError
 from primserve.native import Array
@@ -142,3 +142,7 @@ class TaskInfo:
     @property
     def takes_images(self) -> bool:
         return self.kind.startswith("image")
+
+    def answers(self, request: type[TaskRequest[Any]]) -> bool:
+        """A model that generates may have embeddings too."""
+        return self.kind in request.kinds or (request is Embed and self.dimensions is not None)

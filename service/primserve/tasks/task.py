@@ -13,7 +13,16 @@ from primserve.errors import InputError, suggestion
 from primserve.ledger import Charge, ledger
 from primserve.native import Array
 from primserve.runtime import TensorInfo
-from primserve.tasks.batches import Collator, Example, Packed, Padded, Stacked, Steps, Tensors
+from primserve.tasks.batches import (
+    Collator,
+    Example,
+    Packed,
+    Padded,
+    Paged,
+    Stacked,
+    Steps,
+    Tensors,
+)
 from primserve.tasks.entities import find_entities
 from primserve.tasks.normalization import normalize
 from primserve.tasks.requests import (
@@ -33,6 +42,7 @@ from primserve.tasks.requests import (
 
 if TYPE_CHECKING:
     from primserve.formats.checkpoint import TaskSpec
+    from primserve.tasks.text import TextPreparer
 
 # Takes some inputs' indices, their examples and their outputs.
 _Finish = Callable[[list[int], list[Example], list[Tensors]], None]
@@ -53,9 +63,16 @@ def _check_count(name: str, value: int | None, most: float = float("inf")) -> No
 class Task:
     """A model's tokenizer or image settings, with what its folder says to do."""
 
-    def __init__(self, spec: "TaskSpec", info: TaskInfo, inputs: Sequence[TensorInfo]) -> None:
+    def __init__(
+        self,
+        spec: "TaskSpec",
+        info: TaskInfo,
+        inputs: Sequence[TensorInfo],
+        preparer: "TextPreparer | None" = None,
+    ) -> None:
+        """`preparer` stands in for the one that the folder's files would make."""
         self._spec, self._info = spec, info
-        outputs = [spec.output, *["logits"] * (spec.kind != "embed")]
+        outputs = [spec.output, *["logits"] * bool(info.labels)]
         outputs += ["relevance"] * spec.is_reranker
         self.collator: Collator
         # Either library takes a while to import, which a model of tensors is spared.
@@ -64,13 +81,17 @@ class Task:
 
             self._images, self.collator = ImagePreparer(spec.folder), Stacked(inputs, outputs)
             return
+        from primserve.tasks.text import TextPreparer
         from primserve.tasks.text_inputs import TextInputs
 
-        self._texts = TextInputs(spec.folder, info.max_tokens, spec.lower_case)
-        if spec.is_packed:
+        preparer = preparer or TextPreparer.load(spec.folder, info.max_tokens, spec.lower_case)
+        self._texts = TextInputs(preparer)
+        if spec.kind == "generate":
+            self.collator = Paged(inputs, outputs)
+        elif spec.is_packed:
             self.collator = Packed(inputs, outputs, per_token=spec.kind == "classify_tokens")
         else:
-            pad_id = self._texts.preparer.pad_id if spec.pad_id is None else spec.pad_id
+            pad_id = preparer.pad_id if spec.pad_id is None else spec.pad_id
             self.collator = Padded(inputs, outputs, pad_id or 0)
 
     def steps(self, request: TaskRequest[Result], budget: int, charge: Charge) -> Steps[Result]:

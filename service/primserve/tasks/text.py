@@ -1,13 +1,13 @@
 """Turns texts into a model's tokens, within its length limit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from tokenizers import Encoding, models
+from tokenizers import Encoding, Tokenizer, models
 
 from primserve.errors import InputError, ModelError
 from primserve.ledger import Charge
@@ -69,10 +69,16 @@ def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
 class TextPreparer:
     """Any number of threads may use it at once."""
 
-    def __init__(self, folder: Path, limit: int, lower_case: bool) -> None:
-        self.limit, self._charge = limit, Charge()
-        settings = read_tokenizer_settings(folder)
-        self._tokenizer = load_tokenizer(folder, settings, lower_case, self._charge)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        settings: dict[str, Any],
+        limit: int,
+        charge: Charge,
+        quote: Callable[[str], str] = str,
+    ) -> None:
+        """`charge` pays for the tokenizer. `quote` is applied to each text that it is given."""
+        self._tokenizer, self.limit, self._charge, self._quote = tokenizer, limit, charge, quote
         self._window = max(_SMALLEST_WINDOW, _WINDOW_PER_TOKEN * limit)
         self._vocabulary = self._tokenizer.get_vocab_size()
         self.direction: Direction = "left" if settings.get("truncation_side") == "left" else "right"
@@ -88,6 +94,11 @@ class TextPreparer:
         }
         if self._room[1] < 1:
             raise ModelError(f"a limit of {limit} tokens leaves no room beside the special tokens")
+
+    @classmethod
+    def load(cls, folder: Path, limit: int, lower_case: bool) -> Self:
+        settings, charge = read_tokenizer_settings(folder), Charge()
+        return cls(load_tokenizer(folder, settings, lower_case, charge), settings, limit, charge)
 
     @property
     def leading_tokens(self) -> int:
@@ -192,7 +203,7 @@ class TextPreparer:
         encode = self._tokenizer.encode_batch if with_offsets else self._tokenizer.encode_batch_fast
         with Charge(size * _WORKING_BYTES):
             with explaining(InputError, "cannot tokenise the text"):
-                encodings = encode(texts, add_special_tokens=add_special)
+                encodings = encode([*map(self._quote, texts)], add_special_tokens=add_special)
             yield from encodings
 
     def _encode_windows(

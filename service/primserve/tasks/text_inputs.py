@@ -1,7 +1,6 @@
 """Checks and tokenises all the texts of a request, a few at a time."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -62,8 +61,8 @@ def _chunks(inputs: Sequence[object], more_each: int) -> Iterator[range]:
 
 
 class TextInputs:
-    def __init__(self, folder: Path, limit: int, lower_case: bool) -> None:
-        self.preparer = TextPreparer(folder, limit, lower_case)
+    def __init__(self, preparer: TextPreparer) -> None:
+        self.preparer = preparer
 
     def prepare(
         self,

@@ -126,8 +126,8 @@ class Decoder(TextFamily):
         weights = self.base(weights)
         return self._layers(weights, text, weights["embed_tokens"].stored(), rows)
 
-    def decode(self, weights: Weights) -> tuple[CachedText, Tensor]:
-        """The inputs of one step, and the logits of its chosen rows."""
+    def decode(self, weights: Weights) -> tuple[CachedText, Tensor, Tensor]:
+        """The inputs of one step, and the logits and the hidden state of its chosen rows."""
         base = self.base(weights)
         table = base["embed_tokens"].stored()
         # Beside the error of quantised weights, that of an f16 cache is nothing.
@@ -135,7 +135,7 @@ class Decoder(TextFamily):
         text = CachedText(self.num_hidden_layers, "f16" if is_quantized else "f32")
         hidden = self._layers(base, text, table, text.logit_rows)
         head = transpose(self._head(weights, table), (1, 0))
-        return text, weights["lm_head"].apply(MatMul(), hidden, head)
+        return text, weights["lm_head"].apply(MatMul(), hidden, head), hidden
 
     def _head(self, weights: Weights, table: Tensor) -> Tensor:
         """Some checkpoints store a tied matrix twice. The library unties copies that differ."""

@@ -11,7 +11,7 @@ from primserve.errors import UnsupportedError
 from primserve.formats.checkpoint.decoder import Decoder
 from primserve.formats.checkpoint.families import FAMILIES
 from primserve.formats.checkpoint.family import Family, ImageFamily, TextFamily
-from primserve.formats.checkpoint.modules import Modules
+from primserve.formats.checkpoint.modules import EMBEDDING, Modules
 from primserve.formats.checkpoint.outputs import class_outputs, pooled_outputs
 from primserve.formats.checkpoint.sequences import PackedText
 from primserve.formats.checkpoint.settings import Config
@@ -46,8 +46,8 @@ def _text_graph(family: TextFamily, folder: Path, load: Callable[[], Weights]) -
         family.check_architecture()
     weights, pooling = load(), modules.pooling
     if isinstance(family, Decoder) and family.generates and not modules.is_listed:
-        step, logits = family.decode(weights)
-        return Graph(step.inputs, {"logits": logits})
+        step, logits, hidden = family.decode(weights)
+        return Graph(step.inputs, {"logits": logits, EMBEDDING: hidden})
     if family.head and not modules.is_listed:
         by_token = family.head == "ForTokenClassification"
         logits = (family.classify_tokens if by_token else family.classify)(weights, text)

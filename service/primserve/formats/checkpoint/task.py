@@ -69,12 +69,28 @@ class TaskSpec:
         return (self.modality, self.kind, len(self.labels)) == ("text", "classify", 1)
 
 
+class _Modality(Settings):
+    method: str = "forward"
+    method_output_name: Literal["last_hidden_state", "logits"] = "last_hidden_state"
+
+
 class _EncoderSettings(Settings):
     max_seq_length: Count | None = None
     do_lower_case: bool | None = None
     transformer_task: Literal["feature-extraction", "sequence-classification"] | None = None
+    modality_config: dict[str, _Modality] | None = None
 
     model_config = ConfigDict(extra="allow")
+
+    def check(self) -> None:
+        require(self, **{key: None for key in _OVERRIDES if hasattr(self, key)})
+        modalities = self.modality_config or {}
+        if "message" in modalities:
+            raise UnsupportedError(
+                "the setting modality_config.message, which puts each text through the chat "
+                "template, is not supported"
+            )
+        require(modalities.get("text", _Modality()), method="forward")
 
 
 class _TokenizerSettings(Settings):
@@ -134,7 +150,7 @@ def _with_text_settings(spec: TaskSpec, config: Config) -> TaskSpec:
     name = next((each for each in _ENCODER_FILES if holds(folder, each)), _ENCODER_FILES[0])
     encoder = read_settings(folder, name, _EncoderSettings, missing={})
     with blame(name):
-        require(encoder, **{key: None for key in _OVERRIDES if hasattr(encoder, key)})
+        encoder.check()
     tokenizer = read_settings(folder, "tokenizer_config.json", _TokenizerSettings, missing={})
     name = "config_sentence_transformers.json"
     library = read_settings(folder, name, _LibrarySettings, missing={})
@@ -197,7 +213,9 @@ def read_task(path: Path, inputs: Collection[str], outputs: Collection[str]) -> 
         spec = TaskSpec("embed", "image", folder, IMAGE_EMBEDDING)
     if KV_CACHE in inputs:
         # A decoder's tokenizer often states a limit that is not the model's.
-        return replace(spec, kind="generate", output="logits", max_length=config.usable_positions())
+        spec = replace(spec, kind="generate", max_length=config.usable_positions())
+        embeds = EMBEDDING in outputs
+        return replace(spec, pooling=("lasttoken",)) if embeds else replace(spec, output="logits")
     if "logits" in outputs and "scores" in outputs:
         spec = _with_labels(spec, config, modules, "relevance" in outputs)
     elif spec.output not in outputs:

@@ -10,6 +10,7 @@ from primserve.errors import InputError, ModelError
 from primserve.ledger import Charge
 from primserve.tasks.generation.escaping import ESCAPE, MARK, OWN_ESCAPE, Escaper, quote_escapes
 from primserve.tasks.requests import TooLongError
+from primserve.tasks.text import TextPreparer
 from primserve.tasks.tokenizer_files import explaining, load_tokenizer, special_token
 
 # An added token such as <tool_call> is markup though it is not special. An added word is not.
@@ -48,7 +49,7 @@ class Vocabulary:
         self, folder: Path, settings: dict[str, Any], context: int, charge: Charge
     ) -> None:
         """`charge` becomes what the tokenizer takes."""
-        self.context = context
+        self.context, self._settings, self._charge = context, settings, charge
         self.most_characters = _WINDOW + _MOST_CHARACTERS_PER_TOKEN * context
         self.tokenizer = load_tokenizer(folder, settings, False, charge)
         self._pieces: dict[int, bytes] = {}
@@ -75,6 +76,12 @@ class Vocabulary:
         """A prompt that may spell control tokens. It gets the tokenizer's BOS if it lacks that."""
         ids = self.encode(quote_escapes(text), what)
         return ids if ids[: len(self._leading)] == self._leading else self._leading + ids
+
+    def preparer(self) -> TextPreparer:
+        """For texts to embed. It shares the tokenizer, which is large beside a small model."""
+        return TextPreparer(
+            self.tokenizer, self._settings, self.context, self._charge, quote_escapes
+        )
 
     def check_size(self, characters: int, what: str) -> None:
         if characters > self.most_characters:
