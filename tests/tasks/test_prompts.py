@@ -137,6 +137,9 @@ def test_templates_by_name_and_in_files(tmp_path):
     assert text_of(tmp_path, messages=HELLO, tools=TOOLS, tool_choice="none") == str(TOOLS)
     (tmp_path / "chat_template.jinja").write_bytes("\ufeffé\r\nb\r\n".encode())
     assert text_of(tmp_path, messages=HELLO) == "é\nb"
+    (tmp_path / "chat_template.jinja").write_text("\n")
+    with pytest.raises(ModelError, match="jinja is empty"):
+        text_of(tmp_path, messages=HELLO)
 
 
 def test_reasoning_that_comes_back_in_the_content_is_reasoning(tmp_path):
