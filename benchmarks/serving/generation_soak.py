@@ -133,7 +133,7 @@ def _resident_peak(server: Server) -> int:
 
 def main(
     model: Annotated[str, typer.Argument()] = "hf://HuggingFaceTB/SmolLM2-135M-Instruct",
-    room: Annotated[int, typer.Option(help="MB of budget beyond the loaded model.")] = 48,
+    room: Annotated[int, typer.Option(help="MB of budget beyond the loaded model.")] = 72,
     clients: int = 12,
     rounds: int = 4,
     longest: Annotated[int, typer.Option(help="The tokens of the longest prompt.")] = 800,
