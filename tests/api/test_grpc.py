@@ -1,13 +1,19 @@
 """gRPC with bare messages. test_triton_clients.py has the stock clients."""
 
+import asyncio
+import gc
 import threading
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
 
 from primserve.api.grpc.messages import HEALTH, INFERENCE, MESSAGES
+from primserve.api.grpc.reads import Reads
+from primserve.ledger import ledger
 from tests.api.test_slow_clients import MIB, OUTER, used
 from tests.harness import Server, eventually, identity, save
 
@@ -16,6 +22,23 @@ Reply, StreamReply = MESSAGES["inference.InferResponse"], MESSAGES["inference.St
 
 # The health protocol's replies, whose one field is an enum.
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
+
+
+def test_a_read_is_charged_like_the_last_message_though_a_stream_has_ended_since():
+    gc.collect()  # or what other tests have left could be credited meanwhile
+    charged, before = [], ledger.used
+
+    async def read(message):
+        charged.append(ledger.used - before)
+        return message
+
+    async def read_all():
+        reads = Reads(None, 4 * MIB, 1)
+        for message in (bytes(MIB), grpc.aio.EOF, bytes(MIB)):
+            await reads.read(SimpleNamespace(read=partial(read, message)))
+
+    asyncio.run(read_all())
+    assert charged == [0, 3 * MIB, 3 * MIB]
 
 
 @pytest.fixture(scope="module")

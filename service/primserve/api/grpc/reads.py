@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from primserve import heap
 from primserve.api.watchdog import NOTABLE_BYTES, Watch, Watchdog
 from primserve.ledger import Charge, OverBudgetError, ledger
 from primserve.serving.errors import RequestError
@@ -21,6 +22,9 @@ _QUICK_SECONDS, _SLOW_SECONDS = 0.02, 1.0
 
 # gRPC holds a message as it came, in pieces, and joined.
 _COPIES = 3
+
+# Trimming the heap takes milliseconds, which is little beside reading this much.
+_TRIMMED_BYTES = 4 * 2**20
 
 # What gRPC holds for a call that has not been read: its state, and a flow-control window.
 _WAITING_BYTES = 96 * 1024
@@ -45,7 +49,11 @@ class Reads:
                 data = await self._finish(reading, may_idle, charge, turn.close)
             finally:
                 reading.cancel()
-            self._last_size = len(data) if data and len(data) >= NOTABLE_BYTES else 0
+            if data:  # the end of a stream says nothing about the next message
+                self._last_size = len(data) if len(data) >= NOTABLE_BYTES else 0
+                # The pieces are free, but stay in the heap. A tight budget needs them back.
+                if len(data) >= _TRIMMED_BYTES and ledger.used > ledger.budget / 2:
+                    heap.trim()
             return data
 
     async def _finish(
@@ -57,8 +65,8 @@ class Reads:
     ) -> Any:
         if (await asyncio.wait([reading], timeout=_QUICK_SECONDS))[0]:
             return reading.result()
-        if ledger.used + self._largest <= ledger.budget / 2:
-            charge.resize(max(charge.size, self._largest))
+        if ledger.used + _COPIES * self._largest <= ledger.budget / 2:
+            charge.resize(_COPIES * self._largest)
             end_turn()
         if (await asyncio.wait([reading], timeout=_SLOW_SECONDS))[0]:
             return reading.result()
