@@ -10,6 +10,8 @@ COPY service /source/service
 # The hash that /version reports: --build-arg PRIMSERVE_COMMIT=$(git rev-parse HEAD)
 ARG PRIMSERVE_COMMIT=unknown
 RUN /opt/primserve/bin/pip install --no-cache-dir --no-compile "/source[grpc,otel]"
+# NumPy ships its own tests, which come to 17 MB with their bytecode.
+RUN find /opt/primserve/lib -path '*/numpy/*' -name tests -prune -exec rm -r {} +
 # A layer rounds the files' times, which would make any bytecode that depends on them stale.
 RUN python3 -m compileall -q -f --invalidation-mode unchecked-hash /opt/primserve/lib
 
