@@ -128,9 +128,10 @@ TEST(embedding, 40) {
 
 TEST(block_matmul_of_several_blocks, 4) {
   compare_block_matmul({}, pick(17, 20), pick(100, 110), 32, pick(1, 3));
-  compare_block_matmul({}, 1, pick(1000, 1100), 32, pick(1, 3));
+  // Errors are measured against the largest result, and a lone long sum may cancel to nearly 0.
+  compare_block_matmul({}, 1, pick(1000, 1100), 32, pick(5, 7));
   compare_block_matmul({}, pick(17, 20), 1, 4096, 2);
-  compare_block_matmul({}, 1, pick(700, 800), 0, 2);
+  compare_block_matmul({}, 1, pick(700, 800), 0, 6);
 }
 
 TEST(block_matmul_refuses_what_does_not_fit, 1) {
