@@ -53,7 +53,10 @@ std::function<double()> random_words(const WeightBlocks& format, int n, bool is_
   const uint32_t extreme = (one_in(2) ? 0 : ~0u) ^ (format.ggml_type == ps_ggml_q8_0) * 0x80808080;
   return [=, position = int64_t{}]() mutable -> int32_t {
     const int64_t word = position++ / n / (1 + format.gated) % format.words;
-    const auto factor = [](int divisor) { return pick_real(-1, 1) / float(divisor); };
+    // Equal terms would all round the same way in a long sum, so their scales keep them exact.
+    const auto factor = [=](int divisor) {
+      return (is_extreme ? float(pick(-8, 8)) / 8 : pick_real(-1, 1)) / float(divisor);
+    };
     if (!format.ggml_type && word <= format.has_offsets)
       return std::bit_cast<int32_t>(factor(word ? 8 : 1 << format.bits));
     if (format.ggml_type && word == (format.ggml_type == ps_ggml_q6_k ? 52 : 0)) {
