@@ -12,6 +12,7 @@ from onnxruntime import quantization
 from typer.testing import CliRunner
 
 import primserve
+from primserve.bench.oracle import Oracle
 from primserve.cli import app
 from tests.architectures import transformer
 from tests.runtime.test_samples import recogniser
@@ -102,6 +103,20 @@ def test_outputs_near_zero_raise_no_alarm(tmp_path, spoil):
     assert "near zero" in check(path)
     spoil(lambda y: y + 1e-5)
     check(path, status=3)
+
+
+@pytest.mark.parametrize("opset", [13, 22])
+def test_the_oracle_draws_new_rounding_errors_at_any_opset(tmp_path, opset):
+    text = f"""<ir_version: 10, opset_import: ["": {opset}]> g (float[999] x) => (uint8[999] y) {{
+        scale = Constant<value = float {{1.0}}>()
+        y = QuantizeLinear(x, scale)
+    }}"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
+    x = np.linspace(0, 255, 999, dtype=np.float32)
+    with Oracle(path) as oracle:
+        first, second = (oracle.run({"x": x}, "dithered")["y"] for _ in range(2))
+    assert (first != second).any()
+    assert np.abs(first - x).max() < 1
 
 
 def test_int8_may_differ_by_its_rounding_and_no_more(tmp_path, spoil):

@@ -22,6 +22,9 @@ Arrays = dict[str, Any]
 
 # Up to half a step of an 8-bit grid, at its ends. That draws new rounding errors of the usual size.
 _DITHER = 2**-9
+# ONNX Runtime has no random operators at opset 22, so the noise is the sine of an activation times
+# a large number, which is a further input. This amplitude gives it the power of uniform noise.
+_AMPLITUDE, _FREQUENCY = _DITHER * (2 / 3) ** 0.5, "dither/frequency"
 
 
 class OracleError(Exception):
@@ -62,21 +65,35 @@ class Oracle:
         return answer
 
 
-def _dither(graph: Any, helper: Any) -> None:
+def _shaking(source: str, shaken: str, onnx: Any, opset: int) -> list[Any]:
+    node, f32 = onnx.helper.make_node, onnx.TensorProto.FLOAT
+    x, angle, sine, size, noise, typed, change = (f"{shaken}{index}" for index in range(7))
+    return [
+        node("Cast", [source], [x], to=f32),
+        node("Mul", [x, _FREQUENCY], [angle]),
+        node("Sin", [angle], [sine]),
+        node("Constant", [], [size], value=onnx.helper.make_tensor(size, f32, [], [_AMPLITUDE])),
+        node("Mul", [sine, size], [noise]),
+        node("CastLike", [noise, source], [typed])
+        if opset >= 15
+        else node("Identity", [noise], [typed]),
+        node("Mul", [source, typed], [change]),
+        node("Add", [source, change], [shaken]),
+    ]
+
+
+def _dither(graph: Any, onnx: Any, opset: int) -> None:
     """Shakes each activation slightly, just before it is rounded to integers."""
     weights, nodes = {each.name for each in graph.initializer}, []
-    for index, node in enumerate(graph.node):
+    for node in graph.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                _dither(attribute.g, helper)
+                _dither(attribute.g, onnx, opset)
         rounds = node.op_type.startswith(("QuantizeLinear", "DynamicQuantize")) or any(
             each.name == "accuracy_level" and each.i > 1 for each in node.attribute
         )
         if rounds and node.input[0] not in weights:
-            source, factor, shaken = node.input[0], *(f"{node.output[0]}/dither{i}" for i in (0, 1))
-            noise = {"low": 1 - _DITHER, "high": 1 + _DITHER, "seed": float(index)}
-            nodes.append(helper.make_node("RandomUniformLike", [source], [factor], **noise))
-            nodes.append(helper.make_node("Mul", [source, factor], [shaken]))
+            nodes += _shaking(node.input[0], shaken := f"{node.output[0]}/dither", onnx, opset)
             node.input[0] = shaken
         nodes.append(type(node).FromString(node.SerializeToString()))
     del graph.node[:]
@@ -108,14 +125,20 @@ def _engine(path: str, setting: Setting) -> Callable[[Arrays], Arrays]:
     if setting == "dithered":
         onnx = import_module("onnx")
         proto = onnx.load(path, load_external_data=False)
-        _dither(proto.graph, onnx.helper)
+        opset = max(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
+        _dither(proto.graph, onnx, opset)
+        frequency = onnx.helper.make_tensor_value_info(_FREQUENCY, onnx.TensorProto.FLOAT, [])
+        proto.graph.input.append(frequency)
         model, key = proto.SerializeToString(), "model_external_initializers_file_folder_path"
         options.add_session_config_entry(f"session.{key}", str(Path(path).parent))
     session = library.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     taken = {each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())}
     names = [each.name for each in session.get_outputs()]
 
+    random = np.random.default_rng(0)
+
     def answer(inputs: Arrays) -> Arrays:
+        inputs = inputs | {_FREQUENCY: np.array(random.uniform(1e5, 2e5), np.float32)}
         outputs = session.run(None, {name: inputs[name] for name in taken & inputs.keys()})
         return dict(zip(names, map(_as_array, outputs), strict=True))
 
