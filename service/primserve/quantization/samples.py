@@ -26,7 +26,7 @@ def prepared(model: Model, inputs: Sequence[object]) -> list[Tensors]:
 
     for start in range(0, len(inputs), _INPUTS_PER_SAMPLE):
         part = inputs[start : start + _INPUTS_PER_SAMPLE]
-        if model.task and model.task.kind in Embed.kinds:
+        if model.task and model.task.answers(Embed):
             model.perform(Embed(part, truncate=True), run)
         else:
             model.perform(Classify(part, truncate=True), run)

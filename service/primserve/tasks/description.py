@@ -80,7 +80,9 @@ def _info(
             assumed += (f"the folder gives no length limit, so {limit} tokens are assumed",)
     if spec.kind == "generate":
         size = width if spec.pooling else None
-        return TaskInfo("generation", limit, (), size, spec.pooling, assumptions=assumed)
+        return TaskInfo(
+            "generation", limit, dimensions=size, pooling=spec.pooling, assumptions=assumed
+        )
     if spec.kind != "embed":
         labels = spec.labels or tuple(f"LABEL_{index}" for index in range(width))
         if len(labels) != width:

@@ -62,7 +62,9 @@ def _of_gathered(tensor: Tensor) -> Tensor | None:
 
 
 def _rule(tensor: Tensor, uses: Counter[Tensor]) -> Tensor | None:
-    return _of_one_hot(tensor) or _of_gathered(tensor) if isinstance(tensor.op, MatMul) else None
+    if not isinstance(tensor.op, MatMul):
+        return None
+    return _of_one_hot(tensor) or _of_gathered(tensor)
 
 
 def gather_products(graph: Graph) -> None:

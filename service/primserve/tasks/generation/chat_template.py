@@ -173,8 +173,9 @@ def read_templates(folder: Path, settings: dict[str, Any], charge: Charge) -> di
         charge.grow(sum(path.stat().st_size for path in files.values()))
         with explaining(ModelError, "cannot read the chat template"):
             sources = {name: path.read_text("utf-8-sig") for name, path in files.items()}
-        for name in (name for name, source in sources.items() if not source.strip()):
-            raise ModelError(f"{_FILES[name]} is empty")
+        for name, source in sources.items():
+            if not source.strip():
+                raise ModelError(f"{_FILES[name]} is empty")
         return sources
     found = settings.get("chat_template") or {}
     with explaining(ModelError, "tokenizer_config.json: chat_template is invalid"):
